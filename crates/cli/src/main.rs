@@ -1,0 +1,3 @@
+//! The `zero` command.
+
+fn main() {}

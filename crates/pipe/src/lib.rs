@@ -1,0 +1,1 @@
+//! Pipeline stages and schedules on top of zero-partition.

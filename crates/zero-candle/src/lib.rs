@@ -1,0 +1,1 @@
+//! Train candle models under zero-partition.

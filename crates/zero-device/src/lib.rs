@@ -1,0 +1,1 @@
+//! Typed buffers, their pool and the devices that compute on them.

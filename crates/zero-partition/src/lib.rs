@@ -1,0 +1,1 @@
+//! ZeRO-3 sharded training for any Rust framework.

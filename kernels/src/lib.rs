@@ -1,0 +1,1 @@
+//! Dtypes and the arithmetic of the zero-partition runtime.
