@@ -1,0 +1,84 @@
+//! Conversion between fp32, fp16 and bf16, and the blocks that the other kernels work in.
+
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::isa::{Kernel, Lanes};
+use crate::{DType, Isa, Slice, SliceMut};
+
+/// Elements in a block: few enough that a kernel's passes over one stay in the first-level cache.
+pub(crate) const BLOCK: usize = 1024;
+
+/// Cuts `0..len` into blocks.
+#[inline(always)]
+pub(crate) fn blocks(len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len.div_ceil(BLOCK)).map(move |block| block * BLOCK..len.min((block + 1) * BLOCK))
+}
+
+/// Copies `from` into `to`, rounding to nearest even if the dtypes differ. Overflow gives infinity.
+///
+/// # Panics
+/// If the lengths differ, or if the dtypes differ and one is not [trainable](DType::is_trainable).
+pub fn cast(isa: Isa, from: Slice<'_>, to: SliceMut<'_>) {
+    assert_eq!(from.len(), to.len(), "a cast keeps the length");
+    if from.dtype() == to.dtype() {
+        to.bytes().copy_from_slice(from.bytes());
+    } else {
+        isa.run(Cast { from, to });
+    }
+}
+
+struct Cast<'a, 'b> {
+    from: Slice<'a>,
+    to: SliceMut<'b>,
+}
+
+impl Kernel for Cast<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run(mut self, lanes: impl Lanes) {
+        let mut scratch = [0.0; BLOCK];
+        for block in blocks(self.from.len()) {
+            let wide = widen(lanes, self.from.range(block.clone()), &mut scratch);
+            narrow(lanes, wide, self.to.reborrow().range(block));
+        }
+    }
+}
+
+/// At most one block as fp32, converted into `scratch` unless it is fp32 already.
+#[inline(always)]
+pub(crate) fn widen<'a>(lanes: impl Lanes, from: Slice<'a>, scratch: &'a mut [f32; BLOCK]) -> &'a [f32] {
+    let wide = &mut scratch[..from.len()];
+    match from.dtype() {
+        DType::F32 => return cast_slice(from.bytes()),
+        DType::F16 => lanes.widen_f16(cast_slice(from.bytes()), wide),
+        DType::BF16 => {
+            for (wide, &bits) in wide.iter_mut().zip(cast_slice::<u8, u16>(from.bytes())) {
+                *wide = f32::from_bits(u32::from(bits) << 16);
+            }
+        }
+        other => panic!("kernels do not compute on {other}"),
+    }
+    wide
+}
+
+/// Rounds fp32 values into `to`.
+#[inline(always)]
+pub(crate) fn narrow(lanes: impl Lanes, from: &[f32], to: SliceMut<'_>) {
+    match to.dtype() {
+        DType::F32 => to.bytes().copy_from_slice(cast_slice(from)),
+        DType::F16 => lanes.narrow_f16(from, cast_slice_mut(to.bytes())),
+        DType::BF16 => {
+            for (to, value) in cast_slice_mut::<u8, u16>(to.bytes()).iter_mut().zip(from) {
+                let bits = value.to_bits();
+                let nearest_even = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
+                // Rounding could carry a NaN's payload into infinity.
+                let quiet_nan = bits | 0x40_0000;
+                *to = (if value.is_nan() { quiet_nan } else { nearest_even } >> 16) as u16;
+            }
+        }
+        other => panic!("kernels do not compute on {other}"),
+    }
+}

@@ -1,0 +1,162 @@
+//! Run-time choice of the instruction set.
+//!
+//! A kernel is written once, as loops over blocks that the compiler vectorises, and is compiled once per
+//! instruction set by inlining it into a function with that set's features. Only fp16 conversion, which
+//! the compiler cannot derive, is written with intrinsics.
+
+#![allow(unsafe_code)]
+
+use std::sync::OnceLock;
+
+use half::f16;
+
+/// An instruction set that the kernels have a version for, from least to most capable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Isa {
+    /// What every CPU of the target has.
+    Scalar,
+    /// AVX2 with FMA and F16C.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+}
+
+impl Isa {
+    /// The best set that this CPU has, or a lesser one if `ZERO_ISA` is `scalar` or `avx2`.
+    pub fn detect() -> Self {
+        static CHOSEN: OnceLock<Isa> = OnceLock::new();
+        *CHOSEN.get_or_init(|| {
+            let limit = match std::env::var("ZERO_ISA").map(|name| name.to_ascii_lowercase()).as_deref() {
+                Ok("scalar") => Self::Scalar,
+                Ok("avx2") => Self::Avx2,
+                _ => Self::Avx512,
+            };
+            limit.min(Self::best())
+        })
+    }
+
+    /// Every set that this CPU has.
+    pub fn supported() -> impl Iterator<Item = Self> {
+        [Self::Scalar, Self::Avx2, Self::Avx512].into_iter().filter(|&isa| isa <= Self::best())
+    }
+
+    fn best() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        {
+            macro_rules! has {
+                ($($feature:tt),*) => { $(is_x86_feature_detected!($feature))&&* };
+            }
+            if has!("avx2", "fma", "f16c") {
+                let wide = has!("avx512f", "avx512bw", "avx512dq", "avx512vl");
+                return if wide { Self::Avx512 } else { Self::Avx2 };
+            }
+        }
+        Self::Scalar
+    }
+
+    /// Runs this set's version of `kernel`, or the best one that the CPU has if that is less.
+    pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        match self.min(Self::best()) {
+            // SAFETY: `best` found every feature that the function enables.
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => unsafe { x86::avx512(kernel) },
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => unsafe { x86::avx2(kernel) },
+            _ => kernel.run(Portable),
+        }
+    }
+}
+
+/// One call of a kernel. `run` and all that it calls must be `#[inline(always)]`.
+pub(crate) trait Kernel {
+    type Output;
+    fn run(self, lanes: impl Lanes) -> Self::Output;
+}
+
+/// What differs between instruction sets. Both slices of a call have the same length.
+pub(crate) trait Lanes: Copy {
+    fn widen_f16(self, from: &[f16], to: &mut [f32]);
+    fn narrow_f16(self, from: &[f32], to: &mut [f16]);
+}
+
+#[derive(Clone, Copy)]
+struct Portable;
+
+impl Lanes for Portable {
+    fn widen_f16(self, from: &[f16], to: &mut [f32]) {
+        to.iter_mut().zip(from).for_each(|(to, from)| *to = from.to_f32());
+    }
+
+    fn narrow_f16(self, from: &[f32], to: &mut [f16]) {
+        to.iter_mut().zip(from).for_each(|(to, from)| *to = f16::from_f32(*from));
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::{
+        __m128i, __m256, __m256i, __m512, _MM_FROUND_TO_NEAREST_INT as NEAREST, _mm256_cvtph_ps,
+        _mm256_cvtps_ph, _mm512_cvtph_ps, _mm512_cvtps_ph,
+    };
+    use std::mem::transmute;
+
+    use half::f16;
+
+    use super::{Kernel, Lanes, Portable};
+
+    macro_rules! instruction_set {
+        ($entry:ident, $lanes:ident, $features:literal, $width:literal, $half:ty, $wide:ty, $widen:ident, $narrow:ident) => {
+            /// Made only by the function below, so a value proves that the CPU has the features.
+            #[derive(Clone, Copy)]
+            struct $lanes;
+
+            #[target_feature(enable = $features)]
+            pub(super) fn $entry<K: Kernel>(kernel: K) -> K::Output {
+                kernel.run($lanes)
+            }
+
+            impl Lanes for $lanes {
+                #[inline(always)]
+                fn widen_f16(self, from: &[f16], to: &mut [f32]) {
+                    let (from, from_tail) = from.as_chunks::<$width>();
+                    let (to, to_tail) = to.as_chunks_mut::<$width>();
+                    for (to, from) in to.iter_mut().zip(from) {
+                        // SAFETY: `self` proves that the CPU has the instruction, and any bits are numbers.
+                        unsafe {
+                            let lanes = transmute::<[f16; $width], $half>(*from);
+                            *to = transmute::<$wide, [f32; $width]>($widen(lanes));
+                        }
+                    }
+                    Portable.widen_f16(from_tail, to_tail);
+                }
+
+                #[inline(always)]
+                fn narrow_f16(self, from: &[f32], to: &mut [f16]) {
+                    let (from, from_tail) = from.as_chunks::<$width>();
+                    let (to, to_tail) = to.as_chunks_mut::<$width>();
+                    for (to, from) in to.iter_mut().zip(from) {
+                        // SAFETY: `self` proves that the CPU has the instruction, and any bits are numbers.
+                        unsafe {
+                            let lanes = transmute::<[f32; $width], $wide>(*from);
+                            *to = transmute::<$half, [f16; $width]>($narrow::<NEAREST>(lanes));
+                        }
+                    }
+                    Portable.narrow_f16(from_tail, to_tail);
+                }
+            }
+        };
+    }
+
+    instruction_set!(avx2, Avx2, "avx2,fma,f16c", 8, __m128i, __m256, _mm256_cvtph_ps, _mm256_cvtps_ph);
+    instruction_set!(
+        avx512,
+        Avx512,
+        "avx512f,avx512bw,avx512dq,avx512vl",
+        16,
+        __m256i,
+        __m512,
+        _mm512_cvtph_ps,
+        _mm512_cvtps_ph
+    );
+}

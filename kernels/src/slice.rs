@@ -1,0 +1,114 @@
+//! Borrowed host memory that knows its dtype.
+
+use std::ops::Range;
+
+use crate::{DType, Element};
+
+/// Elements of one dtype in host memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Slice<'a> {
+    dtype: DType,
+    bytes: &'a [u8],
+}
+
+impl<'a> Slice<'a> {
+    /// Borrows typed elements.
+    pub fn new<T: Element>(elements: &'a [T]) -> Self {
+        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice(elements) }
+    }
+
+    /// The type of the elements.
+    pub fn dtype(self) -> DType {
+        self.dtype
+    }
+
+    /// The number of elements.
+    pub fn len(self) -> usize {
+        self.bytes.len() / self.dtype.size()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// The elements' bytes, in native order.
+    pub fn bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// The elements, if they are of type `T`.
+    pub fn typed<T: Element>(self) -> Option<&'a [T]> {
+        (self.dtype == T::DTYPE).then(|| bytemuck::cast_slice(self.bytes))
+    }
+
+    /// The elements in `range`.
+    ///
+    /// # Panics
+    /// If the range is out of bounds.
+    pub fn range(self, range: Range<usize>) -> Self {
+        let size = self.dtype.size();
+        Self { dtype: self.dtype, bytes: &self.bytes[range.start * size..range.end * size] }
+    }
+}
+
+/// Writable elements of one dtype in host memory.
+#[derive(Debug)]
+pub struct SliceMut<'a> {
+    dtype: DType,
+    bytes: &'a mut [u8],
+}
+
+impl<'a> SliceMut<'a> {
+    /// Borrows typed elements.
+    pub fn new<T: Element>(elements: &'a mut [T]) -> Self {
+        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice_mut(elements) }
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.bytes.len() / self.dtype.size()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// The elements' bytes, in native order.
+    pub fn bytes(self) -> &'a mut [u8] {
+        self.bytes
+    }
+
+    /// The elements, if they are of type `T`.
+    pub fn typed<T: Element>(self) -> Option<&'a mut [T]> {
+        (self.dtype == T::DTYPE).then(|| bytemuck::cast_slice_mut(self.bytes))
+    }
+
+    /// The same elements under a shorter borrow, for calls that consume the slice.
+    pub fn reborrow(&mut self) -> SliceMut<'_> {
+        SliceMut { dtype: self.dtype, bytes: self.bytes }
+    }
+
+    /// The elements in `range`.
+    ///
+    /// # Panics
+    /// If the range is out of bounds.
+    pub fn range(self, range: Range<usize>) -> Self {
+        self.split_at(range.end).0.split_at(range.start).1
+    }
+
+    /// The first `mid` elements, and the rest.
+    ///
+    /// # Panics
+    /// If `mid` is out of bounds.
+    pub fn split_at(self, mid: usize) -> (Self, Self) {
+        let (head, tail) = self.bytes.split_at_mut(mid * self.dtype.size());
+        (Self { dtype: self.dtype, bytes: head }, Self { dtype: self.dtype, bytes: tail })
+    }
+}

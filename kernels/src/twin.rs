@@ -1,0 +1,56 @@
+//! Each kernel one element at a time, as the reference for its vector and CUDA versions.
+//!
+//! Like the kernels, these panic on a dtype that is not [trainable](crate::DType::is_trainable).
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::{bf16, f16};
+
+use crate::{AdamShard, AdamStep, DType, Slice, SliceMut, SquareSum};
+
+/// The element at `index`, as fp32.
+pub fn get(values: Slice<'_>, index: usize) -> f32 {
+    match values.dtype() {
+        DType::F32 => cast_slice::<u8, f32>(values.bytes())[index],
+        DType::F16 => cast_slice::<u8, f16>(values.bytes())[index].to_f32(),
+        DType::BF16 => cast_slice::<u8, bf16>(values.bytes())[index].to_f32(),
+        other => panic!("kernels do not compute on {other}"),
+    }
+}
+
+fn set(values: SliceMut<'_>, index: usize, value: f32) {
+    match values.dtype() {
+        DType::F32 => cast_slice_mut(values.bytes())[index] = value,
+        DType::F16 => cast_slice_mut(values.bytes())[index] = f16::from_f32(value),
+        DType::BF16 => cast_slice_mut(values.bytes())[index] = bf16::from_f32(value),
+        other => panic!("kernels do not compute on {other}"),
+    }
+}
+
+/// The twin of [`cast`](crate::cast()).
+pub fn cast(from: Slice<'_>, mut to: SliceMut<'_>) {
+    for index in 0..from.len() {
+        set(to.reborrow(), index, get(from, index));
+    }
+}
+
+/// The twin of [`accumulate`](crate::accumulate()).
+pub fn accumulate(sum: &mut [f32], fresh: bool, terms: &[Slice<'_>]) {
+    for (index, sum) in sum.iter_mut().enumerate() {
+        *sum = terms.iter().fold(if fresh { 0.0 } else { *sum }, |sum, &term| sum + get(term, index));
+    }
+}
+
+/// The twin of [`square_sum`](crate::square_sum).
+pub fn square_sum(values: &[f32]) -> SquareSum {
+    values.iter().fold(SquareSum::default(), |sum, &value| sum.merge(SquareSum::of_block(&[value])))
+}
+
+/// The twin of [`adam`](crate::adam()).
+pub fn adam(step: AdamStep, shard: AdamShard<'_>) {
+    for (i, &gradient) in shard.gradient.iter().enumerate() {
+        step.apply(gradient, &mut shard.master[i], &mut shard.mean[i], &mut shard.variance[i]);
+    }
+    if let Some(weight) = shard.weight {
+        cast(Slice::new(shard.master), weight);
+    }
+}
