@@ -1,1 +1,27 @@
-//! Typed buffers, their pool and the devices that compute on them.
+//! Typed buffers, their pool, and the devices that compute on them.
+//!
+//! A [`Buffer`] is flat and carries its dtype. A [`Device`] allocates buffers and runs kernels on them.
+//! Each kernel takes a list of jobs, so that one call serves any number of parameters.
+//!
+//! ```
+//! use zero_device::{Buffer, DType, Device, bf16};
+//!
+//! let device = Device::host();
+//! let half = device.cast(&Buffer::from_vec(vec![1.5f32, -2.0]), DType::BF16)?;
+//! assert_eq!(half.to_vec::<bf16>()?, [bf16::from_f32(1.5), bf16::from_f32(-2.0)]);
+//! # Ok::<(), zero_device::Error>(())
+//! ```
+
+mod buffer;
+mod device;
+mod error;
+mod host;
+mod jobs;
+mod memory;
+mod pool;
+
+pub use buffer::{Buffer, View, ViewMut};
+pub use device::Device;
+pub use error::{Error, Result};
+pub use jobs::{AdamJob, CopyJob, SumJob, Survey};
+pub use zero_kernels::{AdamStep, Bool, DType, Element, Slice, SliceMut, SquareSum, bf16, f16, with_element};

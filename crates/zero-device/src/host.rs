@@ -1,0 +1,76 @@
+//! Jobs on the CPU: cut into pieces, and shared among rayon's threads when there are several.
+
+use rayon::prelude::*;
+use zero_kernels::{AdamShard, Isa};
+
+use crate::{AdamJob, CopyJob, Result, SquareSum, SumJob, Survey, View};
+
+/// Elements in a piece: enough to repay waking a thread. Kernels give the same bits wherever they are cut.
+const PIECE: usize = 1 << 18;
+
+/// Runs `work` on each piece, which comes with its length.
+fn run<P: Send, R: Send>(pieces: Vec<(usize, P)>, work: impl Fn(P) -> R + Send + Sync) -> Vec<R> {
+    let elements: usize = pieces.iter().map(|piece| piece.0).sum();
+    if elements > PIECE && rayon::current_num_threads() > 1 {
+        pieces.into_par_iter().map(|piece| work(piece.1)).collect()
+    } else {
+        pieces.into_iter().map(|piece| work(piece.1)).collect()
+    }
+}
+
+pub(crate) fn copy(jobs: Vec<CopyJob<'_>>) -> Result<()> {
+    let mut pieces = Vec::with_capacity(jobs.len());
+    for job in jobs {
+        let (from, mut rest) = (job.from.host()?, job.to.host()?);
+        for start in (0..from.len()).step_by(PIECE) {
+            let len = PIECE.min(rest.len());
+            let to;
+            (to, rest) = rest.split_at(len);
+            pieces.push((len, (from.range(start..start + len), to)));
+        }
+    }
+    run(pieces, |(from, to)| zero_kernels::cast(Isa::detect(), from, to));
+    Ok(())
+}
+
+pub(crate) fn accumulate(jobs: Vec<SumJob<'_>>) -> Result<()> {
+    let mut pieces = Vec::with_capacity(jobs.len());
+    for job in jobs {
+        for (index, sum) in job.sum.typed::<f32>()?.chunks_mut(PIECE).enumerate() {
+            let range = index * PIECE..index * PIECE + sum.len();
+            let terms =
+                job.terms.iter().map(|term| term.range(range.clone()).host()).collect::<Result<Vec<_>>>()?;
+            pieces.push((sum.len(), (sum, job.fresh, terms)));
+        }
+    }
+    run(pieces, |(sum, fresh, terms)| zero_kernels::accumulate(Isa::detect(), sum, fresh, &terms));
+    Ok(())
+}
+
+pub(crate) fn survey(gradients: &[View<'_>], scalars: &[View<'_>]) -> Result<Survey> {
+    let mut pieces = Vec::with_capacity(gradients.len());
+    for gradient in gradients {
+        pieces.extend(gradient.typed::<f32>()?.chunks(PIECE).map(|piece| (piece.len(), piece)));
+    }
+    let sums = run(pieces, |piece| zero_kernels::square_sum(Isa::detect(), piece));
+    Ok(Survey {
+        squares: sums.into_iter().fold(SquareSum::default(), SquareSum::merge),
+        scalars: scalars.iter().map(|scalar| Ok(scalar.typed::<f32>()?[0])).collect::<Result<_>>()?,
+    })
+}
+
+pub(crate) fn adam(jobs: Vec<AdamJob<'_>>) -> Result<()> {
+    let mut pieces = Vec::with_capacity(jobs.len());
+    for job in jobs {
+        let mut rest = job.weight.map(|weight| weight.host()).transpose()?;
+        let weights = job.gradient.typed()?.chunks(PIECE).zip(job.master.typed()?.chunks_mut(PIECE));
+        let moments = job.mean.typed()?.chunks_mut(PIECE).zip(job.variance.typed()?.chunks_mut(PIECE));
+        for ((gradient, master), (mean, variance)) in weights.zip(moments) {
+            let weight;
+            (weight, rest) = rest.map(|rest| rest.split_at(gradient.len())).unzip();
+            pieces.push((gradient.len(), (job.step, AdamShard { gradient, master, mean, variance, weight })));
+        }
+    }
+    run(pieces, |(step, shard)| zero_kernels::adam(Isa::detect(), step, shard));
+    Ok(())
+}
