@@ -1,0 +1,65 @@
+//! What a rank believes it is doing, in words for people and as a fingerprint for its peers.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
+
+/// The purpose of one collective or message. Ranks whose calls differ get an error that shows both.
+///
+/// Any string converts into one: `comm.barrier("save weights")`.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub(crate) text: String,
+    pub(crate) fingerprint: u64,
+    pub(crate) patient: bool,
+}
+
+impl Call {
+    /// A call described by `text`, which must be the same on every rank.
+    pub fn new(text: impl Into<String>) -> Self {
+        let text = text.into();
+        Self { fingerprint: xxh3_64(text.as_bytes()), text, patient: false }
+    }
+
+    /// Has the ranks also compare `details`, which errors do not show.
+    #[must_use]
+    pub fn about(mut self, details: impl Hash) -> Self {
+        let mut hasher = Xxh3Default::new();
+        (self.fingerprint, details).hash(&mut hasher);
+        self.fingerprint = hasher.finish();
+        self
+    }
+
+    /// Exempts the call from the job's timeout, to wait for work of unknown length such as a download.
+    /// A dead peer still ends the wait.
+    #[must_use]
+    pub fn patient(mut self) -> Self {
+        self.patient = true;
+        self
+    }
+
+    /// Adds what the operation itself knows: its name and the sizes that all ranks must agree on.
+    pub(crate) fn of(mut self, operation: &str, sizes: impl Hash) -> Self {
+        self.text = format!("{operation} ({})", self.text);
+        self.about((operation, sizes))
+    }
+}
+
+impl From<&str> for Call {
+    fn from(text: &str) -> Self {
+        Self::new(text)
+    }
+}
+
+impl From<String> for Call {
+    fn from(text: String) -> Self {
+        Self::new(text)
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}

@@ -1,0 +1,189 @@
+//! A rank's handle on a group: checks each call, then hands it to the transport.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use zero_device::{Buffer, DType, Device};
+
+use crate::transport::Transport;
+use crate::{Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_len};
+
+/// One rank's handle on a group of ranks. Clones are the same rank, and share one order of calls.
+///
+/// A method marked *collective* must be called by every rank of the group, in the same order. It fails if a
+/// peer makes another call, dies or times out, or if the job was aborted.
+#[derive(Clone)]
+pub struct Comm {
+    transport: Arc<dyn Transport>,
+    collectives: Arc<AtomicU64>,
+}
+
+impl Comm {
+    pub(crate) fn new(transport: Arc<dyn Transport>) -> Self {
+        Self { transport, collectives: Arc::default() }
+    }
+
+    /// This rank's number in the group, from 0.
+    pub fn rank(&self) -> usize {
+        self.transport.rank()
+    }
+
+    /// The number of ranks in the group.
+    pub fn size(&self) -> usize {
+        self.transport.size()
+    }
+
+    /// This rank's number among the job's ranks on its machine.
+    pub fn local_rank(&self) -> usize {
+        self.transport.local().0
+    }
+
+    /// The number of the job's ranks on this machine.
+    pub fn local_size(&self) -> usize {
+        self.transport.local().1
+    }
+
+    /// The device that this rank's buffers live on.
+    pub fn device(&self) -> &Device {
+        self.transport.device()
+    }
+
+    /// Ordered for CPU ranks on one machine, where it costs nothing, and local elsewhere.
+    pub fn default_reduction(&self) -> Reduction {
+        self.transport.default_reduction()
+    }
+
+    /// How many collectives this rank has started on the group.
+    pub fn collectives(&self) -> u64 {
+        self.collectives.load(Ordering::Relaxed)
+    }
+
+    fn collective(&self, call: impl Into<Call>, operation: &str, sizes: impl std::hash::Hash) -> Call {
+        self.collectives.fetch_add(1, Ordering::Relaxed);
+        call.into().of(operation, sizes)
+    }
+
+    /// Zeroed shards of tensors with the given dtypes and whole lengths, placed where gathers are fastest.
+    ///
+    /// # Errors
+    /// If memory runs out.
+    pub fn alloc_shards(&self, tensors: &[(DType, usize)]) -> Result<Vec<Shard>> {
+        let shards: Vec<_> =
+            tensors.iter().map(|&(dtype, numel)| (dtype, shard_len(numel, self.size()))).collect();
+        let buffers = self.transport.alloc_shards(&shards)?;
+        Ok(buffers.into_iter().zip(tensors).map(|(buffer, &(_, numel))| Shard::new(buffer, numel)).collect())
+    }
+
+    /// A shard's buffer to write to, once no peer is reading it.
+    ///
+    /// # Errors
+    /// If this rank has not waited for one of its own gathers of the shard.
+    pub fn edit<'a>(&self, shard: &'a mut Shard) -> Result<&'a mut Buffer> {
+        if Arc::strong_count(&shard.buffer) > 1 {
+            self.transport.reclaim(&shard.buffer)?;
+        }
+        Arc::get_mut(&mut shard.buffer).ok_or(Error::InFlight)
+    }
+
+    /// Collective: waits until every rank has arrived.
+    pub fn barrier(&self, call: impl Into<Call>) -> Result<()> {
+        self.transport.exchange(self.collective(call, "barrier", ()), &[]).map(drop)
+    }
+
+    /// Collective: every rank's `bytes`, in rank order. They may differ in length, and never touch the device.
+    pub fn exchange(&self, call: impl Into<Call>, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.transport.exchange(self.collective(call, "exchange", ()), bytes)
+    }
+
+    /// Collective: starts one gather of all `shards`. Each output comes from the pool, has its own shard's
+    /// dtype, and holds the whole tensor without padding.
+    pub fn all_gather(&self, call: impl Into<Call>, shards: &[&Shard]) -> Result<Pending<Vec<Buffer>>> {
+        for shard in shards {
+            expect_len(&shard.buffer, shard_len(shard.numel, self.size()))?;
+        }
+        let sizes: Vec<_> = shards.iter().map(|shard| (shard.buffer.dtype(), shard.numel)).collect();
+        let call = self.collective(call, "all-gather", sizes);
+        self.transport.all_gather(call, shards.iter().map(|shard| shard.lend()).collect())
+    }
+
+    /// Collective: starts adding every rank's gradients to the fp32 sums, each rank to its own shard of them.
+    /// The result is the sums.
+    pub fn reduce_scatter(
+        &self,
+        call: impl Into<Call>,
+        parts: Vec<Reduce>,
+        order: Reduction,
+    ) -> Result<Pending<Vec<Buffer>>> {
+        for part in &parts {
+            if !part.gradient.dtype().is_trainable() {
+                return Err(zero_device::Error::NoArithmetic(part.gradient.dtype()).into());
+            }
+            if part.sum.dtype() != DType::F32 {
+                return Err(
+                    zero_device::Error::WrongDType { wanted: DType::F32, found: part.sum.dtype() }.into()
+                );
+            }
+            expect_len(&part.sum, shard_len(part.numel, self.size()))?;
+            if let Gradient::Full(gradient) = &part.gradient {
+                expect_len(gradient, part.numel)?;
+            }
+        }
+        let sizes: Vec<_> = parts.iter().map(|part| (part.gradient.dtype(), part.numel)).collect();
+        self.transport.reduce_scatter(self.collective(call, "reduce-scatter", (sizes, order)), parts, order)
+    }
+
+    /// Starts sends and receives as one group. The result is the messages received, in the order asked for.
+    ///
+    /// Messages between two ranks arrive in the order sent, and both ends must give the same call. On some
+    /// transports a group blocks until every peer has reached its matching call: two ranks that send to each
+    /// other must each group the send with the receive.
+    ///
+    /// # Errors
+    /// If a peer is this rank or is not in the group, and as a collective does.
+    pub fn send_receive(
+        &self,
+        sends: Vec<(usize, Call, Message)>,
+        receives: Vec<(usize, Call)>,
+    ) -> Result<Pending<Vec<Message>>> {
+        let mut peers = sends.iter().map(|send| send.0).chain(receives.iter().map(|receive| receive.0));
+        if let Some(peer) = peers.find(|&peer| peer >= self.size() || peer == self.rank()) {
+            return Err(Error::NoSuchPeer { peer, size: self.size() });
+        }
+        let named = |call: Call| call.of("message", ());
+        self.transport.send_receive(
+            sends.into_iter().map(|(peer, call, message)| (peer, named(call), message)).collect(),
+            receives.into_iter().map(|(peer, call)| (peer, named(call))).collect(),
+        )
+    }
+
+    /// Collective: the group of the ranks that gave the same `colour`, in their present order.
+    pub fn split(&self, call: impl Into<Call>, colour: usize) -> Result<Self> {
+        let colour = (colour as u64).to_le_bytes();
+        let colours = self.transport.exchange(self.collective(call, "split", ()), &colour)?;
+        let members: Vec<_> = (0..self.size()).filter(|&rank| colours[rank] == colour).collect();
+        if members.len() == self.size() {
+            // One order of calls shows a mismatch at once, where two groups would only time out.
+            return Ok(self.clone());
+        }
+        self.transport.split(&members).map(Self::new)
+    }
+
+    /// Ends the job: every rank's present or next call fails with [`Error::Aborted`].
+    ///
+    /// Returns whether the job's first failure was on this rank. Print the cause only then, and it is printed once.
+    pub fn abort(&self, cause: impl fmt::Display) -> bool {
+        self.transport.abort(&format!("{cause:#}"))
+    }
+}
+
+fn expect_len(buffer: &Buffer, wanted: usize) -> Result<()> {
+    let found = buffer.len();
+    if found == wanted { Ok(()) } else { Err(zero_device::Error::WrongLength { wanted, found }.into()) }
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Comm(rank {} of {})", self.rank(), self.size())
+    }
+}

@@ -1,0 +1,66 @@
+//! What can go wrong between ranks.
+
+use std::io;
+use std::time::Duration;
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure to join a job or to communicate in it. Ranks are numbered as in the whole job.
+///
+/// The rank that finds a failure first gets its own variant, and every other gets [`Aborted`](Self::Aborted).
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its variant and fields")]
+pub enum Error {
+    #[error("the job was ended by {by}: {cause}")]
+    Aborted { by: String, cause: String },
+    #[error(
+        "ranks disagree at call {sequence}: rank {rank} is in {mine}, but rank {peer} is in {theirs}{}; \
+         every rank must make the same calls in the same order",
+        if mine == theirs { " with other parameters, dtypes or sizes" } else { "" }
+    )]
+    Mismatch { sequence: u64, rank: usize, mine: String, peer: usize, theirs: String },
+    #[error(
+        "rank {peer} died while rank {rank} waited for it in {call}; if it was killed, look for lack of memory"
+    )]
+    Died { rank: usize, peer: usize, call: String },
+    #[error(
+        "rank {peer} left the job while rank {rank} waited for it in {call}; \
+         every rank must make the same calls in the same order"
+    )]
+    Left { rank: usize, peer: usize, call: String },
+    #[error(
+        "rank {rank} waited {timeout:?} in {call}, and {} did not arrive{detail}; \
+         raise the timeout if a step can take this long",
+        list(missing)
+    )]
+    Timeout { rank: usize, timeout: Duration, call: String, missing: Vec<usize>, detail: String },
+    #[error("rank {rank} ended with {status}; if it was killed, look for lack of memory")]
+    Exited { rank: usize, status: std::process::ExitStatus },
+    #[error("a job on one machine has 1 to {most} ranks, not {ranks}")]
+    RankCount { ranks: usize, most: usize },
+    #[error("rank {peer} is not another rank of this group of {size}")]
+    NoSuchPeer { peer: usize, size: usize },
+    #[error("a shard cannot be written while a gather of it is in flight; wait for that gather, or drop it")]
+    InFlight,
+    #[error("cannot join the job: {0}")]
+    Join(String),
+    #[error("cannot {action}: {cause}")]
+    System { action: String, cause: io::Error },
+    #[error(transparent)]
+    Device(#[from] zero_device::Error),
+}
+
+impl Error {
+    /// For `map_err` on a system call that was meant to do `action`.
+    pub(crate) fn system<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
+        |cause| Self::System { action: action.into(), cause: cause.into() }
+    }
+}
+
+/// "rank 1" or "ranks 1, 3".
+pub(crate) fn list(ranks: &[usize]) -> String {
+    let numbers: Vec<_> = ranks.iter().map(usize::to_string).collect();
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, numbers.join(", "))
+}

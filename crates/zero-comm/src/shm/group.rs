@@ -1,0 +1,224 @@
+//! Collectives and messages as letters: each is posted when it starts, and read when it is waited for.
+//!
+//! The copies happen in `wait`, on the caller's thread. CPU ranks have no idle core for another thread to use,
+//! a prefetched gather needs no memory until then, and its output is still in cache when it is used.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use zero_device::{Buffer, CopyJob, DType, Device, SumJob, View};
+
+use super::endpoint::{Endpoint, Tag};
+use super::letter::{Enclosure, Letter};
+use crate::transport::Transport;
+use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
+
+pub(super) struct Group {
+    endpoint: Arc<Endpoint>,
+    device: Device,
+    rank: usize,
+    /// Each member's rank in the job.
+    members: Vec<usize>,
+    /// Collectives use this channel, and messages its complement.
+    channel: u64,
+    collectives: AtomicU64,
+    /// Messages so far, by member.
+    sent: Vec<AtomicU64>,
+    received: Vec<AtomicU64>,
+}
+
+/// Letters on their way to this rank, discarded if this is dropped first.
+struct Expected {
+    endpoint: Arc<Endpoint>,
+    senders: Vec<usize>,
+    tag: Tag,
+    call: Call,
+}
+
+impl Expected {
+    fn collect(mut self) -> Result<Vec<Letter>> {
+        self.endpoint.collect(&std::mem::take(&mut self.senders), self.tag, &self.call)
+    }
+}
+
+impl Drop for Expected {
+    fn drop(&mut self) {
+        if !self.senders.is_empty() {
+            self.endpoint.discard(&self.senders, self.tag);
+        }
+    }
+}
+
+/// The ranks of a group of `size` other than `rank`, in the order of their letters.
+fn others(size: usize, rank: usize) -> impl Iterator<Item = usize> {
+    (0..size).filter(move |&other| other != rank)
+}
+
+/// The part of a gradient that `rank` sums: `None` if it adds nothing.
+fn term(gradient: &Gradient, size: usize, rank: usize) -> Option<View<'_>> {
+    let Gradient::Full(full) = gradient else { return None };
+    Some(full.view().range(shard_range(full.len(), size, rank)))
+}
+
+impl Group {
+    pub fn new(endpoint: Arc<Endpoint>, device: Device, members: Vec<usize>, channel: u64) -> Self {
+        let rank =
+            members.iter().position(|&member| member == endpoint.rank()).expect("a rank is in its group");
+        let counters = || members.iter().map(|_| AtomicU64::new(0)).collect();
+        let (sent, received) = (counters(), counters());
+        Self { endpoint, device, rank, members, channel, collectives: AtomicU64::new(0), sent, received }
+    }
+
+    /// Numbers a collective, in which every other member sends this rank one letter.
+    fn begin(&self, call: Call) -> Expected {
+        let tag = Tag { channel: self.channel, sequence: self.collectives.fetch_add(1, Ordering::Relaxed) };
+        let senders = others(self.size(), self.rank).map(|other| self.members[other]).collect();
+        Expected { endpoint: self.endpoint.clone(), senders, tag, call }
+    }
+
+    /// Begins a collective in which all get the same letter.
+    fn broadcast(&self, call: Call, note: &[u8], parts: &[Enclosure<'_>]) -> Result<Expected> {
+        let expected = self.begin(call);
+        self.endpoint.post(&expected.senders, expected.tag, &expected.call, note, parts)?;
+        Ok(expected)
+    }
+
+    fn message_tag(&self, count: &AtomicU64) -> Tag {
+        Tag { channel: !self.channel, sequence: count.fetch_add(1, Ordering::Relaxed) }
+    }
+}
+
+impl Transport for Group {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    fn local(&self) -> (usize, usize) {
+        (self.endpoint.rank(), self.endpoint.ranks())
+    }
+
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn default_reduction(&self) -> Reduction {
+        Reduction::Ordered
+    }
+
+    fn alloc_shards(&self, shards: &[(DType, usize)]) -> Result<Vec<Buffer>> {
+        if self.size() > 1 {
+            return self.endpoint.alloc(shards);
+        }
+        shards.iter().map(|&(dtype, len)| Ok(self.device.zeros(dtype, len)?)).collect()
+    }
+
+    fn reclaim(&self, shard: &Arc<Buffer>) -> Result<()> {
+        self.endpoint.reclaim(shard)
+    }
+
+    fn exchange(&self, call: Call, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let letters = self.broadcast(call, bytes, &[])?.collect()?;
+        let mut notes: Vec<_> =
+            letters.into_iter().map(|mut letter| std::mem::take(&mut letter.note)).collect();
+        notes.insert(self.rank, bytes.to_vec());
+        Ok(notes)
+    }
+
+    fn all_gather(&self, call: Call, shards: Vec<Shard>) -> Result<Pending<Vec<Buffer>>> {
+        let loans: Vec<_> = shards.iter().map(|shard| Enclosure::Loan(&shard.buffer)).collect();
+        let expected = self.broadcast(call, &[], &loans)?;
+        let (device, size, rank) = (self.device.clone(), self.size(), self.rank);
+        Ok(Pending::new(move || {
+            let outputs = shards.iter().map(|shard| device.scratch(shard.buffer.dtype(), shard.numel));
+            let mut outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+            let mut place = |owner: usize, sources: &mut dyn Iterator<Item = &Buffer>| {
+                let jobs = sources.zip(&mut outputs).map(|(source, output)| {
+                    let range = shard_range(output.len(), size, owner);
+                    CopyJob { from: source.view().range(0..range.len()), to: output.view_mut().range(range) }
+                });
+                device.copy(jobs.collect())
+            };
+            // This rank's own part goes first, which gives a late peer time to post.
+            place(rank, &mut shards.iter().map(Shard::buffer))?;
+            for (owner, letter) in others(size, rank).zip(expected.collect()?) {
+                place(owner, &mut letter.parts().iter())?;
+            }
+            Ok(outputs)
+        }))
+    }
+
+    /// Rank order is also the cheapest here, so it serves both kinds of reduction.
+    fn reduce_scatter(
+        &self,
+        call: Call,
+        mut parts: Vec<Reduce>,
+        _: Reduction,
+    ) -> Result<Pending<Vec<Buffer>>> {
+        let expected = self.begin(call);
+        let (device, size, rank) = (self.device.clone(), self.size(), self.rank);
+        let nothing = Buffer::from_vec(Vec::<f32>::new());
+        for owner in others(size, rank) {
+            let terms = parts.iter().map(|part| term(&part.gradient, size, owner).unwrap_or(nothing.view()));
+            let terms: Vec<_> = terms.map(Enclosure::Copy).collect();
+            self.endpoint.post(&[self.members[owner]], expected.tag, &expected.call, &[], &terms)?;
+        }
+        Ok(Pending::new(move || {
+            let letters = expected.collect()?;
+            let jobs = parts.iter_mut().enumerate().map(|(index, part)| {
+                let mut terms: Vec<_> =
+                    letters.iter().map(|letter| Some(letter.parts()[index].view())).collect();
+                terms.insert(rank, term(&part.gradient, size, rank));
+                SumJob {
+                    sum: part.sum.view_mut().range(0..shard_range(part.numel, size, rank).len()),
+                    fresh: part.fresh,
+                    terms: terms.into_iter().flatten().filter(|term| !term.is_empty()).collect(),
+                }
+            });
+            device.accumulate(jobs.collect())?;
+            Ok(parts.into_iter().map(|part| part.sum).collect())
+        }))
+    }
+
+    fn send_receive(
+        &self,
+        sends: Vec<(usize, Call, Message)>,
+        receives: Vec<(usize, Call)>,
+    ) -> Result<Pending<Vec<Message>>> {
+        for (peer, call, message) in sends {
+            let parts: Vec<_> = message.buffers.iter().map(|buffer| Enclosure::Copy(buffer.view())).collect();
+            let tag = self.message_tag(&self.sent[peer]);
+            self.endpoint.post(&[self.members[peer]], tag, &call, &message.header, &parts)?;
+        }
+        let expect = |(peer, call): (usize, Call)| {
+            let tag = self.message_tag(&self.received[peer]);
+            Expected { endpoint: self.endpoint.clone(), senders: vec![self.members[peer]], tag, call }
+        };
+        let expected: Vec<_> = receives.into_iter().map(expect).collect();
+        let device = self.device.clone();
+        let receive = move |expected: Expected| {
+            let mut letter = expected.collect()?.remove(0);
+            let buffers = letter.parts().iter().map(|part| device.cast(part, part.dtype()));
+            Ok(Message {
+                buffers: buffers.collect::<Result<_, _>>()?,
+                header: std::mem::take(&mut letter.note),
+            })
+        };
+        Ok(Pending::new(move || expected.into_iter().map(receive).collect()))
+    }
+
+    fn split(&self, members: &[usize]) -> Result<Arc<dyn Transport>> {
+        // Members share this group's count of collectives, which no other split of it has.
+        let channel =
+            Call::new("").about((self.channel, self.collectives.load(Ordering::Relaxed))).fingerprint;
+        let members = members.iter().map(|&member| self.members[member]).collect();
+        Ok(Arc::new(Self::new(self.endpoint.clone(), self.device.clone(), members, channel)))
+    }
+
+    fn abort(&self, cause: &str) -> bool {
+        self.endpoint.abort(cause)
+    }
+}

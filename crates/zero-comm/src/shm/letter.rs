@@ -1,0 +1,259 @@
+//! Letters: what one rank shows to others in shared memory.
+//!
+//! A letter fills the start of one of the sender's segments: a receipt flag per rank, a [`Head`], a table of
+//! [`Part`]s, the call's text, a note, and then the parts that had to be copied. A part that already lies in
+//! shared memory, such as a shard, is only pointed to. From posting until every reader has set its receipt,
+//! the sender changes none of this; that is the rule that makes the readers' buffers sound.
+
+#![allow(unsafe_code)]
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Weak};
+
+use bytemuck::{Pod, Zeroable};
+use zero_device::{Buffer, DType, View};
+
+use super::board::Board;
+use super::file::{Extent, Mapping};
+use crate::{Call, Result};
+
+/// Parts start on cache lines.
+const ALIGN: usize = 64;
+/// Spare segments kept for later letters.
+const MOST_SPARE: usize = 64;
+/// Peers' segments kept mapped. Most of any excess are holes by now.
+const MOST_MAPPED: usize = 4096;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Head {
+    fingerprint: u64,
+    parts: usize,
+    text: usize,
+    note: usize,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Part {
+    /// Empty for the letter's own segment.
+    segment: Extent,
+    at: usize,
+    len: usize,
+    dtype: usize,
+}
+
+/// A buffer to put in a letter.
+pub(super) enum Enclosure<'a> {
+    Copy(View<'a>),
+    /// Read in place if it is in shared memory, and held until then so that nobody can write to it.
+    Loan(&'a Arc<Buffer>),
+}
+
+/// A posted letter, as its sender keeps it.
+pub(super) struct Sent {
+    segment: Arc<Mapping>,
+    readers: Vec<usize>,
+    loans: Vec<Arc<Buffer>>,
+}
+
+impl Sent {
+    pub fn extent(&self) -> Extent {
+        self.segment.extent
+    }
+
+    /// The readers that have not set their receipts.
+    pub fn unread_by(&self) -> impl Iterator<Item = usize> {
+        self.readers.iter().copied().filter(|&rank| receipt(&self.segment, rank).load(Acquire) == 0)
+    }
+
+    pub fn loans_of(&self, buffer: &Arc<Buffer>) -> usize {
+        self.loans.iter().filter(|loan| Arc::ptr_eq(loan, buffer)).count()
+    }
+}
+
+fn receipt(segment: &Mapping, rank: usize) -> &AtomicU8 {
+    &segment.atomics(rank, 1)[0]
+}
+
+fn head_at(board: &Board) -> usize {
+    board.ranks().next_multiple_of(ALIGN)
+}
+
+/// A letter being read. Dropping it sets the receipt.
+pub(super) struct Letter {
+    pub fingerprint: u64,
+    pub text: String,
+    pub note: Vec<u8>,
+    parts: Vec<Buffer>,
+    segment: Arc<Mapping>,
+    board: Arc<Board>,
+    sender: usize,
+    reader: usize,
+}
+
+impl Letter {
+    pub fn parts(&self) -> &[Buffer] {
+        &self.parts
+    }
+}
+
+impl Drop for Letter {
+    fn drop(&mut self) {
+        receipt(&self.segment, self.reader).store(1, Release);
+        self.board.ring_bell(self.sender);
+    }
+}
+
+/// One rank's segments and its mappings of its peers'.
+pub(super) struct Desk {
+    board: Arc<Board>,
+    /// Segments that hold shards, by address.
+    homes: BTreeMap<usize, Weak<Mapping>>,
+    /// Oldest first.
+    spare: Vec<Arc<Mapping>>,
+    mapped: HashMap<Extent, Arc<Mapping>>,
+}
+
+impl Desk {
+    pub fn new(board: Arc<Board>) -> Self {
+        Self { board, homes: BTreeMap::new(), spare: Vec::new(), mapped: HashMap::new() }
+    }
+
+    /// Zeroed buffers in one new segment, which letters can lend.
+    pub fn alloc(&mut self, buffers: &[(DType, usize)]) -> Result<Vec<Buffer>> {
+        let room = |&(dtype, len): &(DType, usize)| (len * dtype.size()).next_multiple_of(ALIGN);
+        let home = Arc::new(self.board.allocate(buffers.iter().map(room).sum())?);
+        self.homes.retain(|_, home| home.strong_count() > 0);
+        self.homes.insert(home.address(), Arc::downgrade(&home));
+        let mut end = 0;
+        let carve = |buffer: &(DType, usize)| {
+            let at = end;
+            end += room(buffer);
+            // SAFETY: the ranges are disjoint. Peers read one only while a letter holds its buffer's `Arc`,
+            // and then nobody can borrow it mutably.
+            unsafe { home.buffer(at, buffer.0, buffer.1) }
+        };
+        Ok(buffers.iter().map(carve).collect())
+    }
+
+    /// The segment that holds `bytes`, and their place in it.
+    fn home_of(&self, bytes: &[u8]) -> Option<(Extent, usize)> {
+        let address = bytes.as_ptr() as usize;
+        let (start, home) = self.homes.range(..=address).next_back()?;
+        let (extent, at) = (home.upgrade()?.extent, address - start);
+        (at + bytes.len() <= extent.len as usize).then_some((extent, at))
+    }
+
+    /// The smallest spare segment that fits without much waste, or a new one with room to be reused.
+    fn segment(&mut self, bytes: usize) -> Result<Arc<Mapping>> {
+        let fits = bytes as u64..=(bytes as u64 * 2).max(1 << 16);
+        let spare = self.spare.iter().map(|segment| segment.extent.len).enumerate();
+        match spare.filter(|(_, len)| fits.contains(len)).min_by_key(|&(_, len)| len) {
+            Some((index, _)) => Ok(self.spare.remove(index)),
+            None => {
+                Ok(Arc::new(self.board.allocate(bytes.next_multiple_of(bytes.next_power_of_two() / 16))?))
+            }
+        }
+    }
+
+    pub fn write(
+        &mut self,
+        readers: &[usize],
+        call: &Call,
+        note: &[u8],
+        enclosures: &[Enclosure<'_>],
+    ) -> Result<Sent> {
+        let head = Head {
+            fingerprint: call.fingerprint,
+            parts: enclosures.len(),
+            text: call.text.len(),
+            note: note.len(),
+        };
+        let start = head_at(&self.board);
+        let mut end = start + size_of::<Head>() + head.parts * size_of::<Part>() + head.text + head.note;
+        let (mut parts, mut loans, mut copies) = (Vec::with_capacity(head.parts), Vec::new(), Vec::new());
+        for enclosure in enclosures {
+            let (data, loan) = match enclosure {
+                Enclosure::Copy(view) => (view.host()?, None),
+                Enclosure::Loan(buffer) => (buffer.host()?, Some(*buffer)),
+            };
+            let (segment, at) = match loan.and_then(|loan| Some((loan, self.home_of(data.bytes())?))) {
+                Some((loan, place)) => {
+                    loans.push(loan.clone());
+                    place
+                }
+                None => {
+                    let at = end.next_multiple_of(ALIGN);
+                    end = at + data.bytes().len();
+                    copies.push((at, data.bytes()));
+                    (Extent::zeroed(), at)
+                }
+            };
+            let dtype =
+                DType::ALL.iter().position(|&dtype| dtype == data.dtype()).expect("`ALL` is complete");
+            parts.push(Part { segment, at, len: data.len(), dtype });
+        }
+
+        let segment = self.segment(end)?;
+        // SAFETY: the segment is new, or every reader of its last letter has set its receipt.
+        let mut page = unsafe { segment.buffer(start, DType::U8, end - start) };
+        let page = page.as_mut_slice::<u8>()?;
+        let front =
+            [bytemuck::bytes_of(&head), bytemuck::cast_slice(&parts), call.text.as_bytes(), note].concat();
+        for (at, bytes) in [(start, &front[..])].into_iter().chain(copies) {
+            page[at - start..][..bytes.len()].copy_from_slice(bytes);
+        }
+        readers.iter().for_each(|&rank| receipt(&segment, rank).store(0, Relaxed));
+        Ok(Sent { segment, readers: readers.to_vec(), loans })
+    }
+
+    /// Takes back a letter that all have read.
+    pub fn file(&mut self, sent: Sent) {
+        self.spare.push(sent.segment);
+        if self.spare.len() > MOST_SPARE {
+            self.spare.remove(0);
+        }
+    }
+
+    fn map(&mut self, extent: Extent) -> Result<Arc<Mapping>> {
+        if let Some(mapping) = self.mapped.get(&extent) {
+            return Ok(mapping.clone());
+        }
+        if self.mapped.len() >= MOST_MAPPED {
+            self.mapped.clear();
+        }
+        let mapping = Arc::new(Mapping::open(&self.board.file, extent)?);
+        self.mapped.insert(extent, mapping.clone());
+        Ok(mapping)
+    }
+
+    /// Opens the letter that `sender` posted to `reader` in the segment at `extent`.
+    pub fn read(&mut self, sender: usize, reader: usize, extent: Extent) -> Result<Letter> {
+        let segment = self.map(extent)?;
+        let start = head_at(&self.board);
+        // SAFETY: the sender leaves the segment alone until the receipt, which only the `Letter` sets.
+        let page = unsafe { segment.buffer(start, DType::U8, extent.len as usize - start) };
+        let (head, rest) = page.as_slice::<u8>()?.split_at(size_of::<Head>());
+        let head: Head = *bytemuck::from_bytes(head);
+        let (table, rest) = rest.split_at(head.parts * size_of::<Part>());
+        let (text, rest) = rest.split_at(head.text);
+
+        let mut parts = Vec::with_capacity(head.parts);
+        let mut home = segment.clone();
+        for part in bytemuck::cast_slice::<u8, Part>(table) {
+            let wanted = if part.segment.len == 0 { extent } else { part.segment };
+            if home.extent != wanted {
+                home = self.map(wanted)?;
+            }
+            // SAFETY: the sender leaves its loans alone until the receipt too, and the `Letter` lends the
+            // buffers only to be read and only while it lives.
+            parts.push(unsafe { home.buffer(part.at, DType::ALL[part.dtype], part.len) });
+        }
+        let (text, note) = (String::from_utf8_lossy(text).into_owned(), rest[..head.note].to_vec());
+        let board = self.board.clone();
+        Ok(Letter { fingerprint: head.fingerprint, text, note, parts, segment, board, sender, reader })
+    }
+}

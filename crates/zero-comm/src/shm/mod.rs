@@ -1,0 +1,33 @@
+//! The shared-memory transport, for the processes or threads of one machine.
+//!
+//! All ranks map one anonymous `file`. It starts with the `board`, and each rank adds segments of its own for
+//! shards and for `letter`s. An `endpoint` posts a letter by pushing its place onto the reader's ring, and a
+//! `group` builds the collectives from letters. So a gather is one copy, from the owner's shard into the output.
+
+mod board;
+mod endpoint;
+mod file;
+mod group;
+mod letter;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use board::{Board, Party};
+use zero_device::Device;
+
+use crate::Result;
+use crate::transport::Transport;
+
+/// Takes seat `rank` at the [`Board`] with this `path`, and returns the group of all its ranks.
+pub(crate) fn join(
+    path: &Path,
+    rank: usize,
+    timeout: Duration,
+    device: Device,
+) -> Result<Arc<dyn Transport>> {
+    let endpoint = Arc::new(endpoint::Endpoint::join(path, rank, timeout)?);
+    let members = (0..endpoint.ranks()).collect();
+    Ok(Arc::new(group::Group::new(endpoint, device, members, 0)))
+}

@@ -1,0 +1,117 @@
+//! What a transport must do, and the values that pass through it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use zero_device::{Buffer, DType, Device};
+
+use crate::{Call, Result, Shard};
+
+/// An operation in flight, which owns its memory. Dropping it discards the result; peers are unaffected.
+#[must_use = "call `wait` to get the result"]
+pub struct Pending<T>(Box<dyn FnOnce() -> Result<T> + Send>);
+
+impl<T: 'static> Pending<T> {
+    pub(crate) fn new(finish: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
+        Self(Box::new(finish))
+    }
+
+    /// Returns the result, ready for the device's next call.
+    ///
+    /// # Errors
+    /// If a peer made another call, died or timed out, or if the job was aborted.
+    pub fn wait(self) -> Result<T> {
+        (self.0)()
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Pending")
+    }
+}
+
+/// The order in which gradients are summed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Each rank's gradient is added to the sum in rank order, so any number of ranks gives the same bits.
+    Ordered,
+    /// Whatever order moves the fewest bytes. It repeats exactly on one layout.
+    Local,
+}
+
+/// What one rank adds to a reduction.
+#[derive(Debug)]
+pub enum Gradient {
+    /// A value for every element of the tensor.
+    Full(Buffer),
+    /// Nothing. The dtype is the one that the other ranks send.
+    Zeros(DType),
+}
+
+impl Gradient {
+    /// The type in which the gradient travels.
+    pub fn dtype(&self) -> DType {
+        match self {
+            Self::Full(buffer) => buffer.dtype(),
+            Self::Zeros(dtype) => *dtype,
+        }
+    }
+}
+
+/// One tensor of a reduce-scatter.
+#[derive(Debug)]
+pub struct Reduce {
+    /// This rank's term.
+    pub gradient: Gradient,
+    /// Elements in the whole tensor.
+    pub numel: usize,
+    /// This rank's fp32 shard of the sum, [`shard_len`](crate::shard_len) long. Padding is left alone.
+    pub sum: Buffer,
+    /// Whether the sum starts from zero, whatever it holds.
+    pub fresh: bool,
+}
+
+/// What one rank sends to another: buffers of any dtypes and lengths, and a few bytes that describe them.
+#[derive(Debug, Default)]
+pub struct Message {
+    /// Bytes for the receiving host, such as shapes.
+    pub header: Vec<u8>,
+    /// The data, which arrives on the receiver's device.
+    pub buffers: Vec<Buffer>,
+}
+
+/// One rank's end of a group. [`Comm`](crate::Comm) documents each operation, and checks lengths, dtypes and
+/// peers before it calls here. A transport numbers the calls and compares their fingerprints.
+pub(crate) trait Transport: Send + Sync {
+    fn rank(&self) -> usize;
+    fn size(&self) -> usize;
+    /// This rank's place among the job's ranks on its machine, and their number.
+    fn local(&self) -> (usize, usize);
+    fn device(&self) -> &Device;
+    fn default_reduction(&self) -> Reduction;
+
+    /// Zeroed buffers, placed where this transport gathers fastest from.
+    fn alloc_shards(&self, shards: &[(DType, usize)]) -> Result<Vec<Buffer>>;
+    /// Waits for peers to finish gathers that this rank has finished, and drops its clones of `shard`.
+    fn reclaim(&self, shard: &Arc<Buffer>) -> Result<()>;
+
+    fn exchange(&self, call: Call, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
+    fn all_gather(&self, call: Call, shards: Vec<Shard>) -> Result<Pending<Vec<Buffer>>>;
+    fn reduce_scatter(
+        &self,
+        call: Call,
+        parts: Vec<Reduce>,
+        order: Reduction,
+    ) -> Result<Pending<Vec<Buffer>>>;
+    fn send_receive(
+        &self,
+        sends: Vec<(usize, Call, Message)>,
+        receives: Vec<(usize, Call)>,
+    ) -> Result<Pending<Vec<Message>>>;
+
+    /// Called on every rank after an exchange, each with the ascending ranks of its own new group.
+    fn split(&self, members: &[usize]) -> Result<Arc<dyn Transport>>;
+    fn abort(&self, cause: &str) -> bool;
+}
