@@ -1,0 +1,125 @@
+//! What only the caller knows: the values that `"auto"` stands for, and settings that the file leaves out.
+
+use serde_json::Value;
+use zero_device::DType;
+
+use super::keys::*;
+use super::setting::Setting;
+use super::walk::{self, Settings};
+use super::{Config, ConfigError};
+
+/// Values for [`Config::fill`]. Each applies where the config says `"auto"` or nothing; unless its method says
+/// otherwise, one that differs from the config's own is an error.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Fill {
+    values: Vec<(&'static str, Value, Rule)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Rule {
+    /// Sets the key, which must be open or agree.
+    Insist,
+    /// Sets the key if it is `"auto"` or missing.
+    IfOpen,
+    /// Sets the key if it is `"auto"`.
+    IfAuto,
+    /// Sets the key in [`Config::default`] only.
+    IfPreset,
+}
+
+impl Fill {
+    /// Fills nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn with(mut self, key: &'static str, value: impl Into<Value>, rule: Rule) -> Self {
+        self.values.push((key, value.into(), rule));
+        self
+    }
+
+    /// The model's hidden size, from which `"auto"` sizes follow as in Hugging Face's Trainer. Sizes that the
+    /// config states are kept.
+    pub fn hidden_size(self, hidden: usize) -> Self {
+        let square = hidden.saturating_mul(hidden);
+        // A transformer block holds about twelve hidden x hidden matrices.
+        let block = square.saturating_mul(12);
+        self.with(REDUCE_BUCKET, square, Rule::IfAuto)
+            .with(PREFETCH, (0.9 * square as f64) as usize, Rule::IfAuto)
+            .with(PARAM_PERSISTENCE, hidden.saturating_mul(10), Rule::IfAuto)
+            .with(REDUCE_BUCKET, block, Rule::IfPreset)
+            .with(PREFETCH, block, Rule::IfPreset)
+    }
+
+    /// The run's number of steps, over which a schedule decays. A length that the config states is kept, since
+    /// a run may cover part of a schedule.
+    pub fn steps(self, steps: u64) -> Self {
+        self.with(TOTAL_STEPS, steps, Rule::IfOpen)
+    }
+
+    /// The learning rate, which is also the peak of a warm-up.
+    pub fn lr(self, lr: f64) -> Self {
+        // As text, so that NaN and infinity reach the check instead of becoming JSON's null.
+        self.with(LR, lr.to_string(), Rule::Insist).with(MAX_LR, lr.to_string(), Rule::Insist)
+    }
+
+    /// The learning rate to use if the config says `"auto"` or has no optimizer; otherwise the config's is kept.
+    pub fn default_lr(self, lr: f64) -> Self {
+        self.with(LR, lr.to_string(), Rule::IfAuto)
+    }
+
+    /// Samples in one rank's micro-batch.
+    pub fn micro_batch(self, samples: usize) -> Self {
+        self.with(MICRO_BATCH, samples, Rule::Insist)
+    }
+
+    /// Micro-batches that each rank runs in a step.
+    pub fn accumulation(self, micro_batches: usize) -> Self {
+        self.with(ACCUMULATION, micro_batches, Rule::Insist)
+    }
+
+    /// Samples in a step, over all ranks.
+    pub fn global_batch(self, samples: usize) -> Self {
+        self.with(GLOBAL_BATCH, samples, Rule::Insist)
+    }
+
+    /// The compute dtype: `F16` and `BF16` enable their sections, and any other disables both.
+    pub fn precision(self, dtype: DType) -> Self {
+        self.with(FP16, dtype == DType::F16, Rule::Insist).with(BF16, dtype == DType::BF16, Rule::Insist)
+    }
+
+    /// The number of pipeline stages.
+    pub fn pipeline_stages(self, stages: usize) -> Self {
+        self.with(STAGES, stages, Rule::Insist)
+    }
+
+    /// Recomputes each unit's activations in the backward pass.
+    pub fn recompute(self) -> Self {
+        self.with(CHECKPOINT_INTERVAL, 1, Rule::Insist)
+    }
+
+    pub(super) fn apply(&self, config: &Config) -> Result<Settings, ConfigError> {
+        let mut given = config.given.clone();
+        for &(key, ref value, rule) in &self.values {
+            let asked = walk::convert(key, key, value)?;
+            let applies = match (rule, given.get(key).copied()) {
+                _ if !super::resolve::is_read(&given, key) => false,
+                (Rule::IfPreset, _) => config.preset,
+                (_, Some(Setting::Auto)) => true,
+                (_, None) => rule != Rule::IfAuto,
+                // Every interval above zero means the same here.
+                (_, Some(Setting::Count(1..))) if key == CHECKPOINT_INTERVAL => false,
+                (Rule::Insist, Some(stated)) if stated != asked => {
+                    let (in_config, asked) = (stated.to_string(), asked.to_string());
+                    return Err(ConfigError::Contradiction { key, in_config, asked });
+                }
+                (_, Some(_)) => false,
+            };
+            if applies {
+                given.insert(key, asked);
+            }
+        }
+        Ok(given)
+    }
+}

@@ -1,0 +1,210 @@
+//! Every key of `ds_config.json` that is known here, and what becomes of it.
+
+use super::setting::Kind::{self, Betas, Choice, Flag, Number};
+use super::setting::Setting;
+
+pub(super) const GLOBAL_BATCH: &str = "train_batch_size";
+pub(super) const MICRO_BATCH: &str = "train_micro_batch_size_per_gpu";
+pub(super) const ACCUMULATION: &str = "gradient_accumulation_steps";
+pub(super) const CLIPPING: &str = "gradient_clipping";
+pub(super) const FP16: &str = "fp16.enabled";
+pub(super) const LOSS_SCALE: &str = "fp16.loss_scale";
+pub(super) const SCALE_POWER: &str = "fp16.initial_scale_power";
+pub(super) const SCALE_WINDOW: &str = "fp16.loss_scale_window";
+pub(super) const HYSTERESIS: &str = "fp16.hysteresis";
+pub(super) const CONSECUTIVE: &str = "fp16.consecutive_hysteresis";
+pub(super) const MIN_SCALE: &str = "fp16.min_loss_scale";
+pub(super) const BF16: &str = "bf16.enabled";
+pub(super) const STAGE: &str = "zero_optimization.stage";
+pub(super) const REDUCE_BUCKET: &str = "zero_optimization.reduce_bucket_size";
+pub(super) const PREFETCH: &str = "zero_optimization.prefetch_bucket_size";
+pub(super) const PARAM_PERSISTENCE: &str = "zero_optimization.param_persistence_threshold";
+pub(super) const MODEL_PERSISTENCE: &str = "zero_optimization.model_persistence_threshold";
+pub(super) const MAX_LIVE: &str = "zero_optimization.max_live_parameters";
+pub(super) const MAX_REUSE: &str = "zero_optimization.max_reuse_distance";
+pub(super) const OPTIMIZER: &str = "optimizer.type";
+pub(super) const LR: &str = "optimizer.params.lr";
+pub(super) const BETAS: &str = "optimizer.params.betas";
+pub(super) const EPS: &str = "optimizer.params.eps";
+pub(super) const WEIGHT_DECAY: &str = "optimizer.params.weight_decay";
+pub(super) const ADAM_W_MODE: &str = "optimizer.params.adam_w_mode";
+pub(super) const BIAS_CORRECTION: &str = "optimizer.params.bias_correction";
+pub(super) const TORCH_ADAM: &str = "optimizer.params.torch_adam";
+pub(super) const SCHEDULER: &str = "scheduler.type";
+pub(super) const WARMUP_STEPS: &str = "scheduler.params.warmup_num_steps";
+pub(super) const WARMUP_TYPE: &str = "scheduler.params.warmup_type";
+pub(super) const MIN_LR: &str = "scheduler.params.warmup_min_lr";
+pub(super) const MAX_LR: &str = "scheduler.params.warmup_max_lr";
+pub(super) const TOTAL_STEPS: &str = "scheduler.params.total_num_steps";
+pub(super) const MIN_RATIO: &str = "scheduler.params.warmup_min_ratio";
+pub(super) const COS_MIN_RATIO: &str = "scheduler.params.cos_min_ratio";
+pub(super) const STAGES: &str = "pipeline.stages";
+pub(super) const CHECKPOINT_INTERVAL: &str = "pipeline.activation_checkpoint_interval";
+
+const SIZE: Kind = Kind::Count(0, usize::MAX);
+const POSITIVE: Kind = Kind::Count(1, usize::MAX);
+/// Bounded so that the product of two of them and a rank count cannot overflow.
+const BATCH: Kind = Kind::Count(1, 1 << 24);
+
+/// The keys that take effect: name, accepted values, and DeepSpeed's default.
+pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
+    (GLOBAL_BATCH, BATCH, None),
+    (MICRO_BATCH, BATCH, None),
+    (ACCUMULATION, BATCH, None),
+    (CLIPPING, Number, Some(Setting::Number(1.0))),
+    (FP16, Flag, Some(Setting::Flag(false))),
+    (LOSS_SCALE, Number, Some(Setting::Number(0.0))),
+    (SCALE_POWER, Kind::Count(0, 127), Some(Setting::Count(16))),
+    (SCALE_WINDOW, SIZE, Some(Setting::Count(1000))),
+    (HYSTERESIS, SIZE, Some(Setting::Count(2))),
+    (CONSECUTIVE, Flag, Some(Setting::Flag(false))),
+    (MIN_SCALE, SIZE, Some(Setting::Count(1))),
+    (BF16, Flag, Some(Setting::Flag(false))),
+    (STAGE, Kind::Count(0, 3), Some(Setting::Count(0))),
+    (REDUCE_BUCKET, POSITIVE, Some(Setting::Count(500_000_000))),
+    (PREFETCH, SIZE, Some(Setting::Count(50_000_000))),
+    (PARAM_PERSISTENCE, SIZE, Some(Setting::Count(100_000))),
+    (MODEL_PERSISTENCE, SIZE, Some(Setting::Count(isize::MAX as usize))),
+    (MAX_LIVE, SIZE, Some(Setting::Count(1_000_000_000))),
+    (MAX_REUSE, SIZE, Some(Setting::Count(1_000_000_000))),
+    (OPTIMIZER, Choice(&["Adam", "AdamW"]), Some(Setting::Word("AdamW"))),
+    (LR, Number, Some(Setting::Number(1e-3))),
+    (BETAS, Betas, Some(Setting::Pair(0.9, 0.999))),
+    (EPS, Number, Some(Setting::Number(1e-8))),
+    (WEIGHT_DECAY, Number, Some(Setting::Number(0.0))),
+    (ADAM_W_MODE, Flag, Some(Setting::Flag(true))),
+    (BIAS_CORRECTION, Flag, Some(Setting::Flag(true))),
+    (TORCH_ADAM, Flag, Some(Setting::Flag(false))),
+    (SCHEDULER, Choice(&["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"]), None),
+    (WARMUP_STEPS, SIZE, Some(Setting::Count(1000))),
+    (WARMUP_TYPE, Choice(&["log", "linear"]), Some(Setting::Word("log"))),
+    (MIN_LR, Number, Some(Setting::Number(0.0))),
+    (MAX_LR, Number, None),
+    (TOTAL_STEPS, SIZE, None),
+    (MIN_RATIO, Number, Some(Setting::Number(0.0))),
+    (COS_MIN_RATIO, Number, Some(Setting::Number(1e-4))),
+    (STAGES, POSITIVE, None),
+    (CHECKPOINT_INTERVAL, SIZE, Some(Setting::Count(0))),
+];
+
+/// The parameters that each scheduler reads.
+pub(super) const SCHEDULER_PARAMS: &[(&str, &[&str])] = &[
+    ("WarmupLR", &[WARMUP_STEPS, WARMUP_TYPE, MIN_LR, MAX_LR]),
+    ("WarmupDecayLR", &[WARMUP_STEPS, WARMUP_TYPE, MIN_LR, MAX_LR, TOTAL_STEPS]),
+    ("WarmupCosineLR", &[WARMUP_STEPS, WARMUP_TYPE, MIN_RATIO, COS_MIN_RATIO, TOTAL_STEPS]),
+];
+
+/// Other spellings of a key or section.
+pub(super) const ALIASES: &[(&str, &str)] = &[
+    ("bfloat16", "bf16"),
+    ("zero_optimization.stage3_prefetch_bucket_size", PREFETCH),
+    ("zero_optimization.stage3_param_persistence_threshold", PARAM_PERSISTENCE),
+    ("zero_optimization.stage3_model_persistence_threshold", MODEL_PERSISTENCE),
+    ("zero_optimization.stage3_max_live_parameters", MAX_LIVE),
+    ("zero_optimization.stage3_max_reuse_distance", MAX_REUSE),
+    ("zero_optimization.stage3_gather_16bit_weights_on_model_save", GATHER_ON_SAVE),
+    ("zero_optimization.stage3_gather_fp16_weights_on_model_save", GATHER_ON_SAVE),
+    (
+        "zero_optimization.stage3_module_granularity_threshold",
+        "zero_optimization.module_granularity_threshold",
+    ),
+    (
+        "zero_optimization.stage3_use_all_reduce_for_fetch_params",
+        "zero_optimization.use_all_reduce_for_fetch_params",
+    ),
+    ("zero_optimization.stage3_allgather_sequential", "zero_optimization.allgather_sequential"),
+    ("zero_optimization.cpu_offload", "zero_optimization.offload_optimizer"),
+    ("zero_optimization.cpu_offload_param", "zero_optimization.offload_param"),
+];
+const GATHER_ON_SAVE: &str = "zero_optimization.gather_16bit_weights_on_model_save";
+
+/// Sections in which DeepSpeed, too, refuses a key that it does not know.
+pub(super) const STRICT_SECTIONS: &[&str] = &["zero_optimization", "fp16", "bf16", "optimizer", "scheduler"];
+
+/// What becomes of a key that does not take effect.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Fate {
+    /// Whatever it holds, ignoring it changes nothing that is trained.
+    Noted(&'static str),
+    /// Refused when switched on: true, above this number, or a section that is not disabled.
+    RefusedAbove(usize, &'static str),
+}
+
+/// The keys that do not take effect: section, names separated by spaces, and fate.
+pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
+    (
+        "zero_optimization",
+        "contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions \
+         allgather_bucket_size overlap_comm compute_grad_norm sub_group_size module_granularity_threshold \
+         use_all_reduce_for_fetch_params allgather_sequential ignore_unused_parameters legacy_stage1 \
+         round_robin_gradients parameter_alignment zero_hpz_partition_size memory_efficient_linear \
+         override_module_apply log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory \
+         leaf_module",
+        INTERNALS,
+    ),
+    (
+        "",
+        "prescale_gradients gradient_predivide_factor zero_allow_untested_optimizer zero_force_ds_cpu_optimizer \
+         disable_allgather sparse_gradients graph_harvesting compile",
+        INTERNALS,
+    ),
+    ("bf16", "immediate_grad_update check_grad_overflow", INTERNALS),
+    ("optimizer", "legacy_fusion", INTERNALS),
+    ("optimizer.params", "set_grad_none fused foreach fp32_optimizer_states", INTERNALS),
+    ("pipeline", "pipe_partitioned grad_partitioned use_reentrant", INTERNALS),
+    ("pipeline", "partition seed_layers", Fate::Noted("the program that builds the pipeline decides this")),
+    ("", "dataloader_drop_last", Fate::Noted("the program that feeds the engine decides this")),
+    (
+        "",
+        "activation_checkpointing",
+        Fate::Noted("whole units are recomputed when `pipeline.activation_checkpoint_interval` is above 0"),
+    ),
+    ("zero_optimization", "offload_optimizer offload_param cpu_offload_use_pin_memory", OFFLOAD),
+    ("", "aio", OFFLOAD),
+    (
+        "zero_optimization",
+        "gather_16bit_weights_on_model_save load_from_fp32_weights elastic_checkpoint pipeline_loading_checkpoint",
+        SAVING,
+    ),
+    ("", "checkpoint nebula", SAVING),
+    ("", "communication_data_type data_types fp32_allreduce", PRECISION),
+    ("fp16", "fp16_master_weights_and_grads", PRECISION),
+    ("bf16", "bf16_master_weights_and_grads bf16_optimizer_states", PRECISION),
+    ("", "torch_autocast", Fate::Noted("each layer computes in its weights' dtype, set by `fp16` or `bf16`")),
+    ("fp16", "auto_cast", Fate::Noted("floating inputs are always cast to the compute dtype")),
+    (
+        "",
+        "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger tensorboard \
+         wandb comet csv_monitor",
+        Fate::Noted("DeepSpeed's logs and monitors are not written"),
+    ),
+    ("", "amp", Fate::RefusedAbove(0, "use `fp16` or `bf16`")),
+    ("tensor_parallel", "autotp_size tp_size", Fate::RefusedAbove(1, "use ZeRO stage 3 or pipeline stages")),
+    ("", "sequence_parallel_size", Fate::RefusedAbove(1, "use ZeRO stage 3 or pipeline stages")),
+    (
+        "zero_optimization",
+        "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param",
+        Fate::RefusedAbove(0, "weights and gradients travel unquantised; remove the key"),
+    ),
+    (
+        "zero_optimization",
+        "mics_shard_size mics_hierarchical_params_gather",
+        Fate::RefusedAbove(0, "remove the key and use hybrid sharding"),
+    ),
+    ("zero_optimization", "zenflow", UNIMPLEMENTED),
+    ("optimizer.params", "amsgrad maximize", UNIMPLEMENTED),
+    ("optimizer.params", "max_grad_norm", Fate::RefusedAbove(0, "use `gradient_clipping`")),
+    ("scheduler.params", "last_batch_iteration", UNIMPLEMENTED),
+    (
+        "",
+        "compression_training curriculum_learning data_efficiency eigenvalue elasticity progressive_layer_drop \
+         quantize_training sparse_attention weight_quantization hybrid_engine autotuning",
+        UNIMPLEMENTED,
+    ),
+];
+
+const INTERNALS: Fate = Fate::Noted("it tunes DeepSpeed's own implementation");
+const OFFLOAD: Fate = Fate::Noted("weights and optimizer state stay on the training device");
+const SAVING: Fate = Fate::Noted("weights are always saved whole, one at a time");
+const PRECISION: Fate = Fate::Noted("gradient sums, master weights and optimizer state are always fp32");
+const UNIMPLEMENTED: Fate = Fate::RefusedAbove(0, "it would change what is trained; remove the key");

@@ -1,0 +1,187 @@
+//! DeepSpeed's `ds_config.json`.
+//!
+//! No key is dropped silently. Each one takes effect, or is listed by [`Config::notices`], or, if ignoring it
+//! would change what is trained, is refused by name.
+//!
+//! ```
+//! use zero_partition::config::{Config, Fill};
+//!
+//! let config: Config = r#"{
+//!     "train_batch_size": 32,
+//!     "train_micro_batch_size_per_gpu": "auto",
+//!     "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "overlap_comm": true},
+//! }"#
+//! .parse()?;
+//! let config = config.fill(&Fill::new().hidden_size(512).micro_batch(4))?;
+//!
+//! assert_eq!(config.batch(2)?.accumulation(), 4);
+//! assert_eq!(config.zero().reduce_bucket_size(), 512 * 512);
+//! assert_eq!(config.notices()[0].key(), "zero_optimization.overlap_comm");
+//! # Ok::<(), zero_partition::config::ConfigError>(())
+//! ```
+
+mod error;
+mod fill;
+mod keys;
+mod resolve;
+mod sections;
+mod setting;
+mod syntax;
+#[cfg(test)]
+pub(crate) mod tests;
+mod walk;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::str::FromStr;
+
+use serde_json::{Value, json};
+use zero_device::DType;
+
+pub use self::error::{ConfigError, Notice};
+pub use self::fill::Fill;
+use self::resolve::Resolved;
+pub(crate) use self::sections::{AfterWarmup, LossScale, Warmup};
+pub use self::sections::{Batch, OptimizerConfig, Zero};
+use self::walk::Settings;
+
+/// Real configs are a few kilobytes. The limit turns a wrong path, such as a weights file, into a quick error.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// A checked DeepSpeed config. An `"auto"` that [`Config::fill`] has not replaced reads as its default.
+#[derive(Clone, Debug)]
+pub struct Config {
+    given: Settings,
+    /// Whether this began as [`Config::default`], whose sizes follow the model.
+    preset: bool,
+    notices: Vec<Notice>,
+    resolved: Resolved,
+    zero: Zero,
+    optimizer: OptimizerConfig,
+}
+
+impl Config {
+    /// Reads a JSON or Hjson file.
+    ///
+    /// # Errors
+    /// If the file cannot be read, is over 1 MiB or has a syntax error, and as [`Config::from_json`].
+    pub fn read(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        let path = path.as_ref();
+        let read = || {
+            let mut bytes = Vec::new();
+            File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+            if bytes.len() as u64 > MAX_FILE_BYTES {
+                return Err(io::Error::other("it is over 1 MiB, too large for a config"));
+            }
+            String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text"))
+        };
+        read().map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?.parse()
+    }
+
+    /// Checks a config that is already JSON.
+    ///
+    /// # Errors
+    /// If a value is out of range, two keys conflict, a key is misspelt, or a feature is not supported.
+    pub fn from_json(json: Value) -> Result<Self, ConfigError> {
+        let (mut given, mut notices) = walk::read(&json)?;
+        resolve::complete_sections(&mut given, &mut notices)?;
+        Self::assemble(given, false, notices)
+    }
+
+    fn assemble(given: Settings, preset: bool, notices: Vec<Notice>) -> Result<Self, ConfigError> {
+        let resolved = Resolved::new(&given)?;
+        let (zero, optimizer) = (Zero::new(&resolved), OptimizerConfig::new(&resolved));
+        Ok(Self { given, preset, notices, resolved, zero, optimizer })
+    }
+
+    /// This config with the caller's values in place of `"auto"` and missing ones. It can be filled again.
+    ///
+    /// # Errors
+    /// If a value is out of range or contradicts one that the config states.
+    pub fn fill(&self, fill: &Fill) -> Result<Self, ConfigError> {
+        Self::assemble(fill.apply(self)?, self.preset, self.notices.clone())
+    }
+
+    /// The dtype of the enabled `fp16` or `bf16` section.
+    pub fn half_dtype(&self) -> Option<DType> {
+        let sections = [(keys::FP16, DType::F16), (keys::BF16, DType::BF16)];
+        sections.into_iter().find_map(|(key, dtype)| self.resolved.flag(key).then_some(dtype))
+    }
+
+    /// The batch sizes on `data_ranks` data-parallel ranks. Any two of the three keys give the third.
+    ///
+    /// # Errors
+    /// If neither the global nor the micro size is set, or the sizes do not multiply out.
+    pub fn batch(&self, data_ranks: usize) -> Result<Batch, ConfigError> {
+        Batch::new(&self.resolved, data_ranks)
+    }
+
+    /// The global norm to which gradients are clipped. As in DeepSpeed, it is 1 unless set, and 0 turns it off.
+    pub fn gradient_clipping(&self) -> Option<f64> {
+        Some(self.resolved.number(keys::CLIPPING)).filter(|norm| *norm > 0.0)
+    }
+
+    /// The `zero_optimization` section.
+    pub fn zero(&self) -> &Zero {
+        &self.zero
+    }
+
+    /// The `optimizer` section; AdamW if there is none.
+    pub fn optimizer(&self) -> &OptimizerConfig {
+        &self.optimizer
+    }
+
+    /// Whether activations are recomputed: `pipeline.activation_checkpoint_interval` is above 0.
+    pub fn recompute(&self) -> bool {
+        self.resolved.count(keys::CHECKPOINT_INTERVAL) > 0
+    }
+
+    /// `pipeline.stages`, if it is set.
+    pub fn pipeline_stages(&self) -> Option<usize> {
+        self.resolved.optional_count(keys::STAGES)
+    }
+
+    /// The keys that were read and have no effect, in the file's order.
+    pub fn notices(&self) -> &[Notice] {
+        &self.notices
+    }
+
+    /// Every key in force with its value, sorted by key. Configs with equal entries train alike.
+    pub fn entries(&self) -> Vec<(String, String)> {
+        self.resolved.0.iter().map(|(key, value)| ((*key).to_owned(), value.to_string())).collect()
+    }
+
+    pub(crate) fn warmup(&self) -> Result<Option<Warmup>, ConfigError> {
+        Warmup::new(&self.resolved)
+    }
+
+    pub(crate) fn loss_scale(&self) -> LossScale {
+        LossScale::new(&self.resolved)
+    }
+}
+
+impl FromStr for Config {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        Self::from_json(syntax::parse(text)?)
+    }
+}
+
+/// Stage 3 in fp32 with AdamW and one sample a rank. Each unit's weights are freed after use, and about one
+/// transformer block is prefetched: exactly how much follows [`Fill::hidden_size`].
+impl Default for Config {
+    fn default() -> Self {
+        let json = json!({
+            "train_micro_batch_size_per_gpu": "auto",
+            "zero_optimization": {
+                "stage": 3,
+                "max_reuse_distance": 0,
+                "prefetch_bucket_size": 5_000_000,
+                "reduce_bucket_size": 5_000_000,
+            },
+        });
+        Self { preset: true, ..Self::from_json(json).expect("the default config is valid") }
+    }
+}

@@ -1,0 +1,204 @@
+//! The typed views of a config that the engine works from.
+
+use super::ConfigError;
+use super::keys::*;
+use super::resolve::Resolved;
+
+macro_rules! getters {
+    ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(&self) -> $type {
+            self.$name
+        }
+    )*};
+}
+
+/// How a step's samples are divided: `global = micro x accumulation x data-parallel ranks`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Batch {
+    global: usize,
+    micro: usize,
+    accumulation: usize,
+}
+
+impl Batch {
+    pub(super) fn new(all: &Resolved, ranks: usize) -> Result<Self, ConfigError> {
+        let [global, micro, accumulation] =
+            [GLOBAL_BATCH, MICRO_BATCH, ACCUMULATION].map(|key| all.optional_count(key));
+        let share = |total: usize, other: usize| (total / other.saturating_mul(ranks).max(1)).max(1);
+        let (micro, accumulation) = match (global, micro, accumulation) {
+            (Some(global), Some(micro), None) => (micro, share(global, micro)),
+            (_, Some(micro), accumulation) => (micro, accumulation.unwrap_or(1)),
+            (Some(global), None, accumulation) => {
+                (share(global, accumulation.unwrap_or(1)), accumulation.unwrap_or(1))
+            }
+            (None, None, _) => {
+                return Err(ConfigError::Missing {
+                    key: MICRO_BATCH,
+                    advice: "give it or `train_batch_size`",
+                });
+            }
+        };
+        let product = micro.saturating_mul(accumulation).saturating_mul(ranks);
+        match global.unwrap_or(product) {
+            global if global == product && global > 0 => Ok(Self { global, micro, accumulation }),
+            global => Err(ConfigError::Batch { global, micro, accumulation, ranks }),
+        }
+    }
+
+    getters! {
+        /// Samples in a step, over all ranks.
+        global: usize,
+        /// Samples in one rank's micro-batch.
+        micro: usize,
+        /// Micro-batches that each rank runs in a step.
+        accumulation: usize,
+    }
+}
+
+/// The `zero_optimization` section. Sizes count elements, not bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Zero {
+    stage: u8,
+    prefetch_bucket_size: usize,
+    param_persistence_threshold: usize,
+    model_persistence_threshold: usize,
+    max_live_parameters: usize,
+    max_reuse_distance: usize,
+    reduce_bucket_size: usize,
+}
+
+impl Zero {
+    pub(super) fn new(all: &Resolved) -> Self {
+        Self {
+            stage: all.count(STAGE) as u8,
+            prefetch_bucket_size: all.count(PREFETCH),
+            param_persistence_threshold: all.count(PARAM_PERSISTENCE),
+            model_persistence_threshold: all.count(MODEL_PERSISTENCE),
+            max_live_parameters: all.count(MAX_LIVE),
+            max_reuse_distance: all.count(MAX_REUSE),
+            reduce_bucket_size: all.count(REDUCE_BUCKET),
+        }
+    }
+
+    getters! {
+        /// The ZeRO stage, 0 to 3.
+        stage: u8,
+        /// How much may be gathered ahead of its use.
+        prefetch_bucket_size: usize,
+        /// Parameters up to this size stay gathered.
+        param_persistence_threshold: usize,
+        /// The most that such persistent parameters may add up to.
+        model_persistence_threshold: usize,
+        /// How much may be gathered at once before nothing more is prefetched or kept.
+        max_live_parameters: usize,
+        /// A parameter stays gathered if it is needed again within this many elements.
+        max_reuse_distance: usize,
+        /// How many gradient elements may wait to be reduced together.
+        reduce_bucket_size: usize,
+    }
+}
+
+/// The `optimizer` section: Adam, with or without decoupled weight decay.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OptimizerConfig {
+    lr: f64,
+    betas: (f64, f64),
+    eps: f64,
+    weight_decay: f64,
+    decoupled: bool,
+    bias_correction: bool,
+}
+
+impl OptimizerConfig {
+    pub(super) fn new(all: &Resolved) -> Self {
+        Self {
+            lr: all.number(LR),
+            betas: all.pair(BETAS),
+            eps: all.number(EPS),
+            weight_decay: all.number(WEIGHT_DECAY),
+            decoupled: all.flag(ADAM_W_MODE),
+            bias_correction: all.flag(BIAS_CORRECTION),
+        }
+    }
+
+    getters! {
+        /// The learning rate before any schedule.
+        lr: f64,
+        /// The decay rates of the first and second moments.
+        betas: (f64, f64),
+        /// Added to the root of the second moment.
+        eps: f64,
+        /// The weight decay.
+        weight_decay: f64,
+        /// Whether decay shrinks the weights (AdamW) rather than adding to the gradient.
+        decoupled: bool,
+        /// Whether the moments are corrected for starting at zero.
+        bias_correction: bool,
+    }
+}
+
+/// The `scheduler` section.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Warmup {
+    pub(crate) steps: usize,
+    pub(crate) linear: bool,
+    pub(crate) then: AfterWarmup,
+}
+
+/// The three warm-up schedulers. The first two state rates, the third shares of the optimizer's rate.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum AfterWarmup {
+    Hold { min_lr: f64, max_lr: f64 },
+    Decay { min_lr: f64, max_lr: f64, total: usize },
+    Cosine { first_ratio: f64, last_ratio: f64, total: usize },
+}
+
+impl Warmup {
+    pub(super) fn new(all: &Resolved) -> Result<Option<Self>, ConfigError> {
+        let advice = "state how many steps the schedule lasts, in the config or with `Fill::steps`";
+        let total = all.optional_count(TOTAL_STEPS).ok_or(ConfigError::Missing { key: TOTAL_STEPS, advice });
+        let then = match all.word(SCHEDULER) {
+            None => return Ok(None),
+            Some("WarmupLR") => AfterWarmup::Hold { min_lr: all.number(MIN_LR), max_lr: all.number(MAX_LR) },
+            Some("WarmupDecayLR") => {
+                AfterWarmup::Decay { min_lr: all.number(MIN_LR), max_lr: all.number(MAX_LR), total: total? }
+            }
+            Some(_) => AfterWarmup::Cosine {
+                first_ratio: all.number(MIN_RATIO),
+                last_ratio: all.number(COS_MIN_RATIO),
+                total: total?,
+            },
+        };
+        Ok(Some(Self {
+            steps: all.count(WARMUP_STEPS),
+            linear: all.word(WARMUP_TYPE) == Some("linear"),
+            then,
+        }))
+    }
+}
+
+/// The loss scale that the `fp16` section asks for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum LossScale {
+    Fixed(f64),
+    Dynamic { initial: f64, minimum: f64, window: u64, hysteresis: u64, consecutive: bool },
+}
+
+impl LossScale {
+    pub(super) fn new(all: &Resolved) -> Self {
+        if !all.flag(FP16) {
+            Self::Fixed(1.0)
+        } else if all.number(LOSS_SCALE) > 0.0 {
+            Self::Fixed(all.number(LOSS_SCALE))
+        } else {
+            Self::Dynamic {
+                initial: 2f64.powi(all.count(SCALE_POWER) as i32),
+                minimum: all.count(MIN_SCALE) as f64,
+                window: all.count(SCALE_WINDOW) as u64,
+                hysteresis: all.count(HYSTERESIS) as u64,
+                consecutive: all.flag(CONSECUTIVE),
+            }
+        }
+    }
+}

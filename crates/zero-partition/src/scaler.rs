@@ -1,0 +1,111 @@
+//! The loss scale, step for step as DeepSpeed's ZeRO optimizers steer it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Config, LossScale};
+
+/// Gradients overflowed, and the scale may not fall any further.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[error("gradients overflow even at the minimum loss scale, {scale}")]
+pub(crate) struct AtMinimum {
+    pub(crate) scale: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LossScaler {
+    scale: f64,
+    dynamic: Option<Dynamic>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Dynamic {
+    minimum: f64,
+    window: u64,
+    hysteresis: u64,
+    /// Whether every clean step refills the hysteresis, and not only one that raises the scale.
+    consecutive: bool,
+    /// The scale falls on the overflow that finds this at 1.
+    hysteresis_left: u64,
+    clean_steps: u64,
+}
+
+impl LossScaler {
+    pub(crate) fn new(config: &Config) -> Self {
+        match config.loss_scale() {
+            LossScale::Fixed(scale) => Self { scale, dynamic: None },
+            LossScale::Dynamic { initial, minimum, window, hysteresis, consecutive } => {
+                let hysteresis_left = hysteresis;
+                let dynamic =
+                    Dynamic { minimum, window, hysteresis, consecutive, hysteresis_left, clean_steps: 0 };
+                Self { scale: initial, dynamic: Some(dynamic) }
+            }
+        }
+    }
+
+    /// The scale for the next step.
+    pub(crate) fn scale(&self) -> f64 {
+        self.scale
+    }
+
+    /// Takes a step's verdict. Gradients must be unscaled by the scale from before this call.
+    pub(crate) fn update(&mut self, overflow: bool) -> Result<(), AtMinimum> {
+        let Some(state) = &mut self.dynamic else { return Ok(()) };
+        if overflow {
+            if state.hysteresis_left > 1 {
+                state.hysteresis_left -= 1;
+            } else if self.scale == state.minimum {
+                return Err(AtMinimum { scale: self.scale });
+            } else {
+                self.scale = (self.scale / 2.0).max(state.minimum);
+            }
+            state.clean_steps = 0;
+            return Ok(());
+        }
+        let grows = state.clean_steps > 0 && state.clean_steps.is_multiple_of(state.window);
+        if grows {
+            self.scale *= 2.0;
+        }
+        if grows || state.consecutive {
+            state.hysteresis_left = state.hysteresis;
+        }
+        state.clean_steps += 1;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::config::tests::cases;
+
+    #[test]
+    fn traces_match_deepspeed_across_saves() {
+        for case in cases("loss_scale.json") {
+            let (name, want) = (&case["name"], &case["loss_scaler"]);
+            let mut scaler = LossScaler::new(&Config::from_json(json!({"fp16": case["fp16"]})).unwrap());
+            assert_eq!(want["initial_scale"], scaler.scale(), "{name}");
+            let (mut scales, mut raises_at) = (Vec::new(), None);
+            for (index, overflow) in (0..).zip(case["overflow"].as_array().unwrap()) {
+                if scaler.update(overflow == 1).is_err() {
+                    raises_at = Some(index);
+                    break;
+                }
+                scales.push(scaler.scale());
+                scaler = serde_json::from_value(json!(scaler)).unwrap();
+            }
+            let want_scales: Vec<f64> = serde_json::from_value(want["scale_after"].clone()).unwrap();
+            assert_eq!((scales, raises_at), (want_scales, want["raises_at"].as_u64()), "{name}");
+        }
+    }
+
+    #[test]
+    fn only_fp16_scales_the_loss() {
+        let json = json!({"bf16": {"enabled": true}, "fp16": {"loss_scale": 8}});
+        let mut scaler = LossScaler::new(&Config::from_json(json).unwrap());
+        for overflow in [true, true, true, false] {
+            assert_eq!((scaler.update(overflow), scaler.scale()), (Ok(()), 1.0));
+        }
+    }
+}
