@@ -44,6 +44,11 @@ pub enum Error {
     NoSuchPeer { peer: usize, size: usize },
     #[error("a shard cannot be written while a gather of it is in flight; wait for that gather, or drop it")]
     InFlight,
+    #[error(
+        "rank {rank} of a group of {size} got a wrong result in the check of {check}: {what}; \
+         do not train on this transport"
+    )]
+    WrongResult { check: &'static str, rank: usize, size: usize, what: String },
     #[error("cannot join the job: {0}")]
     Join(String),
     #[error("cannot {action}: {cause}")]

@@ -11,15 +11,29 @@ use zero_device::Device;
 
 use crate::{Comm, Error, Result, launch, shm};
 
+/// What carries a job's traffic between hosts' memories.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TransportKind {
+    /// Shared memory within each machine, and MPI between machines.
+    #[default]
+    Auto,
+    /// Shared memory alone. A job on several machines is refused.
+    Shm,
+    /// MPI alone, also within a machine. The job must be started by `mpirun` or `srun`, or have one rank.
+    Mpi,
+}
+
 /// How to start or join a job.
 #[derive(Clone, Debug)]
 pub struct Job {
     timeout: Duration,
+    transport: TransportKind,
 }
 
 impl Default for Job {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(1800) }
+        Self { timeout: Duration::from_secs(1800), transport: TransportKind::Auto }
     }
 }
 
@@ -36,6 +50,13 @@ impl Job {
         self
     }
 
+    /// The transport that [`join`](Self::join) uses.
+    #[must_use]
+    pub fn transport(mut self, transport: TransportKind) -> Self {
+        self.transport = transport;
+        self
+    }
+
     /// Whether a launcher started this process as a rank, so that it should [`join`](Self::join) and not
     /// [`launch`](Self::launch).
     pub fn is_launched() -> bool {
@@ -47,6 +68,9 @@ impl Job {
     /// # Errors
     /// If the launcher's job cannot be reached.
     pub fn join(&self) -> Result<Comm> {
+        if self.transport == TransportKind::Mpi {
+            return Err(Error::Join("this build has no MPI; rebuild it with `--features mpi`".into()));
+        }
         let Some(path) = env::var_os(launch::JOB_VARIABLE) else {
             return self.seat(&shm::Board::create(1)?.path(), 0);
         };

@@ -21,6 +21,7 @@
 
 mod call;
 mod comm;
+pub mod conformance;
 mod error;
 mod job;
 mod launch;
@@ -31,6 +32,6 @@ mod transport;
 pub use call::Call;
 pub use comm::Comm;
 pub use error::{Error, Result};
-pub use job::Job;
+pub use job::{Job, TransportKind};
 pub use shard::{Shard, shard_len, shard_range};
 pub use transport::{Gradient, Message, Pending, Reduce, Reduction};
