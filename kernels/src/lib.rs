@@ -16,6 +16,8 @@
 mod accumulate;
 mod adam;
 mod cast;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod dtype;
 mod isa;
 mod norm;

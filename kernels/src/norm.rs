@@ -18,8 +18,8 @@ const NON_FINITE: i32 = i32::MAX;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SquareSum {
     /// The grid position of `digits[0]`; `digits[1]` is one below.
-    place: i32,
-    digits: [i128; 2],
+    pub(crate) place: i32,
+    pub(crate) digits: [i128; 2],
 }
 
 impl SquareSum {
