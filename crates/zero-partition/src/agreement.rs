@@ -1,0 +1,40 @@
+//! The check, before any work, that all ranks mean the same job.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::{Comm, Error, Result};
+
+/// Collective: every rank's `value`, in rank order.
+pub(crate) fn share<T: Serialize + DeserializeOwned>(comm: &Comm, call: &str, value: &T) -> Result<Vec<T>> {
+    let garbled =
+        |_| Error::Misuse("a peer sent what this rank cannot read; start every rank from one build");
+    let all = comm.exchange(call, &serde_json::to_vec(value).map_err(garbled)?)?;
+    all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(garbled)).collect()
+}
+
+/// Collective: checks that all ranks hold the same `facts`, each a description and a value.
+///
+/// Only a hash travels unless they differ.
+///
+/// # Errors
+/// On every rank, naming the first fact in which a rank differs from rank 0, with both values.
+pub fn agree(comm: &Comm, facts: Vec<(String, String)>) -> Result<()> {
+    let hashes = comm.exchange("compare ranks", &xxh3_128(format!("{facts:?}").as_bytes()).to_le_bytes())?;
+    let Some(rank) = hashes.iter().position(|hash| *hash != hashes[0]) else { return Ok(()) };
+
+    let wanted = [0, rank].contains(&comm.rank());
+    let all = share(comm, "find where ranks differ", &if wanted { facts } else { Vec::new() })?;
+    let value =
+        |rank: usize, what: &str| all[rank].iter().find(|fact| fact.0 == what).map(|fact| fact.1.clone());
+    let (first, other) = (all[0].iter().map(Some), all[rank].iter().map(Some));
+    // The lists are aligned up to their first difference; one of the two facts there is the culprit.
+    let pairs = first.chain([None]).zip(other.chain([None])).filter(|(first, other)| first != other);
+    let mut suspects = pairs.flat_map(|(first, other)| [first, other]).flatten().map(|fact| &fact.0);
+    let what = suspects
+        .find(|what| value(0, what) != value(rank, what))
+        .map_or("the order of settings", |what| what);
+    let [first, other] = [0, rank].map(|rank| value(rank, what).unwrap_or_else(|| "none".into()));
+    Err(Error::Disagreement { what: what.to_owned(), first, rank, other })
+}

@@ -1,0 +1,119 @@
+//! Micro-batches on their way into the model, and the loss that comes out.
+
+use crate::{Buffer, DType, Device, Model, Shaped, f16};
+
+#[derive(Clone, Debug)]
+struct Input<T> {
+    name: String,
+    tensor: T,
+    cast: bool,
+}
+
+/// What one rank computes on at a time.
+#[derive(Clone, Debug)]
+pub struct MicroBatch<T> {
+    pub(super) weight: f64,
+    inputs: Vec<Input<T>>,
+    pub(super) labels: Vec<T>,
+}
+
+impl<T: Clone> MicroBatch<T> {
+    /// A micro-batch whose loss is a sum over `weight` terms: its labelled tokens, or its rows.
+    pub fn new(weight: f64) -> Self {
+        Self { weight, inputs: Vec::new(), labels: Vec::new() }
+    }
+
+    /// Adds an input of the first unit. If the config enables fp16 or bf16, a floating-point one is cast to it.
+    #[must_use]
+    pub fn input(mut self, name: impl Into<String>, tensor: T) -> Self {
+        self.inputs.push(Input { name: name.into(), tensor, cast: true });
+        self
+    }
+
+    /// Adds an input that keeps its dtype, such as positions that need all of fp32.
+    #[must_use]
+    pub fn exact_input(mut self, name: impl Into<String>, tensor: T) -> Self {
+        self.inputs.push(Input { name: name.into(), tensor, cast: false });
+        self
+    }
+
+    /// Adds side data, which every unit finds unchanged in [`Context::labels`](crate::Context::labels).
+    #[must_use]
+    pub fn label(mut self, tensor: T) -> Self {
+        self.labels.push(tensor);
+        self
+    }
+
+    /// The inputs as the first unit gets them.
+    pub(super) fn admit<M: Model<Tensor = T>>(
+        &self,
+        model: &M,
+        device: &Device,
+        half: Option<DType>,
+    ) -> anyhow::Result<Vec<T>> {
+        let admit = |input: &Input<T>| {
+            let Some(half) = half.filter(|_| input.cast) else { return Ok(input.tensor.clone()) };
+            let dtype = model.dtype(&input.tensor)?;
+            if !dtype.is_float() || dtype == half {
+                return Ok(input.tensor.clone());
+            }
+            let exported = model.export(&input.tensor)?;
+            let buffer = narrow(&input.name, device.download(exported.buffer)?, half)?;
+            model.import(Shaped { buffer, ..exported })
+        };
+        self.inputs.iter().map(admit).collect()
+    }
+}
+
+/// Casts on the host. An infinity that the caller put there passes; one that the cast would make is an error.
+fn narrow(name: &str, values: Buffer, half: DType) -> anyhow::Result<Buffer> {
+    let host = Device::host();
+    // The smallest magnitude that rounds to infinity.
+    let limit =
+        if half == DType::F16 { f16::MAX.to_f64() + 16.0 } else { f32::from_bits(0x7f7f_8000).into() };
+    let check = |value: f64| {
+        anyhow::ensure!(
+            !value.is_finite() || f64::from(value as f32).abs() < limit,
+            "input `{name}` holds {value:e}, which is too large for {half}; scale it down, or pass it as an exact input"
+        );
+        Ok(value as f32)
+    };
+    let single = match values.dtype() {
+        DType::F64 => {
+            Buffer::from_vec(values.as_slice()?.iter().copied().map(check).collect::<Result<_, _>>()?)
+        }
+        DType::F32 => values,
+        _ => host.cast(&values, DType::F32)?,
+    };
+    let single_values = single.as_slice::<f32>()?;
+    // This first look has no early exit, so that it vectorises.
+    if single_values.iter().fold(false, |found, value| found | (value.abs() >= limit as f32)) {
+        single_values.iter().try_for_each(|&value| check(value.into()).map(drop))?;
+    }
+    Ok(host.cast(&single, half)?)
+}
+
+/// The loss of a global batch. It is the same on every rank.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Loss {
+    /// The loss, then the last unit's other sums.
+    pub(super) sums: Vec<f64>,
+    pub(super) weight: f64,
+}
+
+impl Loss {
+    /// The summed loss over the summed weight: NaN if the batch had no weight.
+    pub fn mean(&self) -> f64 {
+        self.sums.first().map_or(f64::NAN, |sum| sum / self.weight)
+    }
+
+    /// The summed weight of all ranks' micro-batches.
+    pub fn weight(&self) -> f64 {
+        self.weight
+    }
+
+    /// What the last unit returned after the loss, such as a count of right answers, each summed like the loss.
+    pub fn metrics(&self) -> &[f64] {
+        self.sums.get(1..).unwrap_or_default()
+    }
+}

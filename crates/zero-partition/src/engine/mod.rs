@@ -1,0 +1,246 @@
+//! Level 2: drives a model's units over a [`Partition`].
+
+mod batch;
+mod model;
+mod residency;
+mod run;
+mod units;
+
+use std::fmt;
+
+pub use batch::{Loss, MicroBatch};
+pub use model::{Context, GradSink, Model, Shaped, UnitSpec};
+use residency::Residency;
+pub use run::{Direction, Mode, Outcome, Pass, Run};
+use units::{Frame, Trail};
+use zero_device::View;
+
+use crate::config::Batch;
+use crate::stage::Placement;
+use crate::{DType, Error, Gathered, ParamId, Partition, Result, Setup, StepReport};
+
+/// Trains a [`Model`] whose parameters are sharded over the ranks. [`Setup::engine`] builds one.
+///
+/// Every method that takes `&mut self` is collective. If the model or a collective fails in the middle of a
+/// batch, the job is ended on all ranks.
+pub struct Engine<M: Model> {
+    model: M,
+    partition: Partition,
+    residency: Residency,
+    placement: Placement,
+    batch: Batch,
+    half: Option<DType>,
+    seed: u64,
+    recompute: bool,
+    /// The first unit with a trainable parameter, or the number of units.
+    first_trainable: usize,
+    replay_checked: Vec<bool>,
+    /// Whether a step has shown that gradients reach every parameter.
+    gradients_checked: bool,
+    /// The shape, all ones, in which the model returns its loss.
+    loss_shape: Vec<usize>,
+    /// Calls of `forward` since the last step.
+    forwards: usize,
+}
+
+/// What [`Engine::forward`] leaves for [`Engine::backward`]. Dropping it frees the tapes.
+#[must_use = "pass it to `backward`"]
+pub struct Handle<M: Model> {
+    trail: Trail<M>,
+    step: u64,
+}
+
+impl<M: Model> Engine<M> {
+    pub(crate) fn new(setup: Setup<'_>, mut model: M, placement: Placement) -> Result<Self> {
+        let (config, seed, recompute) =
+            (setup.config, setup.seed, setup.recompute || !model.evicts_under_tape());
+        let (units, bounds) = (model.units().len(), placement.bounds());
+        if bounds.last() != Some(&units) {
+            return Err(Error::Layout(format!(
+                "stage bounds {bounds:?} must end at the number of units, {units}"
+            )));
+        }
+        let topology = setup.agree(model.params(), model.units(), &placement)?;
+        let batch = config.batch(topology.data_ranks())?;
+        model
+            .attach(setup.comm.device())
+            .map_err(Error::callback(|| "attaching the model to the device".into()))?;
+        let partition = Partition::new(setup, topology, model.params().to_vec(), model.units(), &placement)?;
+
+        let own =
+            (0..units).filter(|&unit| placement.stage_of(unit) == partition.topology().stage()).collect();
+        let mut residency = Residency::new(&partition, model.units(), own, config.zero().clone());
+        residency.restore_persistent(&partition, &mut model)?;
+        let trains = |unit: &UnitSpec| unit.params().iter().any(|id| partition.params()[id.0].is_trainable());
+        Ok(Self {
+            first_trainable: model.units().iter().position(trains).unwrap_or(units),
+            batch,
+            half: config.half_dtype(),
+            replay_checked: vec![false; units],
+            gradients_checked: false,
+            loss_shape: Vec::new(),
+            forwards: 0,
+            model,
+            partition,
+            residency,
+            placement,
+            seed,
+            recompute,
+        })
+    }
+
+    /// The model. Only its persistent parameters are sure to be installed.
+    pub fn model(&self) -> &M {
+        &self.model
+    }
+
+    /// The shards, to inspect, read or save.
+    pub fn partition(&self) -> &Partition {
+        &self.partition
+    }
+
+    /// The config's batch sizes on these ranks.
+    pub fn batch(&self) -> &Batch {
+        &self.batch
+    }
+
+    /// One optimizer step on this rank's micro-batches of a global batch.
+    ///
+    /// The gradient is that of the summed loss over the summed weight, of all ranks. A rank that has run dry
+    /// passes fewer micro-batches than the config's accumulation, or none.
+    ///
+    /// # Errors
+    /// If a micro-batch is unusable, the model or a collective fails, and as for [`step`](Self::step).
+    pub fn train_batch(&mut self, batches: &[MicroBatch<M::Tensor>]) -> Result<(Loss, StepReport)> {
+        let outcome = self.run_whole(Mode::Train, batches)?;
+        Ok((outcome.loss, outcome.step.expect("training takes a step")))
+    }
+
+    /// The loss of any number of micro-batches from each rank, without dropout and without a step.
+    ///
+    /// # Errors
+    /// If a micro-batch is unusable, or the model or a collective fails.
+    pub fn eval_batch(&mut self, batches: &[MicroBatch<M::Tensor>]) -> Result<Loss> {
+        Ok(self.run_whole(Mode::Evaluate, batches)?.loss)
+    }
+
+    /// The last unit's outputs for each of this rank's micro-batches, without dropout and without tapes.
+    ///
+    /// # Errors
+    /// As for [`eval_batch`](Self::eval_batch).
+    pub fn predict_batch(&mut self, batches: &[MicroBatch<M::Tensor>]) -> Result<Vec<Vec<M::Tensor>>> {
+        Ok(self.run_whole(Mode::Predict, batches)?.outputs)
+    }
+
+    /// The schedule of one stage: each micro-batch forward, then backward.
+    fn run_whole(&mut self, mode: Mode, batches: &[MicroBatch<M::Tensor>]) -> Result<Outcome<M::Tensor>> {
+        self.whole_model()?;
+        let mut run = self.begin(mode, batches)?;
+        let directions =
+            &[Direction::Forward, Direction::Backward][..if mode == Mode::Train { 2 } else { 1 }];
+        let micro_batches = run.micro_batches();
+        run.plan(
+            (0..micro_batches).flat_map(|micro| {
+                directions.iter().map(move |&direction| Pass { direction, chunk: 0, micro })
+            }),
+        );
+        for _ in 0..micro_batches * directions.len() {
+            run.advance(Vec::new())?;
+        }
+        run.finish()
+    }
+
+    fn whole_model(&self) -> Result<std::ops::Range<usize>> {
+        match self.placement.chunks() {
+            1 => Ok(self.placement.units(0)),
+            _ => {
+                Err(Error::Misuse("this engine is one stage of a pipeline; run batches through the pipeline"))
+            }
+        }
+    }
+
+    /// A training pass to the last unit's outputs, for a loss that is computed outside the model. Several
+    /// handles may be live at once. The micro-batch's weight is not used.
+    ///
+    /// # Errors
+    /// If an input is unusable, or the model or a collective fails.
+    pub fn forward(&mut self, batch: &MicroBatch<M::Tensor>) -> Result<(Vec<M::Tensor>, Handle<M>)> {
+        let (units, topology) = (self.whole_model()?, self.partition.topology());
+        let index = self.forwards * topology.data_ranks() + topology.data_rank();
+        let frame = Frame { labels: batch.labels.clone(), index, training: true, loss_gradient: None };
+        let inputs = batch.admit(&self.model, self.partition.device(), self.half);
+        let inputs = inputs
+            .map_err(|cause| Error::Batch { rank: topology.world().rank(), problem: format!("{cause:#}") });
+        self.forwards += 1;
+        self.residency.expect(units.clone().chain(self.differentiated(units.clone()).rev()));
+        let result = inputs.and_then(|inputs| self.forward_units(units, Some((frame, inputs)), false));
+        let (outputs, trail) = self.end_job_on_error(result)?;
+        Ok((outputs, Handle { trail, step: self.partition.steps() }))
+    }
+
+    /// Adds the parameters' gradients of one [`forward`](Self::forward), given those of its outputs.
+    ///
+    /// Nothing is averaged: scale the loss by [`Partition::loss_scale`] over the weight of the global batch.
+    ///
+    /// # Errors
+    /// If a step was taken since the forward pass, or the model or a collective fails.
+    pub fn backward(&mut self, handle: Handle<M>, gradients: Vec<Option<M::Tensor>>) -> Result<()> {
+        if handle.step != self.partition.steps() {
+            return Err(Error::Misuse(
+                "the weights have changed since this forward pass; call `backward` before `step`",
+            ));
+        }
+        self.residency.expect(handle.trail.units.clone().rev());
+        let result = self.backward_units(handle.trail, gradients);
+        self.end_job_on_error(result).map(drop)
+    }
+
+    /// Updates the weights by the gradients of the [`backward`](Self::backward) calls since the last step.
+    ///
+    /// # Errors
+    /// If a trainable parameter that is not optional got no gradient in the first step, and as for
+    /// [`Partition::step`].
+    pub fn step(&mut self) -> Result<StepReport> {
+        Ok(self.step_sharing(&[], self.forwards > 0)?.0)
+    }
+
+    fn step_sharing(&mut self, scalars: &[View<'_>], computed: bool) -> Result<(StepReport, Vec<Vec<f32>>)> {
+        let Self { residency, partition, model, .. } = self;
+        self.forwards = 0;
+        residency.forget(|id| partition.params()[id.0].is_trainable(), partition, model)?;
+        let shared = partition.step_sharing(scalars, computed && !self.gradients_checked)?;
+        self.gradients_checked |= computed;
+        residency.restore_persistent(partition, model)?;
+        Ok(shared)
+    }
+
+    /// Gathers parameters to read or edit. The model sees the edits from its next pass on.
+    ///
+    /// # Errors
+    /// As for [`Partition::gathered`].
+    pub fn gathered(&mut self, ids: &[ParamId]) -> Result<Gathered<'_>> {
+        self.residency.forget(|id| ids.contains(&id), &self.partition, &mut self.model)?;
+        self.partition.gathered(ids)
+    }
+
+    fn export(&self, tensor: &M::Tensor) -> Result<Shaped> {
+        self.model.export(tensor).map_err(Error::callback(|| "exporting a tensor".into()))
+    }
+
+    fn import(&self, tensor: Shaped) -> Result<M::Tensor> {
+        self.model.import(tensor).map_err(Error::callback(|| "importing a tensor".into()))
+    }
+
+    fn end_job_on_error<T>(&self, result: Result<T>) -> Result<T> {
+        if let Err(error) = &result {
+            self.partition.topology().world().abort(error);
+        }
+        result
+    }
+}
+
+impl<M: Model> fmt::Debug for Engine<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Engine({} units, {:?})", self.model.units().len(), self.partition)
+    }
+}

@@ -1,0 +1,168 @@
+//! What a framework's adapter gives the engine.
+
+use crate::{Buffer, DType, Device, ParamId, ParamSpec};
+
+/// A step of the model's chain, such as an embedding, a block or a head. Its parameters are gathered together.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnitSpec {
+    name: String,
+    params: Vec<ParamId>,
+}
+
+impl UnitSpec {
+    /// A unit that computes with `params`. A tied weight is one id in two units.
+    pub fn new(name: impl Into<String>, params: impl IntoIterator<Item = ParamId>) -> Self {
+        let mut params: Vec<_> = params.into_iter().collect();
+        params.sort_unstable();
+        params.dedup();
+        Self { name: name.into(), params }
+    }
+
+    /// The name used in messages.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its parameters, each once.
+    pub fn params(&self) -> &[ParamId] {
+        &self.params
+    }
+}
+
+/// A tensor outside any framework.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Shaped {
+    /// The elements, row-major, on the host or on the engine's device.
+    pub buffer: Buffer,
+    /// The dimensions.
+    pub shape: Vec<usize>,
+    /// Whether a backward pass wants its gradient.
+    pub differentiable: bool,
+}
+
+impl Shaped {
+    /// A tensor with these elements and dimensions.
+    pub fn new(buffer: Buffer, shape: impl Into<Vec<usize>>, differentiable: bool) -> Self {
+        Self { buffer, shape: shape.into(), differentiable }
+    }
+}
+
+/// What a unit's forward pass is told besides its inputs.
+#[derive(Debug)]
+pub struct Context<'a, T> {
+    pub(super) labels: &'a [T],
+    pub(super) training: bool,
+    pub(super) records: bool,
+    pub(super) replay: bool,
+    pub(super) seed: u64,
+    pub(super) loss_gradient: Option<f32>,
+}
+
+impl<T> Context<'_, T> {
+    /// The micro-batch's side data, such as labels and masks, exactly as given.
+    pub fn labels(&self) -> &[T] {
+        self.labels
+    }
+
+    /// Whether this is training, where dropout applies.
+    pub fn is_training(&self) -> bool {
+        self.training
+    }
+
+    /// Whether a backward pass will follow, so that a tape is wanted.
+    pub fn records(&self) -> bool {
+        self.records
+    }
+
+    /// Whether this repeats an earlier pass, so that running statistics must not move.
+    pub fn is_replay(&self) -> bool {
+        self.replay
+    }
+
+    /// The only randomness that a unit may use. It depends on the job's seed, the step, the micro-batch's place
+    /// in the global batch and the unit, and so not on the number of ranks.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// The gradient that the loss will be given, if this pass records and it is known. A fused loss can use it
+    /// to work out its gradients while the logits are at hand.
+    pub fn loss_gradient(&self) -> Option<f32> {
+        self.loss_gradient.filter(|_| self.records)
+    }
+}
+
+/// Collects the parameters' gradients of one backward pass.
+#[derive(Debug)]
+pub struct GradSink(pub(super) Vec<(ParamId, Buffer)>);
+
+impl GradSink {
+    /// Hands over the whole gradient of one of the unit's trainable parameters, in the parameter's dtype.
+    /// Leave out a parameter that the pass did not use.
+    pub fn put(&mut self, id: ParamId, gradient: Buffer) {
+        self.0.push((id, gradient));
+    }
+}
+
+/// A model as a chain of units, whose weights come and go.
+///
+/// The engine installs a unit's parameters before its forward and its backward pass, and may evict them in
+/// between. Any number of tensors of any dtype flow from one unit to the next. For a loss, the last unit returns
+/// its fp32 sum over the micro-batch, then any other fp32 sums to report.
+pub trait Model {
+    /// The framework's tensor, cheap to clone.
+    type Tensor: Clone;
+    /// What one unit keeps for its backward pass.
+    type Tape;
+
+    /// All parameters; a [`ParamId`] is a position here.
+    fn params(&self) -> &[ParamSpec];
+
+    /// The chain, in forward order.
+    fn units(&self) -> &[UnitSpec];
+
+    /// Tells the model, before any other call, where the engine's buffers live.
+    fn attach(&mut self, device: &Device) -> anyhow::Result<()> {
+        let _ = device;
+        Ok(())
+    }
+
+    /// Adopts or copies a whole, flattened parameter.
+    fn install(&mut self, id: ParamId, full: Buffer) -> anyhow::Result<()>;
+
+    /// Frees an installed parameter. An adopted buffer is returned, and goes back to the pool.
+    fn evict(&mut self, id: ParamId) -> anyhow::Result<Option<Buffer>>;
+
+    /// Whether a tape survives the eviction of its unit's parameters. If not, the engine recomputes each unit.
+    fn evicts_under_tape(&self) -> bool {
+        true
+    }
+
+    /// Runs a unit. It returns a tape if the context [records](Context::records) and an output is differentiable.
+    #[allow(clippy::type_complexity)]
+    fn forward(
+        &mut self,
+        unit: usize,
+        inputs: &[Self::Tensor],
+        context: &Context<'_, Self::Tensor>,
+    ) -> anyhow::Result<(Vec<Self::Tensor>, Option<Self::Tape>)>;
+
+    /// Turns the gradients of a unit's outputs into those of its parameters and, returned, of its inputs.
+    /// `None`, or the list's end, stands for no gradient.
+    fn backward(
+        &mut self,
+        tape: Self::Tape,
+        gradients: Vec<Option<Self::Tensor>>,
+        sink: &mut GradSink,
+    ) -> anyhow::Result<Vec<Option<Self::Tensor>>>;
+
+    /// A tensor's dtype.
+    fn dtype(&self, tensor: &Self::Tensor) -> anyhow::Result<DType>;
+
+    /// A copy of a tensor, to cast, compare or send.
+    fn export(&self, tensor: &Self::Tensor) -> anyhow::Result<Shaped>;
+
+    /// Undoes [`export`](Self::export).
+    fn import(&self, tensor: Shaped) -> anyhow::Result<Self::Tensor>;
+}

@@ -1,0 +1,89 @@
+//! What can go wrong in sharded training.
+
+use std::path::PathBuf;
+
+use crate::config::ConfigError;
+use crate::{DType, ParamId};
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure to set up or to train.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its variant and fields")]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(
+        "ranks disagree on {what}: rank 0 has {first}, but rank {rank} has {other}; start all ranks alike"
+    )]
+    Disagreement { what: String, first: String, rank: usize, other: String },
+    #[error("`{param}` {problem}")]
+    Declaration { param: String, problem: String },
+    #[error("{0}")]
+    Layout(String),
+    #[error("cannot load weights from {}: {problem}", path.display())]
+    Load { path: PathBuf, problem: String },
+    #[error("cannot write {}: {cause}", path.display())]
+    Save { path: PathBuf, cause: std::io::Error },
+    #[error("{0:?} was never declared; an id is a position in the list of parameters")]
+    UnknownParam(ParamId),
+    #[error("`{param}` is held by another pipeline stage; use `read` to fetch it")]
+    NotHeld { param: String },
+    #[error("`{param}` is frozen, so it has no gradient or master weights; declare it trainable")]
+    Frozen { param: String },
+    #[error(
+        "the gradient of `{param}` is {len} × {dtype}, but the parameter is {numel} × {declared}; make them match"
+    )]
+    GradientMismatch { param: String, len: usize, dtype: DType, numel: usize, declared: DType },
+    #[error(
+        "`{param}` got a gradient twice, or from a unit that does not list it; give one sum from each of its units"
+    )]
+    StrayGradient { param: String },
+    #[error(
+        "`{param}` is trainable, but got no gradient in the first step; it is unused or behind an op with no \
+         backward. Fix the model, freeze it, or declare it optional"
+    )]
+    NoGradient { param: String },
+    #[error(
+        "the gradient of `{param}` is not finite even at the minimum loss scale of {scale}; \
+         lower the learning rate, check the data, or train in bf16"
+    )]
+    ScaleAtMinimum { param: String, scale: f64 },
+    #[error("rank {rank} cannot use its batch: {problem}")]
+    Batch { rank: usize, problem: String },
+    #[error(
+        "the last unit, `{unit}`, must return an fp32 loss sum and any other fp32 sums, but returned {found}"
+    )]
+    NotALoss { unit: String, found: String },
+    #[error(
+        "unit `{unit}` gave another result when it was recomputed; \
+         take randomness from the context's seed, and update state only outside a replay"
+    )]
+    NotReplayable { unit: String },
+    #[error("{0}")]
+    Misuse(&'static str),
+    #[error("{during} failed: {cause:#}")]
+    Callback { during: String, cause: anyhow::Error },
+    #[error(transparent)]
+    Comm(#[from] zero_comm::Error),
+    #[error(transparent)]
+    Device(#[from] zero_device::Error),
+}
+
+impl Error {
+    /// Whether the cause lies in what was given (config, model, files, data) rather than in the run.
+    pub fn is_bad_input(&self) -> bool {
+        use Error::*;
+        matches!(
+            self,
+            Config(_) | Disagreement { .. } | Declaration { .. } | Layout(_) | Load { .. } | Batch { .. }
+        )
+    }
+
+    /// For `map_err` on user code. An error of ours that passed through it comes back as it was.
+    pub(crate) fn callback(during: impl FnOnce() -> String) -> impl FnOnce(anyhow::Error) -> Self {
+        |cause| cause.downcast().unwrap_or_else(|cause| Self::Callback { during: during(), cause })
+    }
+}

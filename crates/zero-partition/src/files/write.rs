@@ -1,0 +1,57 @@
+//! Writing a file whose tensors arrive in pieces, so that it never has to be in memory.
+
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use safetensors::tensor::{Metadata, TensorInfo};
+use tempfile::NamedTempFile;
+
+use super::DTYPES;
+use crate::{DType, Error, Result};
+
+/// A safetensors file being written beside its path. It replaces what is there only once it is whole.
+pub(crate) struct Writer {
+    path: PathBuf,
+    file: NamedTempFile,
+}
+
+fn failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    |cause| Error::Save { path: path.to_owned(), cause }
+}
+
+fn header(tensors: &[(&str, DType, &[usize])]) -> io::Result<Vec<u8>> {
+    let mut end = 0;
+    let infos = tensors.iter().map(|&(name, dtype, shape)| {
+        let start = end;
+        end += shape.iter().product::<usize>() * dtype.size();
+        let dtype = DTYPES.iter().find(|pair| pair.0 == dtype).expect("the table has every dtype").1;
+        (name.to_owned(), TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (start, end) })
+    });
+    // transformers looks for this mark.
+    let marks = [("format".to_owned(), "pt".to_owned())].into();
+    let mut json =
+        serde_json::to_vec(&Metadata::new(Some(marks), infos.collect()).map_err(io::Error::other)?)?;
+    json.resize(json.len().next_multiple_of(8), b' ');
+    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
+}
+
+impl Writer {
+    /// Starts a file of `tensors`, whose bytes must then be appended in that order.
+    pub(crate) fn create(path: &Path, tensors: &[(&str, DType, &[usize])]) -> Result<Self> {
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder);
+        let mut writer = Self { path: path.to_owned(), file: file.map_err(failed(path))? };
+        writer.append(&header(tensors).map_err(failed(path))?)?;
+        Ok(writer)
+    }
+
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.as_file().write_all(bytes).map_err(failed(&self.path))
+    }
+
+    pub(crate) fn commit(self) -> Result<()> {
+        self.file.as_file().sync_all().map_err(failed(&self.path))?;
+        self.file.persist(&self.path).map(drop).map_err(|error| failed(&self.path)(error.error))
+    }
+}

@@ -1,0 +1,145 @@
+//! Parameters as they are declared.
+
+use std::collections::HashSet;
+
+use crate::{DType, Error, Result};
+
+/// A parameter's position in the list that declared it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ParamId(pub(crate) usize);
+
+impl ParamId {
+    /// The parameter at `index`.
+    pub const fn new(index: usize) -> Self {
+        Self(index)
+    }
+
+    /// The position.
+    pub const fn index(self) -> usize {
+        self.0
+    }
+}
+
+/// How a parameter starts when no file supplies it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are the distributions' usual ones")]
+pub enum Init {
+    /// Every element the same.
+    Constant(f64),
+    /// Uniform between two bounds.
+    Uniform { low: f64, high: f64 },
+    /// Gaussian.
+    Normal { mean: f64, std: f64 },
+}
+
+/// The declaration of a parameter. Its dtype is fixed here, and travels with every buffer of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ParamSpec {
+    name: String,
+    shape: Vec<usize>,
+    dtype: DType,
+    trainable: bool,
+    pub(crate) optional: bool,
+    pub(crate) group: Option<String>,
+    pub(crate) init: Init,
+}
+
+impl ParamSpec {
+    /// A trainable parameter of zeros, in the default optimizer group.
+    pub fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>, dtype: DType) -> Self {
+        let (name, shape) = (name.into(), shape.into());
+        Self { name, shape, dtype, trainable: true, optional: false, group: None, init: Init::Constant(0.0) }
+    }
+
+    /// Keeps it from training. A frozen parameter may have any dtype, and costs only its shard.
+    #[must_use]
+    pub fn frozen(mut self) -> Self {
+        self.trainable = false;
+        self
+    }
+
+    /// Allows it to get no gradient in the engine's first step, as an expert that no token chose.
+    #[must_use]
+    pub fn optional(mut self) -> Self {
+        self.optional = true;
+        self
+    }
+
+    /// Puts it in the optimizer group that [`Setup::group`](crate::Setup::group) defines under this name.
+    #[must_use]
+    pub fn group(mut self, name: impl Into<String>) -> Self {
+        self.group = Some(name.into());
+        self
+    }
+
+    /// Sets how an [`Initialiser`](crate::Initialiser) fills it.
+    #[must_use]
+    pub fn init(mut self, init: Init) -> Self {
+        self.init = init;
+        self
+    }
+
+    /// The name under which files hold it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The shape of the whole parameter.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Elements in the whole parameter.
+    pub fn numel(&self) -> usize {
+        self.shape.iter().fold(1, |numel, &dim| numel.saturating_mul(dim))
+    }
+
+    /// Whether the optimizer updates it.
+    pub fn is_trainable(&self) -> bool {
+        self.trainable
+    }
+
+    pub(crate) fn error(&self, problem: impl Into<String>) -> Error {
+        Error::Declaration { param: self.name.clone(), problem: problem.into() }
+    }
+
+    /// All that ranks must agree on.
+    pub(crate) fn describe(&self) -> String {
+        let shape: Vec<_> = self.shape.iter().map(usize::to_string).collect();
+        let role = if self.trainable { "trainable" } else { "frozen" };
+        let optional = if self.optional { ", optional" } else { "" };
+        let group = self.group.as_ref().map(|group| format!(", group `{group}`")).unwrap_or_default();
+        format!("`{}` ({} {}, {role}{optional}{group})", self.name, shape.join("×"), self.dtype)
+    }
+}
+
+/// Far above any real model, and low enough that sums of sizes in bytes cannot overflow.
+const MOST_ELEMENTS: usize = 1 << 50;
+
+pub(crate) fn check(specs: &[ParamSpec]) -> Result<()> {
+    let (mut names, mut elements) = (HashSet::new(), 0usize);
+    for spec in specs {
+        elements = elements.saturating_add(spec.numel());
+        if elements > MOST_ELEMENTS {
+            return Err(
+                spec.error(format!("has shape {:?}, which no machine can hold; check the sizes", spec.shape))
+            );
+        }
+        if !names.insert(&spec.name) {
+            return Err(spec.error("is declared twice; to tie a weight, list one id in both units"));
+        }
+        if spec.trainable && !spec.dtype.is_trainable() {
+            return Err(spec.error(format!(
+                "is {}, which cannot train; freeze it, or use fp32, fp16 or bf16",
+                spec.dtype
+            )));
+        }
+    }
+    Ok(())
+}

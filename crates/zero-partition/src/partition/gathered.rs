@@ -1,0 +1,84 @@
+//! Whole parameters to read or edit.
+
+use zero_comm::shard_range;
+use zero_device::CopyJob;
+
+use super::{Held, Partition};
+use crate::{Buffer, Error, ParamId, Result};
+
+/// Whole parameters in host memory. Edits go back to the shards on [`commit`](Self::commit), or on drop.
+///
+/// Each rank keeps its own range of its own copy, so all must make the same edits. The master weights of an
+/// edited parameter restart from the edited values.
+#[derive(Debug)]
+pub struct Gathered<'a> {
+    partition: &'a mut Partition,
+    /// Each with whether it was edited.
+    params: Vec<(ParamId, Buffer, bool)>,
+}
+
+impl Partition {
+    /// Collective: gathers `ids` to read or edit.
+    ///
+    /// # Errors
+    /// As for [`allgather_params_coalesced`](Self::allgather_params_coalesced).
+    pub fn gathered(&mut self, ids: &[ParamId]) -> Result<Gathered<'_>> {
+        let buffers = self.allgather_params_coalesced(ids)?.wait()?;
+        let params =
+            ids.iter().zip(buffers).map(|(&id, full)| Ok((id, self.device().download(full)?, false)));
+        Ok(Gathered { params: params.collect::<Result<_>>()?, partition: self })
+    }
+
+    fn overwrite(&mut self, id: ParamId, full: Buffer) -> Result<()> {
+        let (comm, device) = (&self.topology.shards, self.topology.world.device());
+        let spec = &self.specs[id.0];
+        if (full.dtype(), full.len()) != (spec.dtype(), spec.numel()) {
+            return Err(spec.error("was replaced by a buffer of another dtype or length; edit it in place"));
+        }
+        let Some(Held { shard, training }) = &mut self.held[id.0] else {
+            return Err(Error::UnknownParam(id));
+        };
+        let (full, range) = (device.upload(full)?, shard_range(spec.numel(), comm.size(), comm.rank()));
+        let master = training.as_mut().and_then(|training| training.master.as_mut());
+        let copies = [comm.edit(shard)?].into_iter().chain(master).map(|to| CopyJob {
+            from: full.view().range(range.clone()),
+            to: to.view_mut().range(0..range.len()),
+        });
+        Ok(device.copy(copies.collect())?)
+    }
+}
+
+impl Gathered<'_> {
+    /// The flattened parameter, if it is one of those gathered.
+    pub fn get(&self, id: ParamId) -> Option<&Buffer> {
+        self.params.iter().find(|param| param.0 == id).map(|param| &param.1)
+    }
+
+    /// The flattened parameter to edit, if it is one of those gathered.
+    pub fn get_mut(&mut self, id: ParamId) -> Option<&mut Buffer> {
+        let (_, full, edited) = self.params.iter_mut().find(|param| param.0 == id)?;
+        *edited = true;
+        Some(full)
+    }
+
+    /// Writes the edits back. Dropping does so too, but can report a failure only by ending the job.
+    ///
+    /// # Errors
+    /// If a buffer was replaced by one of another kind, or another gather of the parameter is in flight.
+    pub fn commit(mut self) -> Result<()> {
+        self.write_back()
+    }
+
+    fn write_back(&mut self) -> Result<()> {
+        let mut edited = self.params.drain(..).filter(|param| param.2);
+        edited.try_for_each(|(id, full, _)| self.partition.overwrite(id, full))
+    }
+}
+
+impl Drop for Gathered<'_> {
+    fn drop(&mut self) {
+        if let Err(error) = self.write_back() {
+            self.partition.topology.world.abort(error);
+        }
+    }
+}

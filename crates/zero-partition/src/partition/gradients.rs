@@ -1,0 +1,272 @@
+//! The fp32 sums of gradients, from the first reduction of a step to each parameter's total.
+//!
+//! A parameter has one sum for each unit that uses it. Every sum receives its micro-batches in global order,
+//! whatever the schedule interleaves between them, and the sums are added in unit order at the step. That is why
+//! a tied weight gets the same bits on any number of ranks and stages.
+
+use std::collections::BTreeMap;
+
+use zero_comm::{Call, Gradient, Message, Reduce, Shard, shard_len};
+use zero_device::SumJob;
+
+use super::describe;
+use crate::{Buffer, DType, Device, Error, ParamId, ParamSpec, Pending, Reduction, Result, Topology};
+
+/// One use of a parameter.
+#[derive(Clone, Copy)]
+pub(super) struct Site {
+    pub unit: usize,
+    pub stage: usize,
+}
+
+struct Sum {
+    site: Site,
+    /// Away while a reduction runs. The sum of another stage is here only from the step on.
+    buffer: Option<Buffer>,
+    /// Whether the buffer's contents are from an earlier step, and count as zero.
+    stale: bool,
+}
+
+/// A parameter and the position of one of its sums.
+type Slot = (ParamId, usize);
+
+pub(super) struct Gradients {
+    topology: Topology,
+    order: Reduction,
+    /// By parameter: empty for one that is frozen or not held.
+    sums: Vec<Vec<Sum>>,
+    /// Which parameters this rank gave a gradient to since the last step.
+    used: Vec<bool>,
+    /// At most one reduction runs behind the caller, which bounds the whole gradients alive.
+    in_flight: Option<(Vec<Slot>, Pending<Vec<Buffer>>)>,
+    /// Whole fp32 gradients that wait for the step, where reduction is deferred.
+    deferred: Option<BTreeMap<Slot, Option<Buffer>>>,
+}
+
+const LOST: Error = Error::Misuse("gradients were lost in an earlier failure; start the job again");
+
+impl Gradients {
+    pub fn new(
+        topology: &Topology,
+        specs: &[ParamSpec],
+        sites: &[Vec<Site>],
+        order: Reduction,
+        defer: bool,
+    ) -> Result<Self> {
+        let here = |site: &Site| site.stage == topology.stage();
+        let sums_of = |(spec, sites): (&ParamSpec, &Vec<Site>)| {
+            let needed = spec.is_trainable() && sites.iter().any(here);
+            let zeros =
+                || topology.world.device().zeros(DType::F32, shard_len(spec.numel(), topology.shards.size()));
+            let sum =
+                |&site: &Site| Ok(Sum { site, buffer: here(&site).then(zeros).transpose()?, stale: true });
+            sites.iter().filter(|_| needed).map(sum).collect::<Result<_>>()
+        };
+        Ok(Self {
+            topology: topology.clone(),
+            order,
+            sums: specs.iter().zip(sites).map(sums_of).collect::<Result<_>>()?,
+            used: vec![false; specs.len()],
+            in_flight: None,
+            deferred: (defer && topology.shards.size() > 1).then(BTreeMap::new),
+        })
+    }
+
+    fn device(&self) -> &Device {
+        self.topology.world.device()
+    }
+
+    fn slot(&self, id: ParamId, unit: usize) -> Option<Slot> {
+        let site = |sum: &Sum| sum.site.unit == unit && sum.site.stage == self.topology.stage();
+        Some((id, self.sums[id.0].iter().position(site)?))
+    }
+
+    pub fn has_sum(&self, id: ParamId, unit: usize) -> bool {
+        self.slot(id, unit).is_some()
+    }
+
+    /// The parameter's whole gradient shard, from [`settle`](Self::settle) until the next [`add`](Self::add).
+    pub fn total(&self, id: ParamId) -> Option<&Buffer> {
+        self.sums[id.0].first()?.buffer.as_ref()
+    }
+
+    /// Adds gradients that the caller has checked.
+    pub fn add(
+        &mut self,
+        specs: &[ParamSpec],
+        unit: usize,
+        gradients: Vec<(ParamId, Option<Buffer>)>,
+    ) -> Result<()> {
+        let mut terms = Vec::with_capacity(gradients.len());
+        for (id, gradient) in gradients {
+            self.used[id.0] |= gradient.is_some();
+            let gradient = gradient.map(|full| self.device().upload(full)).transpose()?;
+            terms.push((self.slot(id, unit).ok_or(Error::UnknownParam(id))?, gradient));
+        }
+        let Some(deferred) = &mut self.deferred else {
+            return self.reduce(specs, terms, |spec| spec.dtype());
+        };
+        let device = self.topology.world.device();
+        let mut wholes = Vec::with_capacity(terms.len());
+        for (slot, term) in terms {
+            let earlier = deferred.entry(slot).or_default();
+            if let Some(term) = term {
+                let fresh = earlier.is_none();
+                let whole = earlier.take().map_or_else(|| device.scratch(DType::F32, term.len()), Ok)?;
+                wholes.push((slot, whole, fresh, term));
+            }
+        }
+        let jobs = wholes.iter_mut().map(|(_, whole, fresh, term)| SumJob {
+            sum: whole.view_mut(),
+            fresh: *fresh,
+            terms: vec![term.view()],
+        });
+        device.accumulate(jobs.collect())?;
+        deferred.extend(wholes.into_iter().map(|(slot, whole, ..)| (slot, Some(whole))));
+        Ok(())
+    }
+
+    fn reduce(
+        &mut self,
+        specs: &[ParamSpec],
+        terms: Vec<(Slot, Option<Buffer>)>,
+        dtype: impl Fn(&ParamSpec) -> DType,
+    ) -> Result<()> {
+        if terms.is_empty() {
+            return Ok(());
+        }
+        self.land()?;
+        let slots: Vec<Slot> = terms.iter().map(|term| term.0).collect();
+        let parts = terms.into_iter().map(|((id, index), gradient)| {
+            let (spec, sum) = (&specs[id.0], &mut self.sums[id.0][index]);
+            let gradient = gradient.map_or(Gradient::Zeros(dtype(spec)), Gradient::Full);
+            let fresh = std::mem::take(&mut sum.stale);
+            Ok(Reduce { gradient, numel: spec.numel(), sum: sum.buffer.take().ok_or(LOST)?, fresh })
+        });
+        let parts = parts.collect::<Result<_>>()?;
+        let call = describe(specs, &slots.iter().map(|slot| slot.0).collect::<Vec<_>>());
+        self.in_flight = Some((slots, self.topology.shards.reduce_scatter(call, parts, self.order)?));
+        // With nobody to wait for, the best time to add is while the gradients are in cache.
+        if self.topology.shards.size() == 1 { self.land() } else { Ok(()) }
+    }
+
+    fn land(&mut self) -> Result<()> {
+        if let Some((slots, pending)) = self.in_flight.take() {
+            for ((id, index), buffer) in slots.into_iter().zip(pending.wait()?) {
+                self.sums[id.0][index].buffer = Some(buffer);
+            }
+        }
+        Ok(())
+    }
+
+    /// Collective: completes every parameter's total, and returns which ones this rank used.
+    /// Replicas exchange at most `bucket` elements at a time, or one parameter.
+    pub fn settle(&mut self, specs: &[ParamSpec], bucket: usize) -> Result<Vec<bool>> {
+        if let Some(deferred) = self.deferred.as_mut().map(std::mem::take) {
+            self.reduce(specs, deferred.into_iter().collect(), |_| DType::F32)?;
+        }
+        self.land()?;
+        self.clear_untouched()?;
+        self.fetch_from_other_stages(specs)?;
+        self.add_uses()?;
+        if self.topology.replicas.size() > 1 {
+            self.add_replicas(specs, bucket)?;
+        }
+        self.sums.iter_mut().flatten().for_each(|sum| sum.stale = true);
+        Ok(std::mem::replace(&mut self.used, vec![false; specs.len()]))
+    }
+
+    fn clear_untouched(&mut self) -> Result<()> {
+        let stage = self.topology.stage();
+        let untouched = self.sums.iter_mut().flatten().filter(|sum| sum.stale && sum.site.stage == stage);
+        let jobs = untouched.filter_map(|sum| sum.buffer.as_mut());
+        let jobs = jobs.map(|sum| SumJob { sum: sum.view_mut(), fresh: true, terms: Vec::new() });
+        Ok(self.topology.world.device().accumulate(jobs.collect())?)
+    }
+
+    /// Every stage that holds a tied weight gets all its sums, and so makes the same update.
+    fn fetch_from_other_stages(&mut self, specs: &[ParamSpec]) -> Result<()> {
+        let (mut sends, mut receives, mut slots) = (Vec::new(), Vec::new(), Vec::new());
+        let stage = self.topology.stage();
+        for (id, sums) in self.sums.iter().enumerate() {
+            let mut others: Vec<_> =
+                sums.iter().map(|sum| sum.site.stage).filter(|&other| other != stage).collect();
+            if others.is_empty() {
+                continue;
+            }
+            others.sort_unstable();
+            others.dedup();
+            for (index, sum) in sums.iter().enumerate() {
+                let call =
+                    Call::new(format!("the gradient of `{}` in unit {}", specs[id].name(), sum.site.unit));
+                if sum.site.stage != stage {
+                    receives.push((self.topology.rank_at(sum.site.stage), call));
+                    slots.push((id, index));
+                    continue;
+                }
+                for &other in &others {
+                    let buffers = vec![self.device().cast(sum.buffer.as_ref().ok_or(LOST)?, DType::F32)?];
+                    sends.push((
+                        self.topology.rank_at(other),
+                        call.clone(),
+                        Message { header: Vec::new(), buffers },
+                    ));
+                }
+            }
+        }
+        if !slots.is_empty() {
+            for ((id, index), mut message) in
+                slots.into_iter().zip(self.topology.world.send_receive(sends, receives)?.wait()?)
+            {
+                self.sums[id][index].buffer = message.buffers.pop();
+            }
+        }
+        Ok(())
+    }
+
+    fn add_uses(&mut self) -> Result<()> {
+        let mut jobs = Vec::new();
+        for sums in &mut self.sums {
+            if let [first, rest @ ..] = &mut sums[..]
+                && !rest.is_empty()
+            {
+                let terms = rest
+                    .iter()
+                    .map(|sum| Ok(sum.buffer.as_ref().ok_or(LOST)?.view()))
+                    .collect::<Result<_>>()?;
+                jobs.push(SumJob { sum: first.buffer.as_mut().ok_or(LOST)?.view_mut(), fresh: false, terms });
+            }
+        }
+        Ok(self.topology.world.device().accumulate(jobs)?)
+    }
+
+    /// Each replica sums a part and shares it, so all end with the same bits.
+    fn add_replicas(&mut self, specs: &[ParamSpec], bucket: usize) -> Result<()> {
+        let replicas = &self.topology.replicas;
+        let mut totals = self
+            .sums
+            .iter_mut()
+            .enumerate()
+            .filter_map(|(id, sums)| Some((id, sums.first_mut()?)))
+            .peekable();
+        while totals.peek().is_some() {
+            let (mut ids, mut homes, mut parts, mut elements) = (Vec::new(), Vec::new(), Vec::new(), 0);
+            while let Some((id, total)) = totals.next_if(|_| elements < bucket.max(1)) {
+                let full = total.buffer.take().ok_or(LOST)?;
+                let numel = full.len();
+                let sum = replicas.device().zeros(DType::F32, shard_len(numel, replicas.size()))?;
+                parts.push(Reduce { gradient: Gradient::Full(full), numel, sum, fresh: true });
+                ids.push(ParamId(id));
+                homes.push((total, numel));
+                elements += numel;
+            }
+            let sums = replicas.reduce_scatter(describe(specs, &ids), parts, self.order)?.wait()?;
+            let shards: Vec<_> =
+                sums.into_iter().zip(&homes).map(|(sum, home)| Shard::new(sum, home.1)).collect();
+            let wholes =
+                replicas.all_gather(describe(specs, &ids), &shards.iter().collect::<Vec<_>>())?.wait()?;
+            homes.into_iter().zip(wholes).for_each(|(home, whole)| home.0.buffer = Some(whole));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,287 @@
+//! Level 1: sharded parameters, their gradients and their optimizer, with no notion of a model.
+
+mod export;
+mod gathered;
+mod gradients;
+mod step;
+
+use std::fmt;
+
+pub use export::Content;
+pub use gathered::Gathered;
+use gradients::{Gradients, Site};
+pub use step::StepReport;
+use zero_comm::{Call, Shard, shard_range};
+
+use crate::lr::Schedule;
+use crate::optimizer::Adam;
+use crate::scaler::LossScaler;
+use crate::stage::Placement;
+use crate::{
+    Buffer, Config, DType, Device, Error, Initialiser, Optimizer, ParamId, ParamSpec, Pending, Reduction,
+    Result, Setup, Source, Topology, UnitSpec, param,
+};
+
+/// One rank's share of a set of parameters. The [crate's example](crate) shows a step.
+///
+/// Methods marked *collective* must be called by all ranks, in the same order and with the same parameters.
+pub struct Partition {
+    topology: Topology,
+    config: Config,
+    specs: Vec<ParamSpec>,
+    /// `None` for a parameter of another pipeline stage.
+    held: Vec<Option<Held>>,
+    /// The first stage that holds each parameter, which counts it in the norm and exports it.
+    homes: Vec<usize>,
+    persistent: Vec<ParamId>,
+    gradients: Gradients,
+    optimizer: Box<dyn Optimizer>,
+    schedule: Schedule,
+    scaler: LossScaler,
+    /// Steps taken, and those among them that were not skipped.
+    steps: u64,
+    updates: u64,
+}
+
+struct Held {
+    shard: Shard,
+    training: Option<Training>,
+}
+
+/// What a trainable parameter adds to its shard. The buffers are fp32, and as long as the shard.
+struct Training {
+    /// `None` for an fp32 parameter, whose shard is its master.
+    master: Option<Buffer>,
+    state: Vec<Buffer>,
+    updates: u64,
+    lr: f64,
+    weight_decay: f64,
+}
+
+/// Each parameter's uses, in unit order.
+fn sites(params: usize, units: &[UnitSpec], placement: &Placement) -> Result<Vec<Vec<Site>>> {
+    let mut sites = vec![Vec::new(); params];
+    for (unit, spec) in units.iter().enumerate() {
+        for &id in spec.params() {
+            sites
+                .get_mut(id.0)
+                .ok_or(Error::UnknownParam(id))?
+                .push(Site { unit, stage: placement.stage_of(unit) });
+        }
+    }
+    // A parameter that no unit lists still needs a home, to be loaded and saved.
+    sites
+        .iter_mut()
+        .filter(|sites| sites.is_empty())
+        .for_each(|sites| sites.push(Site { unit: units.len(), stage: 0 }));
+    Ok(sites)
+}
+
+impl Partition {
+    pub(crate) fn new(
+        mut setup: Setup<'_>,
+        topology: Topology,
+        specs: Vec<ParamSpec>,
+        units: &[UnitSpec],
+        placement: &Placement,
+    ) -> Result<Self> {
+        param::check(&specs)?;
+        let sites = sites(specs.len(), units, placement)?;
+        let config = setup.config.clone();
+        let here = |id: &ParamId| sites[id.0].iter().any(|site| site.stage == topology.stage());
+        let mine: Vec<ParamId> = (0..specs.len()).map(ParamId).filter(here).collect();
+        // Below stage 2 a rank may keep whole gradients, so it need not reduce until the step.
+        let defer = setup.reduction == Reduction::Local && config.zero().stage() < 2;
+
+        let mut partition = Self {
+            held: specs.iter().map(|_| None).collect(),
+            homes: sites.iter().map(|sites| sites[0].stage).collect(),
+            persistent: persistent(&config, &specs, &mine),
+            gradients: Gradients::new(&topology, &specs, &sites, setup.reduction, defer)?,
+            optimizer: setup.optimizer.take().unwrap_or_else(|| Box::new(Adam(config.optimizer().clone()))),
+            schedule: Schedule::new(&config)?,
+            scaler: LossScaler::new(&config),
+            steps: 0,
+            updates: 0,
+            topology,
+            config,
+            specs,
+        };
+        partition.load(&setup, &mine)?;
+        Ok(partition)
+    }
+
+    fn load(&mut self, setup: &Setup<'_>, ids: &[ParamId]) -> Result<()> {
+        let (comm, device) = (&self.topology.shards, self.topology.world.device());
+        let initialiser = Initialiser::new(setup.seed);
+        let source: &dyn Source = setup.source.unwrap_or(&initialiser);
+        let tensors: Vec<_> =
+            ids.iter().map(|id| (self.specs[id.0].dtype(), self.specs[id.0].numel())).collect();
+        for (id, mut shard) in ids.iter().zip(comm.alloc_shards(&tensors)?) {
+            let spec = &self.specs[id.0];
+            let range = shard_range(spec.numel(), comm.size(), comm.rank());
+            device.write(comm.edit(&mut shard)?.view_mut().range(0..range.len()), |out| {
+                source
+                    .fill(spec, range.start, out)
+                    .map_err(Error::callback(|| format!("loading `{}`", spec.name())))
+            })?;
+            let training =
+                spec.is_trainable().then(|| self.training(setup, spec, shard.buffer())).transpose()?;
+            self.held[id.0] = Some(Held { shard, training });
+        }
+        Ok(())
+    }
+
+    fn training(&self, setup: &Setup<'_>, spec: &ParamSpec, shard: &Buffer) -> Result<Training> {
+        let undefined =
+            |name| spec.error(format!("is in optimizer group `{name}`; define it with `Setup::group`"));
+        let group = spec.group.as_ref().map(|name| setup.groups.get(name).ok_or_else(|| undefined(name)));
+        let group = group.transpose()?.copied().unwrap_or_default();
+        let lr = group.lr.unwrap_or(self.config.optimizer().lr());
+        let weight_decay = group.weight_decay.unwrap_or(self.config.optimizer().weight_decay());
+        if ![lr, weight_decay].iter().all(|value| value.is_finite() && *value >= 0.0) {
+            return Err(spec.error(format!(
+                "has rate {lr} and weight decay {weight_decay}; use finite values from 0 up"
+            )));
+        }
+        let device = self.device();
+        let state = self.optimizer.state().iter().map(|_| device.zeros(DType::F32, shard.len()));
+        Ok(Training {
+            master: (spec.dtype() != DType::F32).then(|| device.cast(shard, DType::F32)).transpose()?,
+            state: state.collect::<Result<_, _>>()?,
+            updates: 0,
+            lr,
+            weight_decay,
+        })
+    }
+
+    /// The declarations, in the order of their ids.
+    pub fn params(&self) -> &[ParamSpec] {
+        &self.specs
+    }
+
+    /// The id of the parameter with this name.
+    pub fn find(&self, name: &str) -> Option<ParamId> {
+        self.specs.iter().position(|spec| spec.name() == name).map(ParamId)
+    }
+
+    /// This rank's place in the job.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// The device that holds the shards.
+    pub fn device(&self) -> &Device {
+        self.topology.world.device()
+    }
+
+    /// The parameters that the config asks to keep gathered between steps: the small ones at stage 3, and all
+    /// below it. Gather the trainable ones again after each step.
+    pub fn persistent(&self) -> &[ParamId] {
+        &self.persistent
+    }
+
+    /// What to multiply the loss by before a backward pass: 1 except in fp16. The step undoes it.
+    pub fn loss_scale(&self) -> f64 {
+        self.scaler.scale()
+    }
+
+    /// The number of steps taken, skipped ones included.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    fn spec(&self, id: ParamId) -> Result<&ParamSpec> {
+        self.specs.get(id.0).ok_or(Error::UnknownParam(id))
+    }
+
+    fn held(&self, id: ParamId) -> Result<&Held> {
+        let spec = self.spec(id)?;
+        self.held[id.0].as_ref().ok_or_else(|| Error::NotHeld { param: spec.name().to_owned() })
+    }
+
+    /// This rank's slice of the flattened parameter: `ceil(numel / ranks)` elements, padded with zeros.
+    ///
+    /// # Errors
+    /// If the id is unknown, or another pipeline stage holds the parameter.
+    pub fn ds_tensor(&self, id: ParamId) -> Result<&Buffer> {
+        Ok(self.held(id)?.shard.buffer())
+    }
+
+    /// Collective: starts gathering `ids` in one collective, whatever their dtypes.
+    ///
+    /// The result has one flat buffer for each parameter, in that parameter's own dtype. Dropping a buffer
+    /// releases it to the pool. Wait for the handle, or drop it, before the next step.
+    ///
+    /// # Errors
+    /// As for [`ds_tensor`](Self::ds_tensor), and if the job has failed.
+    #[doc(alias = "_allgather_params_coalesced")]
+    pub fn allgather_params_coalesced(&self, ids: &[ParamId]) -> Result<Pending<Vec<Buffer>>> {
+        let shards = ids.iter().map(|&id| Ok(&self.held(id)?.shard)).collect::<Result<Vec<_>>>()?;
+        Ok(self.topology.shards.all_gather(describe(&self.specs, ids), &shards)?)
+    }
+
+    /// Collective: starts adding whole gradients, from every rank, to this rank's fp32 shard of their sums.
+    ///
+    /// A gradient has its parameter's dtype, and `None` means that this rank did not use the parameter. Calls
+    /// add up until the next [`step`](Self::step). Nothing is averaged: scale the loss by
+    /// [`loss_scale`](Self::loss_scale) over the weight of the whole global batch.
+    ///
+    /// # Errors
+    /// If a parameter is frozen or listed twice, or a gradient has another dtype or length. No sum changes then.
+    pub fn reduce_scatter(&mut self, gradients: Vec<(ParamId, Option<Buffer>)>) -> Result<()> {
+        self.reduce_unit(0, gradients)
+    }
+
+    /// Like [`reduce_scatter`](Self::reduce_scatter), into the sums of one unit's use of the parameters.
+    pub(crate) fn reduce_unit(
+        &mut self,
+        unit: usize,
+        gradients: Vec<(ParamId, Option<Buffer>)>,
+    ) -> Result<()> {
+        let mut seen = std::collections::HashSet::new();
+        for (id, gradient) in &gradients {
+            let spec = self.spec(*id)?;
+            let (param, numel, declared) = (|| spec.name().to_owned(), spec.numel(), spec.dtype());
+            if !spec.is_trainable() {
+                return Err(Error::Frozen { param: param() });
+            }
+            if !seen.insert(id) || !self.gradients.has_sum(*id, unit) {
+                return Err(Error::StrayGradient { param: param() });
+            }
+            let (len, dtype) = gradient.as_ref().map_or((numel, declared), |full| (full.len(), full.dtype()));
+            if (len, dtype) != (numel, declared) {
+                return Err(Error::GradientMismatch { param: param(), len, dtype, numel, declared });
+            }
+        }
+        self.gradients.add(&self.specs, unit, gradients)
+    }
+}
+
+/// DeepSpeed's rule: parameters up to a size, in order, until the model's allowance is spent.
+fn persistent(config: &Config, specs: &[ParamSpec], ids: &[ParamId]) -> Vec<ParamId> {
+    let zero = config.zero();
+    let mut allowance = zero.model_persistence_threshold();
+    let mut small = |numel: usize| {
+        let fits = numel <= zero.param_persistence_threshold().min(allowance);
+        allowance -= if fits { numel } else { 0 };
+        fits
+    };
+    ids.iter().copied().filter(|id| zero.stage() < 3 || small(specs[id.0].numel())).collect()
+}
+
+/// A call about `ids`, which errors name by the first of them.
+fn describe(specs: &[ParamSpec], ids: &[ParamId]) -> Call {
+    let text = match ids {
+        [] => "no parameters".to_owned(),
+        [only] => format!("`{}`", specs[only.0].name()),
+        [first, rest @ ..] => format!("`{}` and {} more", specs[first.0].name(), rest.len()),
+    };
+    Call::new(text).about(ids)
+}
+
+impl fmt::Debug for Partition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Partition({} parameters, {:?})", self.specs.len(), self.topology.world)
+    }
+}

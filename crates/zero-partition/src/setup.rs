@@ -1,0 +1,153 @@
+//! The choices that a `ds_config.json` does not hold.
+
+use std::collections::BTreeMap;
+
+use crate::stage::Placement;
+use crate::{
+    Comm, Config, Engine, Error, Group, Model, Optimizer, ParamId, ParamSpec, Partition, Reduction, Result,
+    Source, Topology, UnitSpec, agree,
+};
+
+/// Builds a [`Partition`] or an [`Engine`].
+///
+/// Building is collective. Ranks first compare their parameters, config and these choices, and a difference is
+/// an error that names it.
+#[must_use]
+pub struct Setup<'a> {
+    pub(crate) comm: &'a Comm,
+    pub(crate) config: &'a Config,
+    pub(crate) source: Option<&'a dyn Source>,
+    pub(crate) optimizer: Option<Box<dyn Optimizer>>,
+    pub(crate) groups: BTreeMap<String, Group>,
+    pub(crate) reduction: Reduction,
+    pub(crate) shard_ranks: Option<usize>,
+    pub(crate) seed: u64,
+    pub(crate) recompute: bool,
+}
+
+impl<'a> Setup<'a> {
+    /// Training on all of `comm`'s ranks, as `config` says.
+    pub fn new(comm: &'a Comm, config: &'a Config) -> Self {
+        Self {
+            comm,
+            config,
+            source: None,
+            optimizer: None,
+            groups: BTreeMap::new(),
+            reduction: comm.default_reduction(),
+            shard_ranks: None,
+            seed: 0,
+            recompute: config.recompute(),
+        }
+    }
+
+    /// The config that it was made with.
+    pub fn config(&self) -> &'a Config {
+        self.config
+    }
+
+    /// Where the weights come from. The default is an [`Initialiser`](crate::Initialiser) with the seed.
+    pub fn weights(mut self, source: &'a dyn Source) -> Self {
+        self.source = Some(source);
+        self
+    }
+
+    /// An optimizer in place of the config's. The learning rate, its schedule and the decay stay the config's.
+    pub fn optimizer(mut self, optimizer: impl Optimizer + 'static) -> Self {
+        self.optimizer = Some(Box::new(optimizer));
+        self
+    }
+
+    /// Defines the optimizer group that [`ParamSpec::group`] names.
+    pub fn group(mut self, name: impl Into<String>, group: Group) -> Self {
+        self.groups.insert(name.into(), group);
+        self
+    }
+
+    /// The order in which gradients are summed. The default is [`Comm::default_reduction`].
+    pub fn reduction(mut self, reduction: Reduction) -> Self {
+        self.reduction = reduction;
+        self
+    }
+
+    /// Hybrid sharding: each run of this many ranks holds a whole copy, so gathers stay inside it, and the
+    /// copies sum their gradients once a step. The bits then depend on the layout, as under local reduction.
+    pub fn shard_ranks(mut self, ranks: usize) -> Self {
+        self.shard_ranks = Some(ranks);
+        self
+    }
+
+    /// The seed of initial weights and of units' randomness. The default is 0.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    /// Whether an engine keeps only each unit's inputs, and runs it again for its backward pass.
+    pub fn recompute(mut self, recompute: bool) -> Self {
+        self.recompute = recompute;
+        self
+    }
+
+    /// Collective: shards and loads `params`, for your own loop. Their ids are their positions.
+    ///
+    /// # Errors
+    /// If ranks disagree, a declaration or the layout is impossible, or the weights cannot be loaded.
+    pub fn partition(self, params: Vec<ParamSpec>) -> Result<Partition> {
+        let (units, placement) =
+            ([UnitSpec::new("all", (0..params.len()).map(ParamId))], Placement::new(vec![0, 1], 1)?);
+        let topology = self.agree(&params, &units, &placement)?;
+        Partition::new(self, topology, params, &units, &placement)
+    }
+
+    /// Collective: shards and loads a model, to be driven unit by unit.
+    ///
+    /// # Errors
+    /// As for [`partition`](Self::partition), and if the config's batch sizes do not fit the ranks.
+    pub fn engine<M: Model>(self, model: M) -> Result<Engine<M>> {
+        let units = model.units().len();
+        if units == 0 {
+            return Err(Error::Layout("the model has no units; add at least one".into()));
+        }
+        self.stage(model, Placement::new(vec![0, units], 1)?)
+    }
+
+    /// Collective: the engine of this rank's pipeline stage, which loads only that stage's parameters.
+    /// `zero-pipe` calls this, and drives the result through [`Engine::begin`].
+    ///
+    /// # Errors
+    /// As for [`engine`](Self::engine), and if the placement does not fit the model or the ranks.
+    pub fn stage<M: Model>(self, model: M, placement: Placement) -> Result<Engine<M>> {
+        Engine::new(self, model, placement)
+    }
+
+    /// Collective: compares the ranks, and only then acts on what they were given by forming their groups.
+    pub(crate) fn agree(
+        &self,
+        params: &[ParamSpec],
+        units: &[UnitSpec],
+        placement: &Placement,
+    ) -> Result<Topology> {
+        let config =
+            self.config.entries().into_iter().map(|(key, value)| (format!("config key `{key}`"), value));
+        let params =
+            params.iter().enumerate().map(|(index, spec)| (format!("parameter {index}"), spec.describe()));
+        let units =
+            units.iter().enumerate().map(|(index, unit)| (format!("unit {index}"), format!("{unit:?}")));
+        let choices = [
+            ("the pipeline stages", format!("{placement:?}")),
+            (
+                "the optimizer's state",
+                format!("{:?}", self.optimizer.as_ref().map(|optimizer| optimizer.state())),
+            ),
+            ("the optimizer groups", format!("{:?}", self.groups)),
+            ("the reduction", format!("{:?}", self.reduction)),
+            ("the ranks that shard a copy", format!("{:?}", self.shard_ranks)),
+            ("the seed", self.seed.to_string()),
+            ("recomputation", self.recompute.to_string()),
+        ];
+        let choices = choices.map(|(what, value)| (what.to_owned(), value));
+        agree(self.comm, config.chain(params).chain(units).chain(choices).collect())?;
+        Topology::new(self.comm, placement.stages(), self.shard_ranks)
+    }
+}

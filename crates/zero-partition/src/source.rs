@@ -1,0 +1,83 @@
+//! Where shards get their first values.
+
+use std::f64::consts::TAU;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+use zero_device::{Buffer, Device, SliceMut};
+
+use crate::{Init, ParamSpec};
+
+/// Supplies any range of any parameter, so that each rank reads only its own shard.
+///
+/// A closure with the signature of [`fill`](Self::fill) is a source, which is the way to combine others.
+pub trait Source {
+    /// Writes the elements of the flattened parameter from `start` on into `out`, which has its dtype.
+    ///
+    /// Every rank is asked for every parameter that its stage holds, even if `out` is empty.
+    fn fill(&self, spec: &ParamSpec, start: usize, out: SliceMut<'_>) -> anyhow::Result<()>;
+}
+
+impl<F: Fn(&ParamSpec, usize, SliceMut<'_>) -> anyhow::Result<()>> Source for F {
+    fn fill(&self, spec: &ParamSpec, start: usize, out: SliceMut<'_>) -> anyhow::Result<()> {
+        self(spec, start, out)
+    }
+}
+
+/// Fills parameters as their [`Init`] says. An element depends only on the seed, the parameter's name and its
+/// index, so the model is the same on any number of ranks.
+#[derive(Clone, Copy, Debug)]
+pub struct Initialiser {
+    seed: u64,
+}
+
+impl Initialiser {
+    /// The initialiser with this seed.
+    pub fn new(seed: u64) -> Self {
+        Self { seed }
+    }
+}
+
+impl Source for Initialiser {
+    fn fill(&self, spec: &ParamSpec, start: usize, out: SliceMut<'_>) -> anyhow::Result<()> {
+        if spec.init == Init::Constant(0.0) {
+            out.bytes().fill(0);
+            return Ok(());
+        }
+        if !spec.dtype().is_trainable() {
+            return Err(spec
+                .error(format!("is {}, which starts only from zeros or a file", spec.dtype()))
+                .into());
+        }
+        let stream = xxh3_64_with_seed(spec.name().as_bytes(), self.seed);
+        let element = |index: usize| {
+            let bits = xxh3_64_with_seed(&(index as u64).to_le_bytes(), stream);
+            // Two independent draws from the open unit interval.
+            let [u, v] = [bits >> 32, bits & 0xffff_ffff].map(|half| (half as f64 + 0.5) / 2f64.powi(32));
+            match spec.init {
+                Init::Constant(value) => value,
+                Init::Uniform { low, high } => low + (high - low) * u,
+                Init::Normal { mean, std } => mean + std * (-2.0 * u.ln()).sqrt() * (TAU * v).cos(),
+            }
+        };
+        fill_converted(out, |offset, len| {
+            Ok(Buffer::from_vec(
+                (start + offset..start + offset + len).map(|index| element(index) as f32).collect(),
+            ))
+        })
+    }
+}
+
+/// Fills `out` from floating-point values of another dtype, which `piece(offset, len)` makes a little at a time.
+pub(crate) fn fill_converted(
+    mut out: SliceMut<'_>,
+    mut piece: impl FnMut(usize, usize) -> anyhow::Result<Buffer>,
+) -> anyhow::Result<()> {
+    const PIECE: usize = 1 << 14;
+    let host = Device::host();
+    for offset in (0..out.len()).step_by(PIECE) {
+        let end = out.len().min(offset + PIECE);
+        let converted = host.cast(&piece(offset, end - offset)?, out.dtype())?;
+        out.reborrow().range(offset..end).bytes().copy_from_slice(converted.host()?.bytes());
+    }
+    Ok(())
+}
