@@ -1,0 +1,117 @@
+//! Two-dimensional convolution, as a linear layer over patches.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::check::Check;
+use super::graph::{Argument, Gradients, record, record_empty};
+use super::linear::Linear;
+use super::route::{Route, on};
+
+/// PyTorch's `conv2d`: `x` is `[batch, in, height, width]`, `weight` is `[out, in, kernel height, kernel width]`,
+/// and `padding` zeros are added on every side.
+///
+/// # Errors
+/// If shapes, dtypes or devices do not match, the stride is zero, or the kernel is larger than the padded image.
+pub fn conv2d(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    stride: usize,
+    padding: usize,
+) -> Result<Tensor> {
+    let check = Check::new("conv2d", "x", x)?;
+    check.alike("weight", weight)?;
+    let (
+        &[batch, channels, height @ (1..), width @ (1..)],
+        &[out @ (1..), inputs @ (1..), down @ (1..), across @ (1..)],
+    ) = (x.dims(), weight.dims())
+    else {
+        bail!(
+            "conv2d: `x` has shape {:?} and `weight` {:?}, but they must be [batch, in, height, width] and \
+             [out, in, height, width], with only the batch empty",
+            x.dims(),
+            weight.dims()
+        );
+    };
+    if channels != inputs {
+        bail!(
+            "conv2d: `x` has {channels} channels, but `weight` of shape {:?} needs {inputs}",
+            weight.dims()
+        );
+    }
+    bias.map(|bias| check.shaped("bias", bias, &[out])).transpose()?;
+    if stride == 0 || padding > usize::from(u16::MAX) {
+        bail!(
+            "conv2d: stride {stride} with padding {padding}; the stride must be at least 1, the padding below 65536"
+        );
+    }
+    let steps =
+        |size: usize, kernel| (size + 2 * padding).checked_sub(kernel).map(|room: usize| room / stride + 1);
+    let (Some(rows), Some(cols)) = (steps(height, down), steps(width, across)) else {
+        bail!(
+            "conv2d: a {down} x {across} kernel does not fit a {height} x {width} image with padding {padding}"
+        );
+    };
+    let (arguments, dims) = ([Some(x), Some(weight), bias], [batch, out, rows, cols]);
+    if batch == 0 {
+        return record_empty("conv2d", arguments, Tensor::zeros(&dims, x.dtype(), x.device())?);
+    }
+
+    let pixel = |index: usize| {
+        let (patch, tap) = (index / (down * across), index % (down * across));
+        let row = (patch / cols * stride + tap / across).checked_sub(padding).filter(|&row| row < height);
+        let col = (patch % cols * stride + tap % across).checked_sub(padding).filter(|&col| col < width);
+        row.zip(col).map_or(height * width, |(row, col)| row * width + col) as i64
+    };
+    let op = Convolution {
+        route: Route::of(x),
+        x: Argument::new(x),
+        weight: Argument::new(weight),
+        bias: bias.map(Argument::new),
+        pixels: Tensor::from_iter((0..rows * cols * down * across).map(pixel), x.device())?,
+    };
+    let (y, _) = on!(op.route, linear::forward(&op.as_linear(x.dtype())?))?;
+    let y = y.transpose(1, 2)?.contiguous()?.reshape(&dims)?;
+    record("conv2d", arguments, y, move |dy| op.backward(dy))
+}
+
+struct Convolution {
+    route: Route,
+    x: Argument,
+    weight: Argument,
+    bias: Option<Argument>,
+    /// For each patch, the pixel under each tap of the kernel. One past the last pixel stands for padding.
+    pixels: Tensor,
+}
+
+impl Convolution {
+    /// A layer in `dtype` whose input is `[batch, patches, taps * channels]`.
+    fn as_linear(&self, dtype: DType) -> Result<Linear> {
+        let channels_last =
+            |tensor: &Tensor| tensor.flatten_from(2)?.transpose(1, 2)?.contiguous()?.to_dtype(dtype);
+        let weight = channels_last(&self.weight)?.flatten_from(1)?;
+        let patches =
+            channels_last(&self.x)?.pad_with_zeros(1, 0, 1)?.contiguous()?.index_select(&self.pixels, 1)?;
+        let patches = patches.reshape((self.x.dim(0)?, (), weight.dim(1)?))?;
+        let (x, weight) = (self.x.with_value(patches), self.weight.with_value(weight));
+        Ok(Linear { x, weight, bias: self.bias.clone(), adapter: None })
+    }
+
+    /// Works in fp32, since each pixel sums the gradients of all the patches that cover it.
+    fn backward(&self, dy: &Tensor) -> Result<Gradients<3>> {
+        let (batch, channels, height, width) = self.x.dims4()?;
+        let dy = dy.flatten_from(2)?.transpose(1, 2)?.contiguous()?.to_dtype(DType::F32)?;
+        let [d_patches, d_weight, d_bias, ..] =
+            on!(self.route, linear::backward(&self.as_linear(DType::F32)?, None, &dy))?;
+        let like = |channels_last: Tensor, original: &Tensor| {
+            channels_last.transpose(1, 2)?.contiguous()?.reshape(original.shape())?.to_dtype(original.dtype())
+        };
+        let dx = d_patches.map(|d_patches| {
+            let padded = Tensor::zeros((batch, height * width + 1, channels), DType::F32, dy.device())?;
+            let sums = padded.index_add(&self.pixels, &d_patches.reshape((batch, (), channels))?, 1)?;
+            like(sums.narrow(1, 0, height * width)?, &self.x)
+        });
+        let d_weight = d_weight.map(|flat| like(flat.reshape((flat.dim(0)?, (), channels))?, &self.weight));
+        Ok([dx.transpose()?, d_weight.transpose()?, d_bias])
+    }
+}

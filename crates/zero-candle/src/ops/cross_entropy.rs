@@ -1,0 +1,70 @@
+//! A language model's head, fused with its loss.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::check::Check;
+use super::graph::{Argument, record, record_empty};
+use super::route::Route;
+use super::{host, portable};
+
+/// The label of a position that adds nothing to the loss.
+pub const IGNORED_LABEL: i64 = -100;
+
+pub(super) struct CrossEntropy {
+    pub x: Argument,
+    pub head: Argument,
+    /// Flat, and i64.
+    pub labels: Tensor,
+    pub expects_backward: bool,
+}
+
+/// The summed cross-entropy of the logits `x · head_weightᵀ`, as an fp32 scalar.
+///
+/// `x` is `[.., width]` and the head `[classes, width]`. `labels` has one class for each row of `x`, already
+/// shifted, or [`IGNORED_LABEL`]. The logits of a long input never exist all at once.
+///
+/// Pass the gradient that the loss will be given as `expected_gradient` when backward will follow: forward
+/// then does much of backward's work while it has the logits. With `None` it does none. Either way, backward
+/// is right for whatever gradient it does get.
+///
+/// # Errors
+/// If shapes, dtypes or devices do not match, or a label is no class. Labels that are already on a GPU are not
+/// read; there a bad one makes the loss NaN.
+pub fn cross_entropy(
+    x: &Tensor,
+    head_weight: &Tensor,
+    labels: &Tensor,
+    expected_gradient: Option<f32>,
+) -> Result<Tensor> {
+    const NAME: &str = "cross_entropy";
+    let check = Check::new(NAME, "x", x)?;
+    let classes = check.rows("head_weight", head_weight)?;
+    check.alike("head_weight", head_weight)?;
+    let rows = &x.dims()[..x.rank() - 1];
+    if labels.dims() != rows && labels.dims() != [rows.iter().product::<usize>()] {
+        bail!(
+            "{NAME}: `labels` has shape {:?}, but `x` of shape {:?} needs {rows:?}",
+            labels.dims(),
+            x.dims()
+        );
+    }
+    let labels = check.indices("labels", labels, classes, Some(IGNORED_LABEL))?;
+    let arguments = [Some(x), Some(head_weight)];
+    if x.elem_count() == 0 {
+        return record_empty(NAME, arguments, Tensor::zeros((), DType::F32, x.device())?);
+    }
+    let expects_backward = expected_gradient.is_some() && (x.track_op() || head_weight.track_op());
+    let op = CrossEntropy { x: Argument::new(x), head: Argument::new(head_weight), labels, expects_backward };
+    match Route::of(x) {
+        Route::Host(cpu) => {
+            let (loss, pass) = host::cross_entropy::forward(cpu, &op)?;
+            record(NAME, arguments, loss, move |dy| {
+                host::cross_entropy::backward(cpu, &op, pass.as_ref(), dy)
+            })
+        }
+        Route::Portable => {
+            let (loss, unit) = portable::cross_entropy::forward(&op)?;
+            record(NAME, arguments, loss, move |dy| portable::cross_entropy::backward(&op, unit.as_ref(), dy))
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! Dropout.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::simd::{Simd, vectorised};
+use super::tensor::{Input, Output};
+use super::{Cpu, threads};
+use crate::ops::blocks;
+use crate::ops::dropout::Mask;
+
+/// Masks and rescales `x` into a tensor of `dtype`.
+pub fn apply(cpu: Cpu, x: &Tensor, mask: Mask, dtype: DType) -> Result<Tensor> {
+    let mut out = Output::new(x.shape(), dtype);
+    let x = Input::new(x)?;
+    let (x, column_keys) = (x.flat(), mask.column_keys());
+    let threads = threads::count(x.len() * threads::ELEMENT);
+    let parts = out.flat().matrix(1).bands(x.len().div_ceil(threads).next_multiple_of(Mask::WIDTH));
+    threads::for_each(threads, parts, |(part, mut out)| {
+        let (mut out, column_keys) = (out.flat(), &column_keys);
+        let (threshold, factor) = (mask.threshold(), mask.factor());
+        vectorised!(cpu, |s| for row in blocks(part.len(), Mask::WIDTH) {
+            let row_keys = mask.row_keys((part.start + row.start) / Mask::WIDTH);
+            let mut factors = [0.0; Mask::WIDTH];
+            for (kept, (&first, &second)) in
+                factors.iter_mut().zip(column_keys[0].iter().zip(&column_keys[1]))
+            {
+                *kept = if Mask::draw(row_keys, [first, second]) >= threshold { factor } else { 0.0 };
+            }
+            let (x, mut out) = (x.range(part.start + row.start..part.start + row.end), out.range(row));
+            for at in s.steps(x.len()) {
+                s.write(&mut out, at, s.read(x, at) * s.read(&factors[..], at));
+            }
+        });
+    });
+    Ok(out.finish())
+}

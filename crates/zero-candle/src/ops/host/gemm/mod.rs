@@ -1,0 +1,169 @@
+//! Matrix products of any dtypes and layouts, summed in fp32 and rounded once.
+//!
+//! Both operands are packed into 32-bit *words*. A word is an fp32 or, when both are bf16 and the CPU has
+//! `vdpbf16ps`, two bf16 that are adjacent along the sum. A band of the left operand is packed once. The
+//! right operand, usually a weight, is packed one block at a time, just before its only use, so that the
+//! block never leaves the first-level cache. A *sweep* multiplies that block with all of the band's rows.
+//!
+//! Each result is one chain of multiply-adds in index order, however the work is cut into blocks or threads.
+
+mod pack;
+mod sweep;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use candle_core::DType;
+use pack::{PADDING, Word};
+use sweep::{Sums, Sweep, Words};
+
+use super::elementwise::copy;
+use super::scratch::Scratch;
+use super::view::{Matrix, MatrixMut, Slice};
+use super::{Cpu, threads};
+use crate::ops::blocks;
+
+/// The most rows in a band: enough to pay for packing the right operand again for each band.
+const BAND: usize = 384;
+/// The words in a packed block of the right operand: half of a recent first-level cache.
+const BLOCK: usize = 6 * 1024;
+
+/// What the products are added to.
+#[derive(Clone, Copy)]
+pub(super) enum Start<'a> {
+    Zero,
+    Matrix(Matrix<'a>),
+    /// What the output holds already.
+    Output,
+}
+
+/// Computes `out = start + a₀·b₀ + a₁·b₁ + …` on as many threads as pay. No product may be empty.
+pub(super) fn parallel(cpu: Cpu, products: &[[Matrix<'_>; 2]], start: Start<'_>, out: MatrixMut<'_>) {
+    let (rows, cols) = (out.rows(), out.cols());
+    let depth: usize = products.iter().map(|[a, _]| a.cols()).sum();
+    // Packing an element takes as long as several multiply-adds, which matters when the output is thin.
+    let cost = |(rows, cols): (usize, usize)| rows * cols + 12 * (rows + cols);
+    let threads = threads::count(cost((rows, cols)) * depth);
+    if threads == 1 {
+        return serial(cpu, products, start, out);
+    }
+    let tile = |down: usize| (rows.div_ceil(down), cols.div_ceil(threads / down).next_multiple_of(PADDING));
+    let (height, width) = (1..=threads).map(tile).min_by_key(|&tile| cost(tile)).unwrap_or((rows, cols));
+    threads::for_each(threads, out.tiles(height, width).into_iter(), |(rows, cols, out)| {
+        let part = |[a, b]: &[_; 2]| [Matrix::row_block(*a, rows.clone()), b.t().row_block(cols.clone()).t()];
+        let start = match start {
+            Start::Matrix(matrix) => Start::Matrix(matrix.block(rows.clone(), cols.clone())),
+            other => other,
+        };
+        serial(cpu, &products.iter().map(part).collect::<Vec<_>>(), start, out);
+    });
+}
+
+/// Like [`parallel`], on this thread.
+pub(super) fn serial(cpu: Cpu, products: &[[Matrix<'_>; 2]], start: Start<'_>, mut out: MatrixMut<'_>) {
+    for [a, b] in products {
+        assert!(a.cols() > 0 && (a.rows(), a.cols(), b.cols()) == (out.rows(), b.rows(), out.cols()));
+    }
+    let width = sweep::width(cpu);
+    let band = out.rows().div_ceil(out.rows().div_ceil(BAND).max(1)).next_multiple_of(sweep::ROWS);
+    let (mut sums, mut right) = (Scratch::new(band * width), Scratch::new(BLOCK));
+    for rows in blocks(out.rows(), band) {
+        let terms: Vec<_> =
+            products.iter().map(|&[a, b]| Term::new(cpu, a.row_block(rows.clone()), b)).collect();
+        let steps: Vec<_> =
+            terms.iter().flat_map(|term| term.depths().map(move |depth| (term, depth))).collect();
+        for cols in blocks(out.cols(), width) {
+            let mut out = out.block(rows.clone(), cols.clone());
+            let mut from = match start {
+                Start::Zero => Sums::Zero,
+                Start::Output => Sums::Output,
+                Start::Matrix(matrix) => {
+                    let mut sums = sums.matrix_mut(width);
+                    copy(
+                        cpu,
+                        matrix.block(rows.clone(), cols.clone()),
+                        sums.block(0..rows.len(), 0..cols.len()),
+                    );
+                    Sums::Partial
+                }
+            };
+            for (index, (term, depth)) in steps.iter().enumerate() {
+                pack::right(cpu, term.word, term.b.block(depth.clone(), cols.clone()), &mut right, width);
+                let (next, cols, last) = match steps.get(index + 1) {
+                    Some(next) => (next, cols.clone(), false),
+                    None => (&steps[0], cols.end..term.b.cols().min(cols.end + width), true),
+                };
+                let sweep = Sweep {
+                    left: term.left(depth.start),
+                    right: &right,
+                    depth: term.word.count(depth.len()),
+                    from,
+                    last,
+                    upcoming: next.0.b.block(next.1.clone(), cols),
+                };
+                sweep.run(cpu, term.word, &mut sums, &mut out);
+                from = Sums::Partial;
+            }
+        }
+    }
+}
+
+/// Sums each column of `matrix` into the one row of `out`.
+pub(super) fn column_sums(cpu: Cpu, matrix: Matrix<'_>, out: MatrixMut<'_>) {
+    let ones = vec![1.0; matrix.rows()];
+    parallel(cpu, &[[Slice::F32(&ones).matrix(ones.len()), matrix]], Start::Zero, out);
+}
+
+/// One product, with a band of its left operand made ready.
+struct Term<'a> {
+    a: Matrix<'a>,
+    b: Matrix<'a>,
+    word: Word,
+    /// The words along the sum that one sweep takes.
+    step: usize,
+    /// For each sweep in turn, every row's words. `None` if `a` is read where it lies.
+    packed: Option<Scratch>,
+}
+
+impl<'a> Term<'a> {
+    fn new(cpu: Cpu, a: Matrix<'a>, b: Matrix<'a>) -> Self {
+        let halves = [a, b].iter().all(|operand| operand.values().dtype() == DType::BF16);
+        let word = if halves && sweep::has_pairs(cpu) { Word::Pair } else { Word::Single };
+        let step = (BLOCK / sweep::width(cpu)).min(word.count(a.cols()).next_multiple_of(PADDING));
+        let mut term = Self { a, b, word, step, packed: None };
+        // An fp32 operand that is read only a few times, or is tiny, is not worth copying.
+        if a.values().dtype() != DType::F32 || (b.cols() > 256 && a.cols() > 32) {
+            let mut packed = Scratch::new(term.depths().count() * term.packed_len());
+            for (depth, words) in term.depths().zip(packed.chunks_mut(term.packed_len())) {
+                pack::left(cpu, word, a.block(0..a.rows(), depth), words, step);
+            }
+            term.packed = Some(packed);
+        }
+        term
+    }
+
+    /// The elements along the sum that each sweep takes.
+    fn depths(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        blocks(self.a.cols(), self.step * self.word.elements())
+    }
+
+    fn packed_len(&self) -> usize {
+        self.a.rows().next_multiple_of(PADDING) * self.step
+    }
+
+    /// The left operand's words for the sweep that starts at element `start`.
+    fn left(&self, start: usize) -> Words<'_> {
+        match (&self.packed, self.a.values(), self.a.stride()) {
+            (Some(packed), ..) => {
+                let sweep = start / (self.step * self.word.elements());
+                Words { values: &packed[sweep * self.packed_len()..], row: self.step, step: 1 }
+            }
+            (None, Slice::F32(values), stride) => {
+                let (row, step) = if self.a.is_transposed() { (1, stride) } else { (stride, 1) };
+                Words { values: &values[start * step..], row, step }
+            }
+            _ => unreachable!("half-precision operands are packed"),
+        }
+    }
+}

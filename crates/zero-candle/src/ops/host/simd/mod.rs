@@ -1,0 +1,253 @@
+//! One vector interface over AVX-512, AVX2 and plain arrays, so that each kernel is written once.
+#![allow(unsafe_code)]
+
+mod plain;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::f32::consts::LOG2_E;
+use std::ops::{Add, Div, Mul, Sub};
+
+use half::{bf16, f16};
+pub(super) use plain::Plain;
+#[cfg(target_arch = "x86_64")]
+pub(super) use x86::{Avx2, Avx512, Avx512Bf16};
+
+use super::view::{Slice, SliceMut};
+
+/// The lanes of the widest vector.
+pub(super) const MAX_LANES: usize = 16;
+
+/// The instructions that kernels use. Each variant holds the proof that this CPU has them.
+#[derive(Clone, Copy, Debug)]
+pub enum Cpu {
+    Plain(Plain),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512, Bf16Dot),
+}
+
+/// How products of two bf16 matrices are computed under AVX-512.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug)]
+pub enum Bf16Dot {
+    /// Widened, like every other dtype.
+    Absent,
+    /// By `vdpbf16ps`.
+    Native(Avx512Bf16),
+    /// Packed and tiled for `vdpbf16ps`, with the instruction itself spelled out.
+    #[cfg(test)]
+    Emulated,
+}
+
+impl Cpu {
+    /// The best instructions that this CPU has and `ZERO_ISA` allows.
+    pub fn detect() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use zero_kernels::Isa;
+            let allowed = Isa::detect();
+            if let (Isa::Avx512, Some(s)) = (allowed, Avx512::detect()) {
+                return Self::Avx512(s, Avx512Bf16::detect().map_or(Bf16Dot::Absent, Bf16Dot::Native));
+            }
+            if let (Isa::Avx512 | Isa::Avx2, Some(s)) = (allowed, Avx2::detect()) {
+                return Self::Avx2(s);
+            }
+        }
+        Self::Plain(Plain)
+    }
+
+    /// Every choice that this CPU can run.
+    #[cfg(test)]
+    pub fn all() -> Vec<Self> {
+        let mut all = vec![Self::Plain(Plain)];
+        #[cfg(target_arch = "x86_64")]
+        {
+            all.extend(Avx2::detect().map(Self::Avx2));
+            if let Some(s) = Avx512::detect() {
+                all.extend([Bf16Dot::Absent, Bf16Dot::Emulated].map(|dot| Self::Avx512(s, dot)));
+                all.extend(Avx512Bf16::detect().map(|native| Self::Avx512(s, Bf16Dot::Native(native))));
+            }
+        }
+        all
+    }
+}
+
+/// Compiles `body` once for each instruction set, with `s` as its [`Simd`], and runs the one for `cpu`.
+///
+/// The body takes what it uses by value. Whatever it calls with `s` must be `#[inline(always)]`, or that
+/// code is compiled without the instructions, and runs many times slower.
+macro_rules! vectorised {
+    ($cpu:expr, |$s:ident| $body:expr) => {
+        match $cpu {
+            $crate::ops::host::Cpu::Plain($s) => $s.enter(
+                #[inline(always)]
+                move || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::ops::host::Cpu::Avx2($s) => $s.enter(
+                #[inline(always)]
+                move || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::ops::host::Cpu::Avx512($s, _) => $s.enter(
+                #[inline(always)]
+                move || $body,
+            ),
+        }
+    };
+}
+pub(super) use vectorised;
+
+/// An instruction set. A value exists only on a CPU that has it, which makes the arithmetic safe.
+pub(super) trait Simd: Copy {
+    /// A vector of fp32 lanes.
+    type V: Copy
+        + Add<Output = Self::V>
+        + Sub<Output = Self::V>
+        + Mul<Output = Self::V>
+        + Div<Output = Self::V>;
+    const LANES: usize;
+
+    /// Runs `f` in a function that is compiled for this instruction set.
+    fn enter<R>(self, f: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::V;
+    /// `a * b + c`
+    fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// The larger, or `b` if either is NaN.
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    /// The smaller, or `b` if either is NaN.
+    fn min(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Zero where `test <= 0`, and `value` elsewhere.
+    fn where_positive(self, test: Self::V, value: Self::V) -> Self::V;
+    fn sum_lanes(self, v: Self::V) -> f32;
+    fn max_lane(self, v: Self::V) -> f32;
+    /// Moves each lane's lowest bits into the exponent field.
+    fn low_bits_as_exponent(self, v: Self::V) -> Self::V;
+    /// Packs two widened bf16 vectors into one of pairs.
+    fn pair(self, first: Self::V, second: Self::V) -> Self::V;
+    /// The inverse of [`Simd::pair`].
+    fn unpair(self, pairs: Self::V) -> [Self::V; 2];
+    /// Transposes the first `LANES` vectors.
+    fn transpose(self, rows: &mut [Self::V; MAX_LANES]);
+
+    /// # Safety
+    /// Here and in the other loads and stores, `LANES` elements must be valid. No alignment is needed.
+    unsafe fn load_f32(self, from: *const f32) -> Self::V;
+    unsafe fn load_bf16(self, from: *const bf16) -> Self::V;
+    unsafe fn load_f16(self, from: *const f16) -> Self::V;
+    unsafe fn store_f32(self, to: *mut f32, v: Self::V);
+    unsafe fn store_bf16(self, to: *mut bf16, v: Self::V);
+    unsafe fn store_f16(self, to: *mut f16, v: Self::V);
+
+    /// Where the vectors of `len` elements start.
+    #[inline(always)]
+    fn steps(self, len: usize) -> impl Iterator<Item = usize> {
+        (0..len.div_ceil(Self::LANES)).map(
+            #[inline(always)]
+            |vector| vector.wrapping_mul(Self::LANES),
+        )
+    }
+
+    /// The vector at `at`, with zeros past the slice's end.
+    #[inline(always)]
+    fn read<'a>(self, from: impl Into<Slice<'a>>, at: usize) -> Self::V {
+        self.read_or(from, at, 0.0)
+    }
+
+    /// The vector at `at`, with `fill` past the slice's end.
+    #[inline(always)]
+    fn read_or<'a>(self, from: impl Into<Slice<'a>>, at: usize, fill: f32) -> Self::V {
+        let from = from.into();
+        // SAFETY: a whole vector lies at `at` past the first branch, whose array is as long as any vector.
+        unsafe {
+            if from.len().saturating_sub(at) < Self::LANES {
+                return self.load_f32(read_tail(from, at, fill).as_ptr());
+            }
+            match from {
+                Slice::F32(from) => self.load_f32(from.as_ptr().add(at)),
+                Slice::Bf16(from) => self.load_bf16(from.as_ptr().add(at)),
+                Slice::F16(from) => self.load_f16(from.as_ptr().add(at)),
+            }
+        }
+    }
+
+    /// Rounds `v` to nearest even and stores, at `at`, the lanes that fit.
+    #[inline(always)]
+    fn write<'a>(self, to: impl Into<SliceMut<'a>>, at: usize, v: Self::V) {
+        let to = to.into();
+        // SAFETY: as in `read_or`.
+        unsafe {
+            if to.as_slice().len().saturating_sub(at) < Self::LANES {
+                let mut lanes = [0.0; MAX_LANES];
+                self.store_f32(lanes.as_mut_ptr(), v);
+                return write_tail(to, at, &lanes);
+            }
+            match to {
+                SliceMut::F32(to) => self.store_f32(to.as_mut_ptr().add(at), v),
+                SliceMut::Bf16(to) => self.store_bf16(to.as_mut_ptr().add(at), v),
+                SliceMut::F16(to) => self.store_f16(to.as_mut_ptr().add(at), v),
+            }
+        }
+    }
+
+    /// `e^x` within two units in the last place; zero below -87.7, infinite above 88.4, and NaN for NaN.
+    #[inline(always)]
+    fn exp(self, x: Self::V) -> Self::V {
+        // Adding 1.5 * 2^23 rounds to an integer and leaves it in the lowest bits; 127 is the exponent's bias.
+        const ROUND: f32 = 12_582_912.0 + 127.0;
+        // ln 2 in two parts, the first so short that its multiples are exact.
+        const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+        let x = self.min(self.splat(89.0), self.max(self.splat(-88.0), x));
+        let rounded = self.mul_add(x, self.splat(LOG2_E), self.splat(ROUND));
+        let n = rounded - self.splat(ROUND);
+        let r = self.mul_add(n, self.splat(-LN_2[1]), self.mul_add(n, self.splat(-LN_2[0]), x));
+        let mut series = self.splat(1.0 / 5040.0);
+        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            series = self.mul_add(series, r, self.splat(1.0 / factorial));
+        }
+        series * self.low_bits_as_exponent(rounded)
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn read_tail(from: Slice<'_>, at: usize, fill: f32) -> [f32; MAX_LANES] {
+    let mut lanes = [fill; MAX_LANES];
+    match from {
+        Slice::F32(from) => lanes.iter_mut().zip(&from[at..]).for_each(|(lane, x)| *lane = *x),
+        Slice::Bf16(from) => lanes.iter_mut().zip(&from[at..]).for_each(|(lane, x)| *lane = x.to_f32()),
+        Slice::F16(from) => lanes.iter_mut().zip(&from[at..]).for_each(|(lane, x)| *lane = x.to_f32()),
+    }
+    lanes
+}
+
+#[cold]
+#[inline(never)]
+fn write_tail(to: SliceMut<'_>, at: usize, lanes: &[f32]) {
+    match to {
+        SliceMut::F32(to) => to[at..].iter_mut().zip(lanes).for_each(|(x, lane)| *x = *lane),
+        SliceMut::Bf16(to) => to[at..].iter_mut().zip(lanes).for_each(|(x, lane)| *x = bf16::from_f32(*lane)),
+        SliceMut::F16(to) => to[at..].iter_mut().zip(lanes).for_each(|(x, lane)| *x = f16::from_f32(*lane)),
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid, to be brought to the first level
+/// (`NEAR`) or the second.
+#[inline(always)]
+pub(super) fn prefetch<const NEAR: bool>(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if NEAR {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,84 @@
+//! Softmax over rows, and the row kernels that attention and cross-entropy share with it.
+
+use candle_core::{Result, Tensor};
+
+use super::scratch::Scratch;
+use super::simd::{Simd, vectorised};
+use super::tensor::{Input, Output};
+use super::view::{Slice, SliceMut};
+use super::{Cpu, threads};
+
+/// The largest element, and at least `floor`.
+#[inline(always)]
+pub(super) fn largest<S: Simd>(s: S, row: Slice<'_>, floor: f32) -> f32 {
+    let mut largest = s.splat(floor);
+    for at in s.steps(row.len()) {
+        largest = s.max(s.read_or(row, at, floor), largest);
+    }
+    s.max_lane(largest)
+}
+
+/// Writes `e^(x - shift)` for each element, and returns the sum of the unrounded results.
+#[inline(always)]
+pub(super) fn exponentials<S: Simd>(s: S, row: Slice<'_>, shift: f32, mut out: SliceMut<'_>) -> f32 {
+    let mut sum = s.splat(0.0);
+    for at in s.steps(row.len()) {
+        let power = s.exp(s.read_or(row, at, f32::NEG_INFINITY) - s.splat(shift));
+        s.write(&mut out, at, power);
+        sum = sum + power;
+    }
+    s.sum_lanes(sum)
+}
+
+/// Writes the softmax of `row`.
+#[inline(always)]
+pub(super) fn probabilities<S: Simd>(s: S, row: Slice<'_>, out: &mut [f32]) {
+    let sum = exponentials(s, row, largest(s, row, f32::MIN), SliceMut::F32(out));
+    for at in s.steps(row.len()) {
+        let probability = s.read(&*out, at) * s.splat(sum.recip());
+        s.write(&mut *out, at, probability);
+    }
+}
+
+/// Writes the gradient of the logits whose softmax is `p`, given the gradient `dp`.
+#[inline(always)]
+pub(super) fn logit_gradient<S: Simd>(s: S, p: &[f32], dp: Slice<'_>, mut out: SliceMut<'_>) {
+    let mut mean = s.splat(0.0);
+    for at in s.steps(p.len()) {
+        mean = s.mul_add(s.read(p, at), s.read(dp, at), mean);
+    }
+    let mean = s.splat(s.sum_lanes(mean));
+    for at in s.steps(p.len()) {
+        s.write(&mut out, at, s.read(p, at) * (s.read(dp, at) - mean));
+    }
+}
+
+pub fn forward(cpu: Cpu, x: &Tensor) -> Result<Tensor> {
+    by_rows(cpu, x, None)
+}
+
+pub fn backward(cpu: Cpu, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+    by_rows(cpu, x, Some(dy))
+}
+
+/// The softmax of `x` or, given its gradient, that of `x`.
+fn by_rows(cpu: Cpu, x: &Tensor, dy: Option<&Tensor>) -> Result<Tensor> {
+    let mut out = Output::like(x);
+    let (x, dy) = (Input::new(x)?, dy.map(Input::new).transpose()?);
+    let (x, dy) = (x.matrix(), dy.as_ref().map(Input::matrix));
+    threads::for_bands(out.matrix(), |rows, mut out| {
+        let p = &mut *Scratch::new(x.cols());
+        vectorised!(cpu, |s| for (index, row) in rows.enumerate() {
+            let mut out = out.row(index);
+            probabilities(s, x.row(row), p);
+            if let Some(dy) = dy {
+                logit_gradient(s, p, dy.row(row), out);
+            } else {
+                for at in s.steps(p.len()) {
+                    s.write(&mut out, at, s.read(&*p, at));
+                }
+            }
+        });
+    });
+    Ok(out.finish())
+}

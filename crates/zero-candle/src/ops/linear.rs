@@ -1,0 +1,89 @@
+//! Linear layers, with LoRA.
+
+use candle_core::{Result, Tensor, bail};
+
+use super::check::Check;
+use super::dropout::Mask;
+use super::graph::{Argument, record, record_empty};
+use super::route::{Route, on};
+
+/// A low-rank adapter: it adds `scale * b(a(x))` to a [`linear`] layer's output.
+#[derive(Clone, Copy, Debug)]
+pub struct Lora<'a> {
+    a: &'a Tensor,
+    b: &'a Tensor,
+    scale: f64,
+    dropout: (f64, u64),
+}
+
+impl<'a> Lora<'a> {
+    /// `a` is `[rank, in]` and `b` is `[out, rank]`, in any float dtype. PEFT's `scale` is `alpha / rank`.
+    pub fn new(a: &'a Tensor, b: &'a Tensor, scale: impl Into<f64>) -> Self {
+        Self { a, b, scale: scale.into(), dropout: (0.0, 0) }
+    }
+
+    /// Applies [`dropout`](super::dropout()) to the adapter's input, and not to the base layer's.
+    #[must_use]
+    pub fn dropout(self, p: impl Into<f64>, seed: u64) -> Self {
+        Self { dropout: (p.into(), seed), ..self }
+    }
+}
+
+pub(super) struct Linear {
+    pub x: Argument,
+    pub weight: Argument,
+    pub bias: Option<Argument>,
+    pub adapter: Option<Adapter>,
+}
+
+pub(super) struct Adapter {
+    pub a: Argument,
+    pub b: Argument,
+    pub scale: f32,
+    pub mask: Option<Mask>,
+}
+
+impl Linear {
+    pub fn output_dims(&self) -> Vec<usize> {
+        [&self.x.dims()[..self.x.rank() - 1], &self.weight.dims()[..1]].concat()
+    }
+}
+
+/// `x · weightᵀ + bias`, plus the adapter's output, for `x` of `[.., in]` and `weight` of `[out, in]`.
+///
+/// `x` and `weight` share a dtype, which the result has. The bias and the adapter may have others: the adapter
+/// computes in fp32 from `x` widened, and the fp32 sum is rounded to `x`'s dtype.
+///
+/// # Errors
+/// If shapes, dtypes or devices do not match, or the adapter's scale or dropout is out of range.
+pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, lora: Option<Lora<'_>>) -> Result<Tensor> {
+    let check = Check::new("linear", "x", x)?;
+    let out = check.rows("weight", weight)?;
+    check.alike("weight", weight)?;
+    bias.map(|bias| check.shaped("bias", bias, &[out])).transpose()?;
+    let adapter = lora.map(|Lora { a, b, scale, dropout: (p, seed) }| {
+        check.shaped("lora b", b, &[out, check.rows("lora a", a)?])?;
+        if !(scale as f32).is_finite() {
+            bail!("linear: the LoRA scale is {scale}, but must be finite");
+        }
+        Ok(Adapter {
+            a: Argument::new(a),
+            b: Argument::new(b),
+            scale: scale as f32,
+            mask: Mask::new(p, seed)?,
+        })
+    });
+    let op = Linear {
+        x: Argument::new(x),
+        weight: Argument::new(weight),
+        bias: bias.map(Argument::new),
+        adapter: adapter.transpose()?,
+    };
+    let arguments = [Some(x), Some(weight), bias, lora.map(|lora| lora.a), lora.map(|lora| lora.b)];
+    if x.elem_count() == 0 {
+        return record_empty("linear", arguments, Tensor::zeros(op.output_dims(), x.dtype(), x.device())?);
+    }
+    let route = Route::of(x);
+    let (y, inner) = on!(route, linear::forward(&op))?;
+    record("linear", arguments, y, move |dy| on!(route, linear::backward(&op, inner.as_ref(), dy)))
+}

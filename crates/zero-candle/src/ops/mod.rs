@@ -1,0 +1,63 @@
+//! The training ops that candle lacks: fused, differentiable, and right in half precision.
+//!
+//! - Every op takes fp32, bf16 and fp16, with any leading dimensions and any layout. Sums are made in fp32. A
+//!   result too large for fp16 becomes infinite, which is how a loss scaler sees it.
+//! - Only tensors that lead back to a variable get a gradient, in their own dtype.
+//! - No op keeps a copy of a weight, so a weight may be freed between forward and backward.
+//! - On a CPU the ops are vector kernels, chosen at run time, whose results do not depend on the number of
+//!   threads. On other devices, and under [`with_portable`], they are made of plain candle ops.
+//!
+//! ```
+//! use candle_core::{DType, Device, Tensor, Var};
+//! use zero_candle::ops::{self, Lora};
+//!
+//! let cpu = Device::Cpu;
+//! let x = Tensor::ones((1, 5, 16), DType::BF16, &cpu)?;
+//! let frozen = Tensor::ones((32, 16), DType::BF16, &cpu)?;
+//! let (a, b) = (Var::ones((4, 16), DType::F32, &cpu)?, Var::zeros((32, 4), DType::F32, &cpu)?);
+//!
+//! let y = ops::linear(&x, &frozen, None, Some(Lora::new(&a, &b, 2.0)))?;
+//! let gradients = ops::backward(&y)?;
+//! assert_eq!(y.dtype(), DType::BF16);
+//! assert_eq!(gradients.get(&b).map(Tensor::dtype), Some(DType::F32));
+//! assert!(gradients.get(&frozen).is_none());
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod attention;
+mod check;
+mod conv;
+mod cross_entropy;
+mod dropout;
+mod elementwise;
+mod embedding;
+mod graph;
+mod host;
+mod linear;
+mod norm;
+mod portable;
+mod rope;
+mod route;
+mod softmax;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+pub use attention::attention;
+pub use conv::conv2d;
+pub use cross_entropy::{IGNORED_LABEL, cross_entropy};
+pub use dropout::dropout;
+pub use elementwise::{add, cast, relu, swiglu};
+pub use embedding::embedding;
+pub use graph::backward;
+pub use linear::{Lora, linear};
+pub use norm::{layer_norm, rms_norm};
+pub use rope::{Rope, rope};
+pub use route::with_portable;
+pub use softmax::softmax;
+
+/// Cuts `0..len` into ranges of `size`, and a last one that may be shorter.
+fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone + Send {
+    (0..len).step_by(size.max(1)).map(move |start| start..len.min(start + size))
+}
