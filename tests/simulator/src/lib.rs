@@ -1,0 +1,30 @@
+//! A stand-in `libcuda` and `libnccl` for tests: it runs PTX on the CPU, and reports what a GPU would
+//! get wrong only now and then. The README lists the checks.
+//!
+//! Name this crate as a dev-dependency, and start whatever should use it through [`Simulator`]:
+//!
+//! ```no_run
+//! use std::process::Command;
+//! use zero_simulator::Simulator;
+//!
+//! // Inside a #[test]: runs the closure in a child process, and fails on any finding.
+//! Simulator::new().seed(7).run(|| { /* load libcuda as usual */ });
+//!
+//! // Any other program, with the processes that it starts.
+//! let status = Simulator::new().gpus(2).apply(&mut Command::new("zero")).arg("doctor").status()?;
+//! assert!(status.success());
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod counts;
+mod driver;
+mod finding;
+mod gpu;
+mod harness;
+mod nccl;
+mod ptx;
+mod settings;
+
+pub use counts::Counts;
+pub use finding::{EXIT_STATUS, Finding};
+pub use harness::Simulator;
