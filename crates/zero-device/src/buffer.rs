@@ -8,17 +8,27 @@ use crate::memory::HostMemory;
 use crate::pool::Lease;
 use crate::{DType, Element, Error, Result, Slice, SliceMut};
 
+pub(crate) enum Memory {
+    Host(Box<dyn HostMemory>),
+    #[cfg(feature = "cuda")]
+    Cuda(crate::cuda::Allocation),
+}
+
 /// A flat array of one dtype. One that came from a device's pool goes back there when dropped.
 pub struct Buffer {
-    dtype: DType,
-    len: usize,
-    memory: Box<dyn HostMemory>,
+    pub(crate) dtype: DType,
+    pub(crate) len: usize,
+    pub(crate) memory: Memory,
     pub(crate) lease: Option<Lease>,
 }
 
 impl Buffer {
+    pub(crate) fn new(dtype: DType, len: usize, memory: Memory) -> Self {
+        Self { dtype, len, memory, lease: None }
+    }
+
     pub(crate) fn on_host(memory: Box<dyn HostMemory>) -> Self {
-        Self { dtype: memory.slice().dtype(), len: memory.slice().len(), memory, lease: None }
+        Self::new(memory.slice().dtype(), memory.slice().len(), Memory::Host(memory))
     }
 
     /// Adopts a `Vec`, without a copy.
@@ -46,12 +56,21 @@ impl Buffer {
         self.len * self.dtype.size()
     }
 
+    /// Whether the elements are in host memory.
+    pub fn is_on_host(&self) -> bool {
+        matches!(self.memory, Memory::Host(_))
+    }
+
     /// The elements in host memory.
     ///
     /// # Errors
     /// If the buffer is on another device.
     pub fn host(&self) -> Result<Slice<'_>> {
-        Ok(self.memory.slice())
+        match &self.memory {
+            Memory::Host(memory) => Ok(memory.slice()),
+            #[cfg(feature = "cuda")]
+            Memory::Cuda(allocation) => Err(allocation.not_on_host()),
+        }
     }
 
     /// The elements in host memory, to write to.
@@ -59,7 +78,11 @@ impl Buffer {
     /// # Errors
     /// If the buffer is on another device.
     pub fn host_mut(&mut self) -> Result<SliceMut<'_>> {
-        Ok(self.memory.slice_mut())
+        match &mut self.memory {
+            Memory::Host(memory) => Ok(memory.slice_mut()),
+            #[cfg(feature = "cuda")]
+            Memory::Cuda(allocation) => Err(allocation.not_on_host()),
+        }
     }
 
     /// The elements of a host buffer.
@@ -78,12 +101,28 @@ impl Buffer {
         self.view_mut().typed()
     }
 
-    /// A copy of the elements.
+    /// A copy of the elements. For a buffer on a GPU, the host waits.
     ///
     /// # Errors
     /// If they are not of type `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        Ok(self.as_slice()?.to_vec())
+        match self.fetch()? {
+            Some(copy) => copy.into_vec(),
+            None => Ok(self.as_slice()?.to_vec()),
+        }
+    }
+
+    /// A copy in host memory, unless that is where the buffer is.
+    pub(crate) fn fetch(&self) -> Result<Option<Self>> {
+        match &self.memory {
+            Memory::Host(_) => Ok(None),
+            #[cfg(feature = "cuda")]
+            Memory::Cuda(allocation) => {
+                let mut copy = Self::on_host(crate::memory::zeroed(self.dtype, self.len)?);
+                let job = crate::CopyJob { from: self.view(), to: copy.view_mut() };
+                crate::cuda::jobs::copy(&allocation.gpu, vec![job]).map(|()| Some(copy))
+            }
+        }
     }
 
     /// The elements, without a copy if a `Vec` holds them. To return a pooled buffer's memory afterwards,
@@ -92,7 +131,12 @@ impl Buffer {
     /// # Errors
     /// If they are not of type `T`.
     pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>> {
-        match (self.memory.as_mut() as &mut dyn Any).downcast_mut::<Vec<T>>() {
+        let elements = match &mut self.memory {
+            Memory::Host(memory) => (memory.as_mut() as &mut dyn Any).downcast_mut::<Vec<T>>(),
+            #[cfg(feature = "cuda")]
+            Memory::Cuda(_) => None,
+        };
+        match elements {
             Some(elements) => {
                 self.lease = None;
                 Ok(std::mem::take(elements))
@@ -129,17 +173,24 @@ impl fmt::Debug for Buffer {
 /// A range of a buffer, to read.
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a> {
-    buffer: &'a Buffer,
-    start: usize,
+    pub(crate) buffer: &'a Buffer,
+    pub(crate) start: usize,
     len: usize,
 }
 
 /// A range of a buffer, to write.
 #[derive(Debug)]
 pub struct ViewMut<'a> {
-    buffer: &'a mut Buffer,
+    pub(crate) buffer: &'a mut Buffer,
     start: usize,
     len: usize,
+}
+
+impl ViewMut<'_> {
+    /// The same elements, to read.
+    pub fn as_view(&self) -> View<'_> {
+        View { buffer: self.buffer, start: self.start, len: self.len }
+    }
 }
 
 macro_rules! view {

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+#[cfg(feature = "cuda")]
+use crate::cuda::{self, Gpu};
 use crate::pool::Pool;
 use crate::{AdamJob, Buffer, CopyJob, DType, Result, SliceMut, SumJob, Survey, View, ViewMut, host, memory};
 
@@ -13,27 +15,103 @@ use crate::{AdamJob, Buffer, CopyJob, DType, Result, SliceMut, SumJob, Survey, V
 #[derive(Clone)]
 pub struct Device {
     pool: Arc<Pool>,
+    #[cfg(feature = "cuda")]
+    gpu: Option<Arc<Gpu>>,
+}
+
+/// Returns `$value` from the method if the device is a GPU.
+macro_rules! on_gpu {
+    ($device:expr, $gpu:pat => $value:expr) => {
+        #[cfg(feature = "cuda")]
+        if let Some($gpu) = &$device.gpu {
+            return $value;
+        }
+    };
 }
 
 impl Device {
     /// The CPU, with a pool of its own. Large jobs are shared among rayon's threads.
     pub fn host() -> Self {
-        Self { pool: Arc::default() }
+        Self {
+            pool: Arc::default(),
+            #[cfg(feature = "cuda")]
+            gpu: None,
+        }
+    }
+
+    /// The GPU with this number, with a pool and streams of its own. Its calls return before their work is
+    /// done; only those that bring values to the host wait.
+    ///
+    /// # Errors
+    /// Without the `cuda` feature, a recent driver, or such a GPU.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        return Ok(Self { pool: Arc::default(), gpu: Some(Arc::new(Gpu::open(ordinal)?)) });
+        #[cfg(not(feature = "cuda"))]
+        {
+            let _ = ordinal;
+            Err(crate::Error::NoCuda)
+        }
+    }
+
+    /// The GPU, if this is one.
+    #[cfg(feature = "cuda")]
+    pub fn gpu(&self) -> Option<&Arc<Gpu>> {
+        self.gpu.as_ref()
+    }
+
+    /// Whether this is the CPU.
+    pub fn is_host(&self) -> bool {
+        on_gpu!(self, _ => false);
+        true
+    }
+
+    fn holds(&self, buffer: &Buffer) -> bool {
+        on_gpu!(self, gpu => gpu.span(buffer.view()).is_ok());
+        buffer.is_on_host()
+    }
+
+    /// Waits until all calls so far have taken effect. Only a timing needs this.
+    pub fn synchronize(&self) -> Result<()> {
+        on_gpu!(self, gpu => gpu.synchronize());
+        Ok(())
+    }
+
+    /// A new buffer whose contents are about to be written.
+    fn blank(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        on_gpu!(self, gpu => gpu.allocate(dtype, len));
+        memory::zeroed(dtype, len).map(Buffer::on_host)
+    }
+
+    /// Runs `allocate`, and once more after emptying the pool if the GPU was full.
+    fn insist(&self, allocate: impl Fn() -> Result<Buffer>) -> Result<Buffer> {
+        match allocate() {
+            #[cfg(feature = "cuda")]
+            Err(crate::Error::GpuMemory { .. }) => {
+                self.pool.clear();
+                self.synchronize().and_then(|()| allocate())
+            }
+            outcome => outcome,
+        }
     }
 
     /// A new buffer of zeros, outside the pool.
     pub fn zeros(&self, dtype: DType, len: usize) -> Result<Buffer> {
-        memory::zeroed(dtype, len).map(Buffer::on_host)
+        let buffer = self.insist(|| self.blank(dtype, len))?;
+        on_gpu!(self, gpu => gpu.cleared(buffer));
+        Ok(buffer)
     }
 
     /// A buffer from the pool, with whatever its last user left in it.
     pub fn scratch(&self, dtype: DType, len: usize) -> Result<Buffer> {
-        self.pool.take(dtype, len, || self.zeros(dtype, len))
+        self.insist(|| self.pool.take(dtype, len, || self.blank(dtype, len)))
     }
 
     /// Returns to the pool memory that was taken from it and passed through a framework.
     pub fn recycle(&self, buffer: Buffer) {
-        self.pool.put(buffer);
+        if self.holds(&buffer) {
+            self.pool.put(buffer);
+        }
     }
 
     /// Bytes that lie idle in the pool.
@@ -43,12 +121,16 @@ impl Device {
 
     /// A buffer as one of this device's, moved here if it is elsewhere.
     pub fn upload(&self, buffer: Buffer) -> Result<Buffer> {
-        Ok(buffer)
+        if self.holds(&buffer) {
+            return Ok(buffer);
+        }
+        let buffer = self.download(buffer)?;
+        if self.is_host() { Ok(buffer) } else { self.cast(&buffer, buffer.dtype()) }
     }
 
     /// One of this device's buffers in host memory, moved there if it is elsewhere.
     pub fn download(&self, buffer: Buffer) -> Result<Buffer> {
-        Ok(buffer)
+        Ok(buffer.fetch()?.unwrap_or(buffer))
     }
 
     /// Has `fill` write all of `to` from the host: in place if it is host memory.
@@ -57,43 +139,53 @@ impl Device {
         to: ViewMut<'_>,
         fill: impl FnOnce(SliceMut<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        fill(to.host()?)
+        if to.buffer.is_on_host() {
+            return fill(to.host()?);
+        }
+        let mut staged = Buffer::on_host(memory::zeroed(to.dtype(), to.len())?);
+        fill(staged.host_mut()?)?;
+        Ok(self.copy(vec![CopyJob { from: staged.view(), to }])?)
     }
 
     /// A new buffer with `from`'s values rounded to `dtype`: a plain copy if that is their dtype.
     pub fn cast(&self, from: &Buffer, dtype: DType) -> Result<Buffer> {
-        let mut to = self.zeros(dtype, from.len())?;
+        let mut to = self.insist(|| self.blank(dtype, from.len()))?;
         self.copy(vec![CopyJob { from: from.view(), to: to.view_mut() }])?;
         Ok(to)
     }
 
-    /// Copies and casts.
+    /// Copies and casts. A GPU also copies to and from host buffers, though without casting.
     pub fn copy(&self, jobs: Vec<CopyJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(CopyJob::check)?;
+        on_gpu!(self, gpu => cuda::jobs::copy(gpu, jobs));
         host::copy(jobs)
     }
 
     /// Adds terms to fp32 sums, in order.
     pub fn accumulate(&self, jobs: Vec<SumJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(SumJob::check)?;
+        on_gpu!(self, gpu => cuda::jobs::accumulate(gpu, jobs));
         host::accumulate(jobs)
     }
 
     /// Sums the squares of fp32 `gradients` and fetches one-element fp32 `scalars`, in one read.
     pub fn survey(&self, gradients: &[View<'_>], scalars: &[View<'_>]) -> Result<Survey> {
         Survey::check(gradients, scalars)?;
+        on_gpu!(self, gpu => cuda::jobs::survey(gpu, gradients, scalars));
         host::survey(gradients, scalars)
     }
 
     /// Unscales, clips, updates and casts, in one pass.
     pub fn adam(&self, jobs: Vec<AdamJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(AdamJob::check)?;
+        on_gpu!(self, gpu => cuda::jobs::adam(gpu, jobs));
         host::adam(jobs)
     }
 }
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        on_gpu!(self, gpu => gpu.fmt(f));
         f.write_str("cpu")
     }
 }

@@ -20,4 +20,42 @@ pub enum Error {
         "cannot allocate {len} {dtype} elements in host memory; use more machines or a smaller micro-batch"
     )]
     HostMemory { dtype: DType, len: usize },
+    #[error("a buffer is on {found} where {wanted} is needed; upload or download it first")]
+    WrongDevice { wanted: String, found: String },
+    #[error("this program was built without CUDA; rebuild it with `--features cuda`, or use the CPU")]
+    NoCuda,
+    #[error(
+        "there is no usable NVIDIA driver: {0}; install one, pass the GPUs to the container, or use the CPU"
+    )]
+    NoDriver(String),
+    #[error("the NVIDIA driver supports CUDA {found}, and the kernels need {needed}; update the driver")]
+    OldDriver { found: String, needed: String },
+    #[error("the NVIDIA driver shows no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use the CPU")]
+    NoGpu,
+    #[error(
+        "there is no GPU {ordinal}: this process sees {count}, numbered from 0; check CUDA_VISIBLE_DEVICES"
+    )]
+    NoSuchGpu { ordinal: usize, count: usize },
+    #[error(
+        "{name} has compute capability {}.{}, and the kernels need {}.{}; use a newer GPU, or the CPU",
+        found.0, found.1, needed.0, needed.1
+    )]
+    OldGpu { name: String, found: (i32, i32), needed: (i32, i32) },
+    #[error(
+        "GPU {ordinal} is out of memory: {} more is needed, and {} of {} is free; use more GPUs, recompute \
+         activations, or lower `train_micro_batch_size_per_gpu`, `stage3_max_live_parameters` or \
+         `stage3_prefetch_bucket_size` under ZeRO stage 3",
+        mib(*wanted), mib(*free), mib(*total)
+    )]
+    GpuMemory { ordinal: usize, wanted: usize, free: usize, total: usize },
+    #[error("cannot {action}: {cause}")]
+    Cuda { action: &'static str, cause: String },
+    #[error("the GPU's work was abandoned: {0}")]
+    Abandoned(String),
+    #[error("this device already computes on another framework's stream; open a device for each framework")]
+    Frameworks,
+}
+
+fn mib(bytes: usize) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }

@@ -13,6 +13,8 @@
 //! ```
 
 mod buffer;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod device;
 mod error;
 mod host;

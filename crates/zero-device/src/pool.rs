@@ -71,6 +71,14 @@ impl Pool {
         shelves.make_room(0);
     }
 
+    /// Frees every idle buffer.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn clear(&self) {
+        let mut shelves = self.0.lock();
+        shelves.idle.clear();
+        shelves.idle_bytes = 0;
+    }
+
     pub(crate) fn idle_bytes(&self) -> usize {
         self.0.lock().idle_bytes
     }
