@@ -33,7 +33,7 @@ fn visible() -> Vec<u64> {
 }
 
 impl Machine {
-    fn device(&mut self, ordinal: i32) -> Result<&mut Device> {
+    pub(super) fn device(&mut self, ordinal: i32) -> Result<&mut Device> {
         let device = usize::try_from(ordinal).ok().and_then(|ordinal| self.objects.devices.get_mut(ordinal));
         device.ok_or(Fault::Refused(status::INVALID_DEVICE))
     }

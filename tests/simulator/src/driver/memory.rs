@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::{Handle, Out, call, device, driver, entry, put, status, stream};
+use super::{Handle, Out, POOLS, call, device, driver, entry, put, stale, status, stream};
 use crate::finding::{Fault, Result, found};
 use crate::gpu::{Machine, Memory, Origin, Pinned, Work};
 use crate::settings::SETTINGS;
@@ -20,9 +20,17 @@ impl Machine {
     }
 
     /// Frees memory at once: the host must already have waited for all of its uses.
-    pub(super) fn free_now(&mut self, address: u64, origin: Origin) -> Result {
+    fn free_now(&mut self, address: u64, origin: Origin) -> Result {
         self.memory.release(address, &[origin])?;
         self.memory.free(address, &self.streams.host)
+    }
+
+    fn check_pool(&self, pool: Handle) -> Result {
+        if (POOLS..POOLS + self.objects.devices.len()).contains(&pool) {
+            Ok(())
+        } else {
+            Err(stale("pool", pool))
+        }
     }
 }
 
@@ -80,6 +88,27 @@ extern "C" fn cuMemFreeAsync(address: u64, stream: Handle) -> i32 {
         }
         Ok(())
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetDefaultMemPool(pool: Out<'_, Handle>, device: i32) -> i32 {
+    call("cuDeviceGetDefaultMemPool", |machine| {
+        machine.device(device).and_then(|_| put(pool, POOLS + device as usize))
+    })
+}
+
+/// The policies of reuse, and the threshold of release, change only speed: our pools keep nothing back.
+#[unsafe(no_mangle)]
+extern "C" fn cuMemPoolSetAttribute(pool: Handle, attribute: u32, value: usize) -> i32 {
+    call("cuMemPoolSetAttribute", |machine| match (attribute, value) {
+        (1..=4, 1..) => machine.check_pool(pool),
+        _ => Err(found!(Misuse, "attribute {attribute} is not simulated, or its value is null")),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemPoolTrimTo(pool: Handle, _bytes_to_keep: usize) -> i32 {
+    call("cuMemPoolTrimTo", |machine| machine.check_pool(pool))
 }
 
 #[unsafe(no_mangle)]

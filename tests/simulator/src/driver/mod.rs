@@ -22,7 +22,8 @@ pub(crate) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 const CONTEXTS: Handle = 1 << 40;
 const STREAMS: Handle = 2 << 40;
-const OTHERS: Handle = 3 << 40;
+const POOLS: Handle = 3 << 40;
+const OTHERS: Handle = 4 << 40;
 
 /// What the driver's handles stand for.
 #[derive(Default)]

@@ -80,6 +80,20 @@ fn memory_runs_out_and_comes_back() {
 }
 
 #[test]
+fn only_a_pool_takes_a_release_threshold() {
+    twins(Finding::Misuse, |planted| {
+        let (context, mut bytes) = (CudaContext::new(0).unwrap(), u64::MAX);
+        let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        // SAFETY: the attribute is a 64-bit count, and the simulator checks the handle.
+        unsafe {
+            let pool = result::device::get_default_mem_pool(context.cu_device()).unwrap();
+            let pool = if planted { context.cu_ctx().cast() } else { pool };
+            result::mem_pool::set_attribute(pool, threshold, (&raw mut bytes).cast()).unwrap();
+        }
+    });
+}
+
+#[test]
 fn a_swallowed_error_still_fails_the_process() {
     twins(Finding::Misuse, |planted| {
         let context = CudaContext::new(0).unwrap();
