@@ -15,7 +15,7 @@ use crate::{Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, 
 /// peer makes another call, dies or times out, or if the job was aborted.
 #[derive(Clone)]
 pub struct Comm {
-    transport: Arc<dyn Transport>,
+    pub(crate) transport: Arc<dyn Transport>,
     collectives: Arc<AtomicU64>,
 }
 

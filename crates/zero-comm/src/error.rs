@@ -51,6 +51,15 @@ pub enum Error {
     WrongResult { check: &'static str, rank: usize, size: usize, what: String },
     #[error("cannot join the job: {0}")]
     Join(String),
+    #[error(
+        "ranks {first} and {second} would share one GPU; start at most one rank for each GPU of a machine, \
+         check CUDA_VISIBLE_DEVICES, or ask for sharing"
+    )]
+    SharedGpu { first: usize, second: usize },
+    #[error("rank {rank} cannot load NCCL: {cause}; install it, and put libnccl.so.2 on LD_LIBRARY_PATH")]
+    NoNccl { rank: usize, cause: String },
+    #[error("NCCL failed on rank {rank} in {call}: {cause}; NCCL_DEBUG=WARN shows more")]
+    Nccl { rank: usize, call: String, cause: String },
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: io::Error },
     #[error(transparent)]

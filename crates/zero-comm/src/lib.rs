@@ -22,6 +22,7 @@
 mod call;
 mod comm;
 pub mod conformance;
+mod cuda;
 mod error;
 mod job;
 mod launch;
@@ -31,6 +32,7 @@ mod transport;
 
 pub use call::Call;
 pub use comm::Comm;
+pub use cuda::{CudaOptions, CudaTransport};
 pub use error::{Error, Result};
 pub use job::{Job, TransportKind};
 pub use shard::{Shard, shard_len, shard_range};

@@ -1,0 +1,121 @@
+//! Ranks whose buffers are on GPUs.
+//!
+//! A `group` wraps a host transport, which stays the channel for fingerprints, headers and errors. The data
+//! goes over NCCL as a `link` lays it out, or is `staged` through the host transport. NCCL has no timeout and
+//! checks nothing, so ranks compare each call on the host before they make it, and a `watch` ends what stalls.
+
+#[cfg(feature = "cuda")]
+mod binding;
+#[cfg(feature = "cuda")]
+mod group;
+#[cfg(feature = "cuda")]
+mod link;
+#[cfg(feature = "cuda")]
+mod setup;
+#[cfg(feature = "cuda")]
+mod slab;
+#[cfg(feature = "cuda")]
+mod staged;
+#[cfg(feature = "cuda")]
+mod watch;
+
+use std::time::Duration;
+
+use crate::{Comm, Result};
+
+/// What carries data between GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CudaTransport {
+    /// NCCL if every rank has it and a GPU of its own, and otherwise staged, with a warning.
+    #[default]
+    Auto,
+    /// NCCL, or an error.
+    Nccl,
+    /// Through pinned memory and the host transport. The host waits for the GPU in every call.
+    Staged,
+}
+
+/// How ranks take their GPUs.
+#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub struct CudaOptions {
+    transport: CudaTransport,
+    gpu: Option<usize>,
+    share_gpus: bool,
+    timeout: Duration,
+}
+
+impl Default for CudaOptions {
+    fn default() -> Self {
+        Self {
+            transport: CudaTransport::Auto,
+            gpu: None,
+            share_gpus: false,
+            timeout: Duration::from_secs(1800),
+        }
+    }
+}
+
+impl CudaOptions {
+    /// A GPU for each rank, NCCL if it is there, and a timeout of 30 minutes.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What carries data between GPUs. It must be the same on every rank.
+    #[must_use]
+    pub fn transport(mut self, transport: CudaTransport) -> Self {
+        self.transport = transport;
+        self
+    }
+
+    /// This rank's GPU. By default it is the only one visible, or the one with the rank's local number.
+    #[must_use]
+    pub fn gpu(mut self, ordinal: usize) -> Self {
+        self.gpu = Some(ordinal);
+        self
+    }
+
+    /// Whether several ranks may use one GPU, which is slower than one rank and so by default an error.
+    #[must_use]
+    pub fn share_gpus(mut self, share: bool) -> Self {
+        self.share_gpus = share;
+        self
+    }
+
+    /// How long an NCCL call may take once its ranks have made it. The wait for them has the job's timeout.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+}
+
+impl Comm {
+    /// Collective: the same ranks with their buffers on GPUs. This `Comm` stays usable, also after an error in
+    /// finding them, and the two share one order of calls.
+    ///
+    /// Over NCCL, starting an operation waits until its peers have started theirs, but never for a GPU.
+    ///
+    /// ```no_run
+    /// use zero_comm::{CudaOptions, Job};
+    ///
+    /// let comm = Job::new().join()?.on_cuda(&CudaOptions::new())?;
+    /// println!("rank {} computes on {:?}", comm.rank(), comm.device());
+    /// # Ok::<(), zero_comm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Without the `cuda` feature; if any rank lacks a recent driver or its GPU; if ranks share a GPU unasked;
+    /// or if NCCL is asked for and cannot be used.
+    pub fn on_cuda(&self, options: &CudaOptions) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        return setup::join(self.transport.clone(), options).map(Self::new);
+        #[cfg(not(feature = "cuda"))]
+        {
+            let _ = options;
+            Err(zero_device::Error::NoCuda.into())
+        }
+    }
+}
