@@ -4,6 +4,8 @@
 //!   result too large for fp16 becomes infinite, which is how a loss scaler sees it.
 //! - Only tensors that lead back to a variable get a gradient, in their own dtype.
 //! - No op keeps a copy of a weight, so a weight may be freed between forward and backward.
+//! - [`Tensor::backward`](candle_core::Tensor::backward) works on them, but [`backward`] and [`backward_from`]
+//!   spare every variable's gradient a slow addition.
 //! - On a CPU the ops are vector kernels, chosen at run time, whose results do not depend on the number of
 //!   threads. On other devices, and under [`with_portable`], they are made of plain candle ops.
 //!
@@ -50,7 +52,7 @@ pub use cross_entropy::{IGNORED_LABEL, cross_entropy};
 pub use dropout::dropout;
 pub use elementwise::{add, cast, relu, swiglu};
 pub use embedding::embedding;
-pub use graph::backward;
+pub use graph::{backward, backward_from};
 pub use linear::{Lora, linear};
 pub use norm::{layer_norm, rms_norm};
 pub use rope::{Rope, rope};

@@ -85,21 +85,14 @@ fn only_variables_get_gradients_and_freezing_changes_no_other() {
     });
 }
 
-#[test]
-fn backward_sums_all_uses_of_a_variable_as_candle_does() {
-    let mut rng = fastrand::Rng::with_seed(2);
-    let [x, weight] = [(); 2].map(|()| variable(&random(&mut rng, &[5, 5], 1.0)));
-    let twice = ops::linear(&ops::linear(&x, &weight, None, None).unwrap(), &weight, None, None).unwrap();
-    let y = ops::add(&ops::swiglu(&x, &x).unwrap(), &(twice * &weight).unwrap()).unwrap();
-    let loss = weighted(&ops::add(&y, &x).unwrap());
-    let (ours, candles) = (ops::backward(&loss).unwrap(), loss.backward().unwrap());
-    for input in [&x, &weight] {
-        super::assert_close(ours.get(input).unwrap(), candles.get(input).unwrap(), 1e-6, "gradient");
+/// Exchanges a tensor's storage, as the adapter does to free a weight.
+pub(super) struct Swap(Mutex<CpuStorage>);
+
+impl Swap {
+    pub fn freed() -> Self {
+        Self(Mutex::new(CpuStorage::F4(Vec::new())))
     }
 }
-
-/// Exchanges a tensor's storage, as the adapter does to free a weight.
-struct Swap(Mutex<CpuStorage>);
 
 impl InplaceOp1 for Swap {
     fn name(&self) -> &'static str {
@@ -121,7 +114,7 @@ fn backward_reads_weights_afresh() {
         }
         let inputs = case.variables_in(DType::BF16);
         let (want, output) = (bits(&case.run(&inputs)), (case.op)(&inputs).unwrap());
-        let swap = Swap(Mutex::new(CpuStorage::F4(Vec::new())));
+        let swap = Swap::freed();
         inputs[1].inplace_op1(&swap).unwrap();
         assert!(weighted(&output).backward().is_err(), "{} on {route:?} kept its weight", case.name);
         inputs[1].inplace_op1(&swap).unwrap();

@@ -3,6 +3,7 @@
 mod behaviour;
 mod errors;
 mod formulas;
+mod graph;
 mod values;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
