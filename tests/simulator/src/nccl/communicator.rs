@@ -147,8 +147,9 @@ impl Communicator {
                 return Err(found!(InPeer, "{}", report.text));
             }
         }
-        if let Some((Setup::Joining { .. } | Setup::Splitting(_), since)) = self.setup {
-            check_patience(since, || {
+        if let (Some((Setup::Joining { .. } | Setup::Splitting(_), since)), None) = (&self.setup, &self.error)
+        {
+            check_patience(*since, || {
                 format!("{} still waits for the others to create or split it", self.name())
             })?;
         }
@@ -191,7 +192,7 @@ impl Communicator {
         }
         let seats = links.iter().map(|link| Some(link.as_ref()?.peek(Channel::Hello)?.text.clone()));
         let Some(seats) = seats.collect::<Option<Vec<String>>>() else {
-            if links.iter().flatten().any(|link| link.closed) {
+            if links.iter().flatten().any(|link| link.closed && link.peek(Channel::Hello).is_none()) {
                 self.error.get_or_insert((REMOTE_ERROR, "a rank left before all had joined".into()));
             }
             return Ok(());

@@ -237,6 +237,11 @@ fn a_dead_peer_is_an_asynchronous_error_and_an_abort_frees_the_stream() {
 }
 
 #[test]
+fn a_rank_may_leave_while_others_are_still_joining() {
+    Simulator::new().run_ranks(8, |rank| Comm::world(rank, 8).1.close());
+}
+
+#[test]
 fn two_ranks_share_a_gpu_only_on_request() {
     let cases = [
         ("NCCL_DEBUG", ["WARN", "WARN"], 23000, INVALID_USAGE),
