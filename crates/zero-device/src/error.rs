@@ -22,6 +22,10 @@ pub enum Error {
     HostMemory { dtype: DType, len: usize },
     #[error("a buffer is on {found} where {wanted} is needed; upload or download it first")]
     WrongDevice { wanted: String, found: String },
+    #[error(
+        "the {kernel} kernel on {device} differs from its twin: it gave {what}; do not train on this device"
+    )]
+    WrongResult { device: String, kernel: &'static str, what: String },
     #[error("this program was built without CUDA; rebuild it with `--features cuda`, or use the CPU")]
     NoCuda,
     #[error(

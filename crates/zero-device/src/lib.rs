@@ -13,6 +13,7 @@
 //! ```
 
 mod buffer;
+pub mod conformance;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;

@@ -88,3 +88,8 @@ fn jobs_cut_into_pieces_match_the_twins() -> Result<()> {
     assert!(weight.as_slice::<bf16>()? == want_weight);
     Ok(())
 }
+
+#[test]
+fn the_host_passes_the_suite_of_every_device() -> Result<()> {
+    conformance::check(&Device::host(), 1)
+}
