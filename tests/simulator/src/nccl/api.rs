@@ -183,7 +183,7 @@ extern "C" fn ncclCommInitRankConfig(
         }
         let gpu = machine.current()?;
         let home = Home {
-            lane: (gpu, thread::current().id()),
+            lane: (gpu, may_share_seat.then(|| thread::current().id())),
             seat: format!("GPU {} of {host}", machine.physical(gpu)),
             may_share_seat,
             blocking: config.map_or(Ok(true), Config::is_blocking)?,

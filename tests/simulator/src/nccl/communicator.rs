@@ -15,9 +15,9 @@ use crate::driver::Handle;
 use crate::finding::{Result, found};
 use crate::settings::SETTINGS;
 
-/// The communicators of one rank: those that one thread made on one GPU, and all that were split from them.
-/// Only one group of a lane runs at a time, in the order of issue, for NCCL promises no more.
-pub(super) type Lane = (usize, ThreadId);
+/// The communicators of one rank, of which only one group runs at a time, in the order of issue: NCCL
+/// promises no more. A rank is a GPU; where ranks may share one, it is also the thread that made them.
+pub(super) type Lane = (usize, Option<ThreadId>);
 
 /// What a communicator passes on to those that are split from it.
 #[derive(Clone)]

@@ -23,6 +23,11 @@ fn twins(finding: Finding, ranks: usize, body: impl Fn(bool, usize, &Gpu, &Comm)
     }
 }
 
+fn on_threads(ranks: usize, body: impl Fn(usize) + Sync) {
+    let body = &body;
+    thread::scope(|scope| (0..ranks).for_each(|rank| drop(scope.spawn(move || body(rank)))));
+}
+
 /// Every operation, on three ranks.
 fn suite(gpu: &Gpu, comm: Comm, rank: usize) {
     let ok = |code| assert_eq!(comm.settle(code), 0);
@@ -84,7 +89,7 @@ fn every_operation_works_among_processes_and_among_threads() {
         Simulator::new().seed(seed).run_ranks(3, |rank| run(Id::shared(rank, 3), rank));
         Simulator::new().seed(seed).run(|| {
             let id = Id::new();
-            thread::scope(|scope| (0..3).for_each(|rank| drop(scope.spawn(move || run(id, rank)))));
+            on_threads(3, |rank| run(id, rank));
         });
     }
 }
@@ -114,6 +119,40 @@ fn a_swapped_order_across_communicators_is_a_deadlock() {
         for (comm, buffer) in comms.iter().zip(buffers) {
             assert_eq!(comm.all_reduce(buffer, buffer, 1, F32, SUM), 0);
         }
+    });
+}
+
+#[test]
+fn the_order_matters_whichever_thread_made_the_communicators() {
+    crate::twins(Finding::Deadlock, |planted| {
+        let ids = [Id::new(), Id::new()];
+        let run = |rank| {
+            let streams = [Gpu::new(rank), Gpu::new(rank)];
+            let mut comms = ids.map(|id| {
+                let join = || Comm::start(&Gpu::new(rank), id, rank, 2, true).0;
+                thread::scope(|scope| scope.spawn(join).join().unwrap())
+            });
+            comms.rotate_left(usize::from(planted && rank == 1));
+            for (comm, gpu) in comms.iter().zip(&streams) {
+                let buffer = gpu.buffer(&[1f32]);
+                assert_eq!(comm.on(gpu).all_reduce(buffer, buffer, 1, F32, SUM), 0);
+            }
+            streams[0].context.synchronize().unwrap();
+        };
+        on_threads(2, run);
+    });
+}
+
+#[test]
+fn threads_on_one_gpu_are_ranks_of_their_own() {
+    Simulator::new().run(|| {
+        // SAFETY: no other thread of this child is running code that reads the environment.
+        unsafe { std::env::set_var("NCCL_MULTI_RANK_GPU_ENABLE", "1") };
+        let id = Id::new();
+        on_threads(3, |rank| {
+            let gpu = Gpu::new(0);
+            suite(&gpu, Comm::start(&gpu, id, rank, 3, true).0, rank);
+        });
     });
 }
 
@@ -208,7 +247,7 @@ fn work_goes_on_while_the_host_waits_elsewhere_and_a_slow_peer_is_no_deadlock() 
             }
             barrier.wait();
         };
-        thread::scope(|scope| (0..2).for_each(|rank| drop(scope.spawn(move || run(rank)))));
+        on_threads(2, run);
     });
 }
 
