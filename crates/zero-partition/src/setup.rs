@@ -41,6 +41,11 @@ impl<'a> Setup<'a> {
         }
     }
 
+    /// The ranks that it was made for.
+    pub fn comm(&self) -> &'a Comm {
+        self.comm
+    }
+
     /// The config that it was made with.
     pub fn config(&self) -> &'a Config {
         self.config
@@ -148,6 +153,6 @@ impl<'a> Setup<'a> {
         ];
         let choices = choices.map(|(what, value)| (what.to_owned(), value));
         agree(self.comm, config.chain(params).chain(units).chain(choices).collect())?;
-        Topology::new(self.comm, placement.stages(), self.shard_ranks)
+        Topology::new(self.comm, placement, self.shard_ranks)
     }
 }

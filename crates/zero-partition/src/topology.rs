@@ -41,6 +41,20 @@ impl Placement {
         self.stages
     }
 
+    /// How many of a job's `ranks` each stage gets.
+    ///
+    /// # Errors
+    /// If the stages do not divide them.
+    pub fn data_ranks(&self, ranks: usize) -> Result<usize> {
+        let stages = self.stages;
+        if !ranks.is_multiple_of(stages) {
+            return Err(Error::Layout(format!(
+                "{ranks} rank(s) cannot be divided among {stages} stages; use a multiple of {stages} ranks"
+            )));
+        }
+        Ok(ranks / stages)
+    }
+
     pub(crate) fn chunks(&self) -> usize {
         self.bounds.len() - 1
     }
@@ -71,14 +85,9 @@ pub struct Topology {
 
 impl Topology {
     /// Collective.
-    pub(crate) fn new(world: &Comm, stages: usize, shard_ranks: Option<usize>) -> Result<Self> {
+    pub(crate) fn new(world: &Comm, placement: &Placement, shard_ranks: Option<usize>) -> Result<Self> {
         let (rank, size) = (world.rank(), world.size());
-        if !size.is_multiple_of(stages) {
-            return Err(Error::Layout(format!(
-                "{size} rank(s) cannot be divided among {stages} stages; use a multiple of {stages} ranks"
-            )));
-        }
-        let data_ranks = size / stages;
+        let (stages, data_ranks) = (placement.stages, placement.data_ranks(size)?);
         let shard_ranks = shard_ranks.unwrap_or(data_ranks);
         if !data_ranks.is_multiple_of(shard_ranks) {
             return Err(Error::Layout(format!(

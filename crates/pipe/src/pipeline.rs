@@ -1,0 +1,148 @@
+//! The pipeline that users drive.
+
+use std::fmt;
+
+use zero_partition::stage::{Mode, Outcome, Placement};
+use zero_partition::{
+    Engine, Gathered, Loss, MicroBatch, Model, ParamId, Partition, Result, Setup, StepReport, UnitSpec, agree,
+};
+
+use crate::executor::execute;
+use crate::{Schedule, ScheduleKind, Split, Timing};
+
+/// How to lay a model out as a pipeline.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Stages {
+    count: usize,
+    split: Split,
+    kind: ScheduleKind,
+}
+
+impl Stages {
+    /// This many stages, balanced by parameter count, under 1F1B. The ranks are divided equally among them.
+    pub fn new(count: usize) -> Self {
+        Self { count, split: Split::default(), kind: ScheduleKind::default() }
+    }
+
+    /// Where to cut the model.
+    pub fn split(mut self, split: Split) -> Self {
+        self.split = split;
+        self
+    }
+
+    /// The schedule for training.
+    pub fn schedule(mut self, kind: ScheduleKind) -> Self {
+        self.kind = kind;
+        self
+    }
+}
+
+/// One rank's stage of a pipelined model.
+///
+/// Every method that takes `&mut self` is collective over all ranks. The ranks of one pipeline, which have the
+/// same [`data_rank`](zero_partition::Topology::data_rank), pass the same micro-batches: only the first stage
+/// reads the inputs, and any stage may read the labels.
+pub struct Pipeline<M: Model> {
+    engine: Engine<M>,
+    kind: ScheduleKind,
+    /// The schedule of a full training batch.
+    schedule: Schedule,
+    timing: Timing,
+}
+
+impl<M: Model> Pipeline<M> {
+    /// Collective: cuts `model` into stages, and loads this rank's shards of its own stage.
+    ///
+    /// # Errors
+    /// If there are more stages than units, the stages do not divide the ranks, interleaving cannot use the
+    /// config's micro-batches, and as for [`Setup::engine`].
+    pub fn new(setup: Setup<'_>, model: M, stages: Stages) -> Result<Self> {
+        agree(setup.comm(), vec![("the pipeline".into(), format!("{stages:?}"))])?;
+        let Stages { count, split, kind } = stages;
+        let numel = |id: &ParamId| model.params().get(id.index()).map_or(0, |spec| spec.numel());
+        let weight = |unit: &UnitSpec| unit.params().iter().map(numel).fold(0, usize::saturating_add);
+        let weights: Vec<_> = model.units().iter().map(weight).collect();
+        let placement =
+            Placement::new(split.bounds(&weights, count.saturating_mul(kind.chunks_per_stage()))?, count)?;
+        let batch = setup.config().batch(placement.data_ranks(setup.comm().size())?)?;
+        let schedule = Schedule::training(kind, count, batch.accumulation())?;
+        Ok(Self { engine: setup.stage(model, placement)?, kind, schedule, timing: Timing::default() })
+    }
+
+    /// This stage's engine: its model and batch sizes.
+    pub fn engine(&self) -> &Engine<M> {
+        &self.engine
+    }
+
+    /// The shards and this rank's place. Reading and saving through it cover all stages.
+    pub fn partition(&self) -> &Partition {
+        self.engine.partition()
+    }
+
+    /// The schedule of a full training batch.
+    pub fn schedule(&self) -> &Schedule {
+        &self.schedule
+    }
+
+    /// How this rank spent the last batch.
+    pub fn timing(&self) -> Timing {
+        self.timing
+    }
+
+    /// One optimizer step, as [`Engine::train_batch`]. Every rank learns the loss.
+    ///
+    /// # Errors
+    /// As for [`Engine::train_batch`], and if a pipeline's stages were given different batches.
+    pub fn train_batch(&mut self, batches: &[MicroBatch<M::Tensor>]) -> Result<(Loss, StepReport)> {
+        let outcome = self.run(Mode::Train, batches)?;
+        Ok((outcome.loss, outcome.step.expect("training takes a step")))
+    }
+
+    /// The loss of any number of micro-batches, as [`Engine::eval_batch`]. Every rank learns it.
+    ///
+    /// # Errors
+    /// As for [`Engine::eval_batch`].
+    pub fn eval_batch(&mut self, batches: &[MicroBatch<M::Tensor>]) -> Result<Loss> {
+        Ok(self.run(Mode::Evaluate, batches)?.loss)
+    }
+
+    /// The outputs of each micro-batch on the last stage, and nothing on the others.
+    ///
+    /// # Errors
+    /// As for [`Engine::predict_batch`].
+    pub fn predict_batch(&mut self, batches: &[MicroBatch<M::Tensor>]) -> Result<Vec<Vec<M::Tensor>>> {
+        Ok(self.run(Mode::Predict, batches)?.outputs)
+    }
+
+    /// Gathers parameters of this stage to read or edit. Edit a tied weight alike on every stage that holds it.
+    ///
+    /// # Errors
+    /// As for [`Engine::gathered`].
+    pub fn gathered(&mut self, ids: &[ParamId]) -> Result<Gathered<'_>> {
+        self.engine.gathered(ids)
+    }
+
+    fn run(&mut self, mode: Mode, batches: &[MicroBatch<M::Tensor>]) -> Result<Outcome<M::Tensor>> {
+        let (topology, full) = (self.partition().topology().clone(), self.engine.batch().accumulation());
+        let mut run = self.engine.begin(mode, batches)?;
+        let (stages, count) = (topology.stages(), run.micro_batches());
+        let schedule = match (mode, self.kind) {
+            (Mode::Train, _) if count == full => &self.schedule,
+            // Passes beyond a rank's micro-batches compute nothing.
+            (Mode::Train, ScheduleKind::Interleaved(_)) => {
+                &Schedule::training(self.kind, stages, count.next_multiple_of(stages))?
+            }
+            (Mode::Train, _) => &Schedule::training(self.kind, stages, count)?,
+            _ => &Schedule::inference(self.kind, stages, count)?,
+        };
+        self.timing = execute(&mut run, schedule, &topology)?;
+        run.finish()
+    }
+}
+
+impl<M: Model> fmt::Debug for Pipeline<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pipeline({:?}, {:?})", self.kind, self.engine)
+    }
+}

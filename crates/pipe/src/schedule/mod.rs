@@ -1,0 +1,171 @@
+//! Schedules as data: generate each stage's passes, add the messages, check, and only then run.
+
+mod check;
+mod generate;
+mod lower;
+mod timeline;
+
+use std::fmt;
+use std::str::FromStr;
+
+use zero_partition::stage::{Direction, Pass};
+use zero_partition::{Error, Result};
+
+/// The order in which stages take their micro-batches in training.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ScheduleKind {
+    /// One forward, one backward: a stage holds at most as many micro-batches' activations as there are stages.
+    #[default]
+    OneFOneB,
+    /// All forwards, then all backwards: as little idle time as 1F1B, but every micro-batch's activations at once.
+    GPipe,
+    /// 1F1B with this many chunks of the model on each stage, which divides the idle time and multiplies the
+    /// messages. The micro-batches must be a multiple of the stages.
+    Interleaved(usize),
+}
+
+impl ScheduleKind {
+    pub(crate) fn chunks_per_stage(self) -> usize {
+        if let Self::Interleaved(chunks) = self { chunks } else { 1 }
+    }
+}
+
+/// Reads `1f1b`, `gpipe`, `interleaved` (2 chunks a stage) or `interleaved:N`.
+impl FromStr for ScheduleKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let kind = match name.to_ascii_lowercase().as_str() {
+            "1f1b" => Some(Self::OneFOneB),
+            "gpipe" => Some(Self::GPipe),
+            "interleaved" | "interleaved-1f1b" => Some(Self::Interleaved(2)),
+            other => other
+                .strip_prefix("interleaved:")
+                .and_then(|chunks| chunks.parse().ok())
+                .map(Self::Interleaved),
+        };
+        kind.ok_or_else(|| {
+            Error::Layout(format!(
+                "`{name}` is not a schedule; use 1f1b, gpipe, interleaved or interleaved:N"
+            ))
+        })
+    }
+}
+
+/// One step of a stage.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Compute(Pass),
+    /// Sends and receives started as one group. A message is named by the pass that it feeds.
+    Exchange {
+        sends: Vec<Pass>,
+        receives: Vec<Pass>,
+    },
+}
+
+/// The size of a pipeline, from which follows how passes feed each other.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    stages: usize,
+    /// In all, over the stages.
+    chunks: usize,
+    micro_batches: usize,
+    trains: bool,
+}
+
+impl Shape {
+    pub(crate) fn stage_of(self, pass: Pass) -> usize {
+        pass.chunk % self.stages
+    }
+
+    /// The pass whose result `pass` takes.
+    pub(crate) fn source(self, pass: Pass) -> Option<Pass> {
+        self.neighbour(pass, pass.direction == Direction::Backward)
+    }
+
+    /// The pass that takes the result of `pass`.
+    pub(crate) fn target(self, pass: Pass) -> Option<Pass> {
+        self.neighbour(pass, pass.direction == Direction::Forward)
+    }
+
+    fn neighbour(self, pass: Pass, later: bool) -> Option<Pass> {
+        let chunk = pass.chunk.checked_add_signed(if later { 1 } else { -1 })?;
+        (chunk < self.chunks).then_some(Pass { chunk, ..pass })
+    }
+}
+
+/// What every stage does for one global batch, checked to be complete and free of deadlock.
+///
+/// It prints as a timeline, in which a backward pass takes twice as long as a forward pass.
+#[derive(Clone, Debug)]
+pub struct Schedule {
+    pub(crate) shape: Shape,
+    pub(crate) actions: Vec<Vec<Action>>,
+}
+
+impl Schedule {
+    /// The schedule of a training step.
+    ///
+    /// # Errors
+    /// If there are no stages or chunks, or interleaving cannot use this many micro-batches.
+    pub fn training(kind: ScheduleKind, stages: usize, micro_batches: usize) -> Result<Self> {
+        let shape = Self::shape(kind, stages, micro_batches, true)?;
+        let passes = match kind {
+            ScheduleKind::OneFOneB => generate::one_f_one_b,
+            ScheduleKind::GPipe => generate::gpipe,
+            ScheduleKind::Interleaved(_) if micro_batches.is_multiple_of(stages) => generate::interleaved,
+            ScheduleKind::Interleaved(_) => {
+                return Err(Error::Layout(format!(
+                    "interleaving on {stages} stages cannot use {micro_batches} micro-batch(es) a step; \
+                     make gradient_accumulation_steps a multiple of {stages}, or use the 1f1b schedule"
+                )));
+            }
+        };
+        Self::build(shape, passes)
+    }
+
+    /// The schedule of forward passes alone, over the chunks that `kind` trains with.
+    ///
+    /// # Errors
+    /// If there are no stages or chunks.
+    pub fn inference(kind: ScheduleKind, stages: usize, micro_batches: usize) -> Result<Self> {
+        Self::build(Self::shape(kind, stages, micro_batches, false)?, generate::inference)
+    }
+
+    fn shape(kind: ScheduleKind, stages: usize, micro_batches: usize, trains: bool) -> Result<Shape> {
+        match stages.checked_mul(kind.chunks_per_stage()) {
+            Some(chunks) if chunks > 0 => Ok(Shape { stages, chunks, micro_batches, trains }),
+            _ => Err(Error::Layout(format!(
+                "{stages} stages under {kind:?} make no pipeline; use at least 1 of each"
+            ))),
+        }
+    }
+
+    fn build(shape: Shape, passes: fn(Shape, usize) -> Vec<Pass>) -> Result<Self> {
+        let passes: Vec<_> = (0..shape.stages).map(|stage| passes(shape, stage)).collect();
+        let schedule = Self { shape, actions: lower::add_messages(shape, &passes) };
+        check::check(&schedule)
+            .map_err(|problem| Error::Layout(format!("the schedule cannot run: {problem}")))?;
+        Ok(schedule)
+    }
+
+    /// The passes of `stage`, in order: none if there is no such stage.
+    pub fn passes(&self, stage: usize) -> impl Iterator<Item = Pass> {
+        self.actions.get(stage).into_iter().flatten().filter_map(|action| match action {
+            Action::Compute(pass) => Some(*pass),
+            Action::Exchange { .. } => None,
+        })
+    }
+}
+
+/// A pass in words, for errors and for the calls that ranks compare.
+pub(crate) struct Named(pub Pass);
+
+impl fmt::Display for Named {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Pass { direction, chunk, micro } = self.0;
+        let direction = if direction == Direction::Forward { "forward" } else { "backward" };
+        write!(f, "the {direction} pass of micro-batch {micro} in chunk {chunk}")
+    }
+}
