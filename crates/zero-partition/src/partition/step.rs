@@ -75,6 +75,10 @@ impl Partition {
         scalars: &[View<'_>],
         strict: bool,
     ) -> Result<(StepReport, Vec<Vec<f32>>)> {
+        // First, so that a gather in flight refuses the step before any gradient is spent.
+        for held in self.held.iter_mut().flatten().filter(|held| held.training.is_some()) {
+            self.topology.shards.edit(&mut held.shard)?;
+        }
         let used = self.gradients.settle(&self.specs, self.config.zero().reduce_bucket_size())?;
         let counted: Vec<_> = self.counted().map(|(_, gradient)| gradient).collect();
         let survey = self.device().survey(&counted, scalars)?;

@@ -1,0 +1,208 @@
+//! candle blocks as a sharded [`Model`].
+
+mod slots;
+mod storage;
+
+use std::fmt;
+
+use candle_core::{DType, Device, Module, Result, Tensor, Var};
+use candle_nn::VarBuilder;
+use slots::Slots;
+use storage::Bridge;
+pub use storage::compute_dtype;
+use zero_partition::{Buffer, GradSink, Model, ParamId, ParamSpec, Shaped, UnitSpec};
+
+/// What a unit's forward code is told besides its inputs: labels, mode and seed.
+pub type Context<'a> = zero_partition::Context<'a, Tensor>;
+
+type Forward = Box<dyn Fn(&[Tensor], &Context<'_>) -> Result<Vec<Tensor>>>;
+
+/// A model as a chain of candle blocks, to hand to [`Setup::engine`](zero_partition::Setup::engine) or to a
+/// pipeline.
+///
+/// Each block is built from a `VarBuilder`, as usual. The tensors that it hands out have their shape and dtype
+/// but no memory: the engine fills them before the block runs, and frees them after. So a constructor may keep
+/// a weight or a view of one, but must leave any computation with it to `forward`.
+///
+/// The [crate's example](crate) trains one.
+pub struct Chain {
+    dtype: DType,
+    slots: Slots,
+    bridge: Bridge,
+    units: Vec<UnitSpec>,
+    forwards: Vec<Forward>,
+}
+
+/// One unit's part of candle's graph.
+#[derive(Debug)]
+pub struct Tape {
+    inputs: Vec<Tensor>,
+    outputs: Vec<Tensor>,
+}
+
+impl Chain {
+    /// An empty chain on `device`, whose weights have `dtype` unless a block asks for another.
+    pub fn new(dtype: DType, device: &Device) -> Self {
+        Self {
+            dtype,
+            slots: Slots::default(),
+            bridge: Bridge::new(device),
+            units: Vec::new(),
+            forwards: Vec::new(),
+        }
+    }
+
+    /// Has `declare` adjust each weight that later blocks ask for: to freeze it, make it optional, or put it in
+    /// an optimizer group. Without this, all weights train.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device};
+    /// let mut chain = zero_candle::Chain::new(DType::BF16, &Device::Cpu);
+    /// chain.declare(|spec| if spec.name().contains("lora") { spec } else { spec.frozen() });
+    /// ```
+    pub fn declare(&mut self, declare: impl Fn(ParamSpec) -> ParamSpec + Send + Sync + 'static) -> &mut Self {
+        self.slots.declare = Some(Box::new(declare));
+        self
+    }
+
+    /// Adds a unit. `build` makes its layers from a `VarBuilder` under the prefix `name`, and returns its forward
+    /// code, which maps the previous unit's outputs to its own.
+    ///
+    /// A weight that two units ask for by the same full name (see `VarBuilder::root`) is tied.
+    ///
+    /// # Errors
+    /// If `build` fails, computes with a weight, or asks for a known name with another shape or dtype.
+    pub fn unit<F>(
+        &mut self,
+        name: &str,
+        build: impl FnOnce(VarBuilder<'_>) -> Result<F>,
+    ) -> Result<&mut Self>
+    where
+        F: Fn(&[Tensor], &Context<'_>) -> Result<Vec<Tensor>> + 'static,
+    {
+        let (forward, params) = self.slots.record(self.dtype, &self.bridge, |vb| build(vb.pp(name)));
+        let advice =
+            "its constructor computes with a weight, which is not there yet; move that into `forward`";
+        let forward =
+            forward.map_err(|error| storage::explain_absence(error, &format!("unit `{name}`: {advice}")))?;
+        self.units.push(UnitSpec::new(name, params));
+        self.forwards.push(Box::new(forward));
+        Ok(self)
+    }
+
+    /// Adds a unit that applies a `Module` to the first tensor, and passes the others on.
+    ///
+    /// # Errors
+    /// As for [`unit`](Self::unit).
+    pub fn layer<M>(
+        &mut self,
+        name: &str,
+        build: impl FnOnce(VarBuilder<'_>) -> Result<M>,
+    ) -> Result<&mut Self>
+    where
+        M: Module + 'static,
+    {
+        self.unit(name, |vb| {
+            let module = build(vb)?;
+            Ok(move |inputs: &[Tensor], _: &Context<'_>| {
+                let Some((first, rest)) = inputs.split_first() else {
+                    candle_core::bail!("a layer needs an input")
+                };
+                Ok([&[module.forward(first)?], rest].concat())
+            })
+        })
+    }
+}
+
+/// An output as the next unit's input: outside this unit's graph, and in memory that no weight shares.
+/// A variable is how a tensor says that it wants a gradient.
+fn cut(output: &Tensor, inputs: &[Tensor], training: bool) -> Result<Tensor> {
+    if training && output.track_op() && output.dtype().is_float() {
+        Ok(Var::from_tensor(&output.detach())?.into_inner())
+    } else if inputs.iter().any(|input| input.id() == output.id()) {
+        Ok(output.detach())
+    } else {
+        output.detach().force_contiguous()
+    }
+}
+
+impl Model for Chain {
+    type Tensor = Tensor;
+    type Tape = Tape;
+
+    fn params(&self) -> &[ParamSpec] {
+        self.slots.specs()
+    }
+
+    fn units(&self) -> &[UnitSpec] {
+        &self.units
+    }
+
+    fn attach(&mut self, device: &zero_partition::Device) -> anyhow::Result<()> {
+        self.bridge.attach(device)
+    }
+
+    fn install(&mut self, id: ParamId, full: Buffer) -> anyhow::Result<()> {
+        self.bridge.fill(self.slots.tensor(id)?, full)
+    }
+
+    fn evict(&mut self, id: ParamId) -> anyhow::Result<Option<Buffer>> {
+        self.bridge.empty(self.slots.tensor(id)?)
+    }
+
+    fn forward(
+        &mut self,
+        unit: usize,
+        inputs: &[Tensor],
+        context: &Context<'_>,
+    ) -> anyhow::Result<(Vec<Tensor>, Option<Tape>)> {
+        let advice = "it uses a weight that is not gathered; ask this unit's own `VarBuilder` for it, and keep no copy";
+        let explain = |error| storage::explain_absence(error, advice);
+        let outputs = self.forwards[unit](inputs, context).map_err(explain)?;
+        let next = outputs.iter().map(|output| cut(output, inputs, context.is_training()));
+        let next = next.collect::<Result<_>>().map_err(explain)?;
+        let recorded = context.records() && outputs.iter().any(Tensor::track_op);
+        Ok((next, recorded.then(|| Tape { inputs: inputs.to_vec(), outputs })))
+    }
+
+    fn backward(
+        &mut self,
+        tape: Tape,
+        gradients: Vec<Option<Tensor>>,
+        sink: &mut GradSink,
+    ) -> anyhow::Result<Vec<Option<Tensor>>> {
+        let seeds = tape
+            .outputs
+            .iter()
+            .zip(&gradients)
+            .filter_map(|(output, gradient)| Some((output, gradient.as_ref()?)));
+        let mut store = crate::ops::backward_from(&seeds.collect::<Vec<_>>())?;
+        let of_inputs = tape.inputs.iter().map(|input| store.remove(input).filter(|_| input.is_variable()));
+        let of_inputs = of_inputs.map(|gradient| gradient.as_ref().map(Tensor::detach)).collect();
+        for &key in store.get_ids() {
+            if let (Some(id), Some(gradient)) = (self.slots.trainable(key), store.get_id(key)) {
+                sink.put(id, self.bridge.take(gradient)?);
+            }
+        }
+        Ok(of_inputs)
+    }
+
+    fn dtype(&self, tensor: &Tensor) -> anyhow::Result<zero_partition::DType> {
+        Ok(storage::our_dtype(tensor.dtype())?)
+    }
+
+    fn export(&self, tensor: &Tensor) -> anyhow::Result<Shaped> {
+        let copy = tensor.detach().force_contiguous()?;
+        Ok(Shaped::new(self.bridge.take(&copy)?, tensor.dims(), tensor.is_variable()))
+    }
+
+    fn import(&self, tensor: Shaped) -> anyhow::Result<Tensor> {
+        self.bridge.adopt(tensor)
+    }
+}
+
+impl fmt::Debug for Chain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.units.iter().map(UnitSpec::name)).finish()
+    }
+}
