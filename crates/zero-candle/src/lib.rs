@@ -39,5 +39,5 @@ mod gradcheck;
 pub mod layers;
 pub mod ops;
 
-pub use adapter::{Chain, Context, Tape, compute_dtype};
+pub use adapter::{Chain, Context, Tape, compute_device, compute_dtype};
 pub use gradcheck::check_gradients;

@@ -1,5 +1,7 @@
 //! candle blocks as a sharded [`Model`].
 
+#[cfg(feature = "candle-cuda")]
+mod cuda;
 mod slots;
 mod storage;
 
@@ -9,7 +11,7 @@ use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_nn::VarBuilder;
 use slots::Slots;
 use storage::Bridge;
-pub use storage::compute_dtype;
+pub use storage::{compute_device, compute_dtype};
 use zero_partition::{Buffer, GradSink, Model, ParamId, ParamSpec, Shaped, UnitSpec};
 
 /// What a unit's forward code is told besides its inputs: labels, mode and seed.

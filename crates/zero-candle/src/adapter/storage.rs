@@ -9,11 +9,21 @@ use std::cell::RefCell;
 use anyhow::ensure;
 use candle_core::op::BackpropOp;
 use candle_core::{
-    CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail,
+    CpuStorage, CudaStorage, DType, Device, Error, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail,
 };
 use zero_partition::{self as zero, Buffer, Config, Shaped};
 
-const EVICTED: CpuStorage = CpuStorage::F4(Vec::new());
+#[cfg(feature = "candle-cuda")]
+use super::cuda;
+
+/// Calls a macro with the dtypes that we and candle both have.
+macro_rules! for_dtypes {
+    ($macro:ident) => {
+        $macro!(F32 F16 BF16 F64 U8 I16 U32 I32 I64);
+    };
+}
+#[cfg(feature = "candle-cuda")]
+pub(super) use for_dtypes;
 
 macro_rules! conversions {
     ($($dtype:ident)*) => {
@@ -40,7 +50,29 @@ macro_rules! conversions {
     };
 }
 
-conversions!(F32 F16 BF16 F64 U8 I16 U32 I32 I64);
+for_dtypes!(conversions);
+
+/// The candle device to build a model and its inputs on, for ranks whose buffers are on `device`.
+///
+/// For a GPU that is the same GPU, on the engine's own stream. Without the feature `candle-cuda` it is still the
+/// CPU, and every weight and gradient is copied across: right, but slow.
+///
+/// ```
+/// let comm = zero_partition::Job::new().join()?;
+/// assert!(zero_candle::compute_device(comm.device())?.is_cpu());
+/// # anyhow::Ok(())
+/// ```
+///
+/// # Errors
+/// If candle cannot start on the GPU.
+pub fn compute_device(device: &zero::Device) -> anyhow::Result<Device> {
+    #[cfg(feature = "candle-cuda")]
+    if let Some(gpu) = device.gpu() {
+        return Ok(Device::Cuda(cuda::device(gpu)?.clone()));
+    }
+    let _ = device;
+    Ok(Device::Cpu)
+}
 
 /// The dtype that `config` has weights follow: its half-precision type, else fp32.
 pub fn compute_dtype(config: &Config) -> DType {
@@ -59,7 +91,7 @@ pub(super) fn explain_absence(error: Error, advice: &str) -> Error {
     if evicted { Error::Msg(advice.to_owned()) } else { error }
 }
 
-struct Swap(RefCell<CpuStorage>);
+struct Swap(RefCell<Storage>);
 
 impl InplaceOp1 for Swap {
     fn name(&self) -> &'static str {
@@ -67,16 +99,33 @@ impl InplaceOp1 for Swap {
     }
 
     fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
-        std::mem::swap(storage, &mut self.0.borrow_mut());
+        let Storage::Cpu(other) = &mut *self.0.borrow_mut() else { bail!("the tensor is on the CPU") };
+        std::mem::swap(storage, other);
+        Ok(())
+    }
+
+    fn cuda_fwd(&self, storage: &mut CudaStorage, _: &Layout) -> Result<()> {
+        let Storage::Cuda(other) = &mut *self.0.borrow_mut() else { bail!("the tensor is on a GPU") };
+        std::mem::swap(storage, other);
         Ok(())
     }
 }
 
-fn swap(tensor: &Tensor, storage: CpuStorage) -> Result<CpuStorage> {
+fn swap(tensor: &Tensor, storage: Storage) -> Result<Storage> {
     let swap = Swap(storage.into());
     // Flat, because candle refuses in-place ops on the zero strides that an empty tensor can have.
     tensor.detach().flatten_all()?.inplace_op1(&swap)?;
     Ok(swap.0.into_inner())
+}
+
+/// Takes a tensor's storage, and leaves one that no op accepts.
+fn evict(tensor: &Tensor) -> Result<Storage> {
+    let evicted = match tensor.device() {
+        #[cfg(feature = "candle-cuda")]
+        Device::Cuda(device) => Storage::Cuda(cuda::evicted(device)?),
+        _ => Storage::Cpu(CpuStorage::F4(Vec::new())),
+    };
+    swap(tensor, evicted)
 }
 
 /// The framework's device and the engine's. Where they differ, buffers are copied across.
@@ -95,21 +144,42 @@ impl Bridge {
     }
 
     pub fn attach(&mut self, engine: &zero::Device) -> anyhow::Result<()> {
-        ensure!(
-            self.candle.is_cpu(),
-            "{:?} is not supported; build the chain on the CPU",
-            self.candle.location()
-        );
+        match &self.candle {
+            Device::Cpu => {}
+            #[cfg(feature = "candle-cuda")]
+            Device::Cuda(candle) => cuda::shared(engine, candle).map(drop)?,
+            other => anyhow::bail!(
+                "{:?} is not supported; build the chain on the CPU, or on CUDA with the feature `candle-cuda`",
+                other.location()
+            ),
+        }
         self.engine = engine.clone();
         Ok(())
     }
 
+    fn storage(&self, buffer: Buffer, device: &Device) -> anyhow::Result<Storage> {
+        match device {
+            #[cfg(feature = "candle-cuda")]
+            Device::Cuda(candle) => Ok(Storage::Cuda(cuda::into_storage(&self.engine, candle, buffer)?)),
+            _ => Ok(Storage::Cpu(into_storage(self.engine.download(buffer)?)?)),
+        }
+    }
+
+    /// Evicts a tensor, and returns all of its storage.
+    fn remove(&self, tensor: &Tensor) -> anyhow::Result<Buffer> {
+        match evict(tensor)? {
+            Storage::Cpu(storage) => into_buffer(storage),
+            #[cfg(feature = "candle-cuda")]
+            Storage::Cuda(storage) => cuda::into_buffer(&self.engine, storage),
+            other => anyhow::bail!("tensors on {:?} are not supported", other.device().location()),
+        }
+    }
+
     /// An evicted weight.
     pub fn slot(&self, shape: &[usize], dtype: DType, variable: bool) -> Result<Tensor> {
-        let nothing = Tensor::zeros(0, dtype, &Device::Cpu)?;
-        let storage = Storage::Cpu(swap(&nothing, EVICTED)?);
+        let storage = evict(&Tensor::zeros(1, dtype, &self.candle)?)?;
         let slot = Tensor::from_storage(storage, Shape::from(shape), BackpropOp::none(), variable);
-        swap(&slot, EVICTED)?;
+        evict(&slot)?;
         Ok(slot)
     }
 
@@ -120,24 +190,24 @@ impl Bridge {
             (full.len(), full.dtype()) == (slot.elem_count(), our_dtype(slot.dtype())?),
             "{full:?} does not fit"
         );
-        swap(slot, into_storage(self.engine.download(full)?)?)?;
+        swap(slot, self.storage(full, &self.candle)?)?;
         Ok(())
     }
 
     /// Takes a slot's values, and returns their memory if it is the engine's.
     pub fn empty(&self, slot: &Tensor) -> anyhow::Result<Option<Buffer>> {
-        Ok(Some(into_buffer(swap(slot, EVICTED)?)?))
+        self.remove(slot).map(Some)
     }
 
     /// Takes the values of a tensor whose storage nothing else needs.
     pub fn take(&self, tensor: &Tensor) -> anyhow::Result<Buffer> {
         let whole = tensor.is_contiguous() && tensor.layout().start_offset() == 0;
         let tensor = if whole { tensor.clone() } else { tensor.force_contiguous()? };
-        let mut buffer = into_buffer(swap(&tensor, EVICTED)?)?;
+        let mut buffer = self.remove(&tensor)?;
         if buffer.len() != tensor.elem_count() {
             // The tensor was the start of a longer storage.
-            swap(&tensor, into_storage(buffer)?)?;
-            buffer = into_buffer(swap(&tensor.force_contiguous()?, EVICTED)?)?;
+            swap(&tensor, self.storage(buffer, tensor.device())?)?;
+            buffer = self.remove(&tensor.force_contiguous()?)?;
         }
         Ok(buffer)
     }
@@ -149,7 +219,7 @@ impl Bridge {
             "{:?} does not fit shape {shape:?}",
             tensor.buffer
         );
-        let storage = Storage::Cpu(into_storage(self.engine.download(tensor.buffer)?)?);
+        let storage = self.storage(tensor.buffer, &self.candle)?;
         Ok(Tensor::from_storage(storage, shape, BackpropOp::none(), tensor.differentiable))
     }
 }
