@@ -94,11 +94,6 @@ impl Fill {
         self.with(STAGES, stages, Rule::Insist)
     }
 
-    /// Recomputes each unit's activations in the backward pass.
-    pub fn recompute(self) -> Self {
-        self.with(CHECKPOINT_INTERVAL, 1, Rule::Insist)
-    }
-
     pub(super) fn apply(&self, config: &Config) -> Result<Settings, ConfigError> {
         let mut given = config.given.clone();
         for &(key, ref value, rule) in &self.values {
@@ -108,8 +103,6 @@ impl Fill {
                 (Rule::IfPreset, _) => config.preset,
                 (_, Some(Setting::Auto)) => true,
                 (_, None) => rule != Rule::IfAuto,
-                // Every interval above zero means the same here.
-                (_, Some(Setting::Count(1..))) if key == CHECKPOINT_INTERVAL => false,
                 (Rule::Insist, Some(stated)) if stated != asked => {
                     let (in_config, asked) = (stated.to_string(), asked.to_string());
                     return Err(ConfigError::Contradiction { key, in_config, asked });

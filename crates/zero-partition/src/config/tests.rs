@@ -172,10 +172,10 @@ fn the_caller_fills_what_is_open_and_cannot_contradict_the_rest() {
         (6, 5e-5, None)
     );
 
-    let fill = Fill::new().hidden_size(100).micro_batch(4).default_lr(0.5).precision(DType::BF16).recompute();
+    let fill = Fill::new().hidden_size(100).micro_batch(4).default_lr(0.5).precision(DType::BF16);
     let filled = config.fill(&fill).unwrap();
     assert_eq!((filled.batch(2).unwrap().global(), filled.optimizer().lr()), (24, 0.5));
-    assert_eq!((filled.half_dtype(), filled.recompute()), (Some(DType::BF16), true));
+    assert_eq!(filled.half_dtype(), Some(DType::BF16));
     let zero = filled.zero();
     let sizes = [zero.prefetch_bucket_size(), zero.reduce_bucket_size(), zero.param_persistence_threshold()];
     assert_eq!(sizes, [9000, 7, 100_000]);
