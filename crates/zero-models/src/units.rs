@@ -1,0 +1,175 @@
+//! Llama's forward code, as a chain of units: the embedding, each block, and the head.
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_nn::{Init, VarBuilder};
+use zero_candle::ops::{self, Lora, Rope};
+use zero_candle::{Chain, Context};
+
+use crate::LlamaConfig;
+use crate::lora::LoraConfig;
+
+pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
+pub(crate) const HEAD: &str = "lm_head.weight";
+
+/// Whether a parameter with this name belongs to an adapter.
+pub(crate) fn is_adapter(name: &str) -> bool {
+    name.ends_with(".lora_A.weight") || name.ends_with(".lora_B.weight")
+}
+
+pub(crate) fn chain(
+    config: &LlamaConfig,
+    lora: Option<&LoraConfig>,
+    dtype: DType,
+    device: &Device,
+) -> Result<Chain> {
+    let mut chain = Chain::new(dtype, device);
+    if lora.is_some() {
+        chain.declare(|spec| if is_adapter(spec.name()) { spec } else { spec.frozen() });
+    }
+    let table_shape = (config.vocab_size, config.hidden_size);
+
+    chain.unit("embedding", |vb| {
+        let (table, padding) = (vb.root().get(table_shape, EMBEDDING)?, config.padding_token);
+        Ok(move |inputs: &[Tensor], _: &Context<'_>| Ok(vec![embed(&table, only(inputs)?, padding)?]))
+    })?;
+
+    let rope = Rope::new(config.head_dim, config.rope_theta);
+    for layer in 0..config.layers {
+        chain.unit(&format!("model.layers.{layer}"), |vb| {
+            let block = Block::new(config, lora, rope.clone(), &vb)?;
+            Ok(move |inputs: &[Tensor], context: &Context<'_>| {
+                Ok(vec![block.forward(only(inputs)?, context)?])
+            })
+        })?;
+    }
+
+    chain.unit("head", |vb| {
+        let (norm, eps) = (vb.root().get(config.hidden_size, "model.norm.weight")?, config.norm_eps);
+        let head = vb.root().get(table_shape, if config.tied_head { EMBEDDING } else { HEAD })?;
+        Ok(move |inputs: &[Tensor], context: &Context<'_>| {
+            let x = ops::rms_norm(only(inputs)?, &norm, eps)?;
+            Ok(vec![match context.labels().first() {
+                Some(labels) => ops::cross_entropy(&x, &head, labels, context.loss_gradient())?,
+                None => ops::linear(&x, &head, None, None)?,
+            }])
+        })
+    })?;
+    Ok(chain)
+}
+
+fn only(inputs: &[Tensor]) -> Result<&Tensor> {
+    let [input] = inputs else { bail!("Llama takes one input, the tokens, but was given {}", inputs.len()) };
+    Ok(input)
+}
+
+/// Looks tokens up. The padding token's row gets no gradient from this, as in PyTorch.
+fn embed(table: &Tensor, ids: &Tensor, padding: Option<u32>) -> Result<Tensor> {
+    let rows = ops::embedding(table, ids)?;
+    match padding.filter(|_| rows.track_op()) {
+        Some(padding) => ids
+            .eq(padding)?
+            .unsqueeze(ids.rank())?
+            .broadcast_as(rows.shape())?
+            .where_cond(&rows.detach(), &rows),
+        None => Ok(rows),
+    }
+}
+
+struct Block {
+    attention_norm: Tensor,
+    query: Linear,
+    key: Linear,
+    value: Linear,
+    output: Linear,
+    mlp_norm: Tensor,
+    gate: Linear,
+    up: Linear,
+    down: Linear,
+    rope: Rope,
+    eps: f64,
+}
+
+impl Block {
+    fn new(config: &LlamaConfig, lora: Option<&LoraConfig>, rope: Rope, vb: &VarBuilder<'_>) -> Result<Self> {
+        let (hidden, inner) = (config.hidden_size, config.intermediate_size);
+        let (queries, keys) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
+        let mut stream = 0;
+        let mut linear = |name, from, to| {
+            stream += 1;
+            Linear::new(from, to, lora, stream, &vb.pp(name))
+        };
+        Ok(Self {
+            attention_norm: vb.get(hidden, "input_layernorm.weight")?,
+            query: linear("self_attn.q_proj", hidden, queries)?,
+            key: linear("self_attn.k_proj", hidden, keys)?,
+            value: linear("self_attn.v_proj", hidden, keys)?,
+            output: linear("self_attn.o_proj", queries, hidden)?,
+            mlp_norm: vb.get(hidden, "post_attention_layernorm.weight")?,
+            gate: linear("mlp.gate_proj", hidden, inner)?,
+            up: linear("mlp.up_proj", hidden, inner)?,
+            down: linear("mlp.down_proj", inner, hidden)?,
+            rope,
+            eps: config.norm_eps,
+        })
+    }
+
+    fn forward(&self, x: &Tensor, context: &Context<'_>) -> Result<Tensor> {
+        let normed = ops::rms_norm(x, &self.attention_norm, self.eps)?;
+        let [query, key, value] =
+            [&self.query, &self.key, &self.value].map(|linear| linear.forward(&normed, context));
+        let attended = ops::attention(&query?, &key?, &value?, &self.rope)?;
+        let x = ops::add(x, &self.output.forward(&attended, context)?)?;
+
+        let normed = ops::rms_norm(&x, &self.mlp_norm, self.eps)?;
+        let gated = ops::swiglu(&self.gate.forward(&normed, context)?, &self.up.forward(&normed, context)?)?;
+        ops::add(&x, &self.down.forward(&gated, context)?)
+    }
+}
+
+struct Linear {
+    weight: Tensor,
+    adapter: Option<Adapter>,
+}
+
+struct Adapter {
+    a: Tensor,
+    b: Tensor,
+    scale: f64,
+    dropout: f64,
+    /// Sets this adapter's dropout mask apart from the others' in its block.
+    stream: u64,
+}
+
+impl Linear {
+    fn new(
+        from: usize,
+        to: usize,
+        lora: Option<&LoraConfig>,
+        stream: u64,
+        vb: &VarBuilder<'_>,
+    ) -> Result<Self> {
+        let adapter = |lora: &LoraConfig| -> Result<_> {
+            // PEFT's start: A as any PyTorch linear's, and B zero, so that the adapter adds nothing yet.
+            let bound = (from as f64).sqrt().recip();
+            let fp32 =
+                |shape: (usize, usize), name, init| vb.get_with_hints_dtype(shape, name, init, DType::F32);
+            Ok(Adapter {
+                a: fp32((lora.rank, from), "lora_A.weight", Init::Uniform { lo: -bound, up: bound })?,
+                b: fp32((to, lora.rank), "lora_B.weight", Init::Const(0.0))?,
+                scale: lora.scale,
+                dropout: lora.dropout,
+                stream,
+            })
+        };
+        let weight = vb.get((to, from), "weight")?;
+        Ok(Self { weight, adapter: lora.filter(|lora| lora.adapts(&vb.prefix())).map(adapter).transpose()? })
+    }
+
+    fn forward(&self, x: &Tensor, context: &Context<'_>) -> Result<Tensor> {
+        let lora = self.adapter.as_ref().map(|Adapter { a, b, scale, dropout, stream }| {
+            let dropout = if context.is_training() { *dropout } else { 0.0 };
+            Lora::new(a, b, *scale).dropout(dropout, context.seed().wrapping_add(*stream))
+        });
+        ops::linear(x, &self.weight, None, lora)
+    }
+}
