@@ -1,0 +1,126 @@
+//! Starting a command's ranks, or joining the job that a launcher started, and ending it with one message.
+
+use std::num::NonZeroUsize;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use zero_partition::comm::{self, Comm, Job, TransportKind};
+
+use crate::report;
+use crate::status::{self, bad_input, refuse};
+
+/// The flags that say where a command runs.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Ranks")]
+pub struct Ranks {
+    /// Processes to start on this machine; under mpirun or srun, leave it out [default: 1]
+    #[arg(long, value_name = "N")]
+    ranks: Option<NonZeroUsize>,
+    /// Threads of each rank [default: cores / ranks on this machine]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    threads: Option<u16>,
+    /// Where the ranks compute
+    #[arg(long, value_enum, default_value_t = Device::Cpu)]
+    device: Device,
+    /// What carries the ranks' traffic [default: shm within a machine, mpi between machines]
+    #[arg(long, value_enum)]
+    transport: Option<Transport>,
+    /// How long a rank waits for the others before it ends the job
+    #[arg(long, value_name = "SECONDS", default_value = "1800", value_parser = seconds)]
+    timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Device {
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Transport {
+    Shm,
+    Mpi,
+    Nccl,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=1e9).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0.001 to 1e9")
+}
+
+impl Ranks {
+    /// Runs `rank` on every rank. Only the first error of the job is printed, and it decides the exit status.
+    pub fn run(&self, rank: impl FnOnce(&Comm) -> Result<()>) -> ExitCode {
+        let outcome = self.job().and_then(|job| match self.ranks.map(NonZeroUsize::get) {
+            Some(ranks @ 2..) if !Job::is_launched() => self.launch(ranks),
+            _ => {
+                let comm = job.join().map_err(unusable)?;
+                match self.prepare(&comm).and_then(|()| rank(&comm)) {
+                    Ok(()) => Ok(0),
+                    Err(error) if comm.abort(&error) => Err(error),
+                    Err(error) => Ok(status::of(&error)),
+                }
+            }
+        });
+        ExitCode::from(outcome.unwrap_or_else(|error| {
+            report::line(format_args!("error: {error:#}"));
+            status::of(&error)
+        }))
+    }
+
+    fn job(&self) -> Result<Job> {
+        if self.device == Device::Cuda || self.transport == Some(Transport::Nccl) {
+            refuse!("this build has no CUDA or NCCL; use --device cpu, with --transport shm or mpi");
+        }
+        let transport = match self.transport {
+            Some(Transport::Shm) => TransportKind::Shm,
+            Some(Transport::Mpi) => TransportKind::Mpi,
+            _ => TransportKind::Auto,
+        };
+        Ok(Job::new().timeout(self.timeout).transport(transport))
+    }
+
+    /// Runs this same command line `ranks` times.
+    fn launch(&self, ranks: usize) -> Result<u8> {
+        if self.transport == Some(Transport::Mpi) {
+            refuse!(
+                "--transport mpi needs ranks that mpirun or srun started; use `mpirun -n {ranks}` in place of --ranks"
+            );
+        }
+        let program = env::current_exe().context("cannot find this program's file")?;
+        let threads = self.threads(ranks).to_string();
+        let command = || {
+            let mut command = Command::new(&program);
+            command
+                .args(env::args_os().skip(1))
+                .env("RAYON_NUM_THREADS", &threads)
+                .env("CANDLE_NUM_THREADS", &threads);
+            command
+        };
+        Job::launch(ranks, command).map_err(unusable)
+    }
+
+    fn prepare(&self, comm: &Comm) -> Result<()> {
+        if let Some(ranks) = self.ranks.filter(|ranks| ranks.get() != comm.size()) {
+            refuse!("--ranks is {ranks}, but the launcher started {} ranks; leave --ranks out", comm.size());
+        }
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads(comm.local_size()));
+        pool.build_global().context("cannot start the rank's threads")
+    }
+
+    fn threads(&self, local_ranks: usize) -> usize {
+        let share = || thread::available_parallelism().map_or(1, |cores| (cores.get() / local_ranks).max(1));
+        self.threads.map_or_else(share, usize::from)
+    }
+}
+
+/// Marks the errors that say a job cannot be had as it was asked for.
+fn unusable(error: comm::Error) -> anyhow::Error {
+    match error {
+        comm::Error::RankCount { .. } | comm::Error::Join(_) => bad_input(error),
+        _ => error.into(),
+    }
+}

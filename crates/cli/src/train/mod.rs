@@ -1,0 +1,185 @@
+//! `zero train`: what each rank does.
+
+mod args;
+mod inputs;
+mod output;
+mod progress;
+mod start;
+
+use std::time::Instant;
+
+use anyhow::Result;
+use candle_core::{Device, Tensor};
+use indicatif::HumanCount;
+use serde::{Deserialize, Serialize};
+use zero_candle::{Chain, compute_dtype};
+use zero_partition::{Comm, DType, MicroBatch, ParamSpec, Reduction, Setup};
+use zero_pipe::{Pipeline, Stages};
+
+pub use self::args::Args;
+use self::inputs::Inputs;
+use self::output::{Metrics, Output};
+use self::progress::Progress;
+use crate::status::bad_input;
+
+/// Counts of what was fed to the model.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Fed {
+    samples: u64,
+    cut: u64,
+    tokens: u64,
+}
+
+impl Fed {
+    fn and(self, more: Self) -> Self {
+        Self {
+            samples: self.samples + more.samples,
+            cut: self.cut + more.cut,
+            tokens: self.tokens + more.tokens,
+        }
+    }
+}
+
+pub fn run(args: &Args, comm: &Comm) -> Result<()> {
+    let leads = comm.rank() == 0;
+    if leads {
+        output::check(&args.out, args.overwrite)?;
+    }
+    let mut inputs = Inputs::read(args, comm)?;
+    let device = Device::Cpu;
+    let mut pipeline = load(args, comm, &inputs, &device)?;
+    // Some ranks may still be loading, and may yet find that the input is bad.
+    comm.barrier("finishing the load")?;
+
+    let mut output = leads.then(|| Output::claim(&args.out, args.overwrite)).transpose()?;
+    if leads {
+        describe(&inputs, &pipeline);
+    }
+    train(&mut inputs, &mut pipeline, &device, output.as_mut())?;
+
+    output.iter().try_for_each(Output::stage)?;
+    inputs.llama.save(pipeline.partition(), &output::staging(&args.out), &inputs.model_name)?;
+    let saved =
+        start::off_the_clock(comm, "publishing the result", || output.map(Output::publish).transpose())?;
+    saved.inspect(|folder| tracing::info!("saved {}", folder.display()));
+    Ok(())
+}
+
+/// Collective. Without `--stages`, the pipeline has one stage.
+fn load(args: &Args, comm: &Comm, inputs: &Inputs, device: &Device) -> Result<Pipeline<Chain>> {
+    let Inputs { llama, config, .. } = inputs;
+    let chain = llama.chain(compute_dtype(config), device).map_err(bad_input)?;
+    let setup = Setup::new(comm, config)
+        .weights(llama)
+        .seed(args.seed)
+        .recompute(args.recompute || config.recompute());
+    let setup = args.shard_ranks.into_iter().fold(setup, |setup, ranks| setup.shard_ranks(ranks.get()));
+    let setup = setup.reduction(match args.reduction {
+        Some(args::Reduction::Ordered) => Reduction::Ordered,
+        Some(args::Reduction::Local) => Reduction::Local,
+        None => comm.default_reduction(),
+    });
+    Ok(Pipeline::new(
+        setup,
+        chain,
+        Stages::new(config.pipeline_stages().unwrap_or(1)).schedule(args.schedule),
+    )?)
+}
+
+fn describe(inputs: &Inputs, pipeline: &Pipeline<Chain>) {
+    let (params, topology) = (pipeline.partition().params(), pipeline.partition().topology());
+    let count = |keep: fn(&ParamSpec) -> bool| {
+        HumanCount(params.iter().filter(|spec| keep(spec)).map(|spec| spec.numel() as u64).sum())
+    };
+    let (name, dtype) = (&inputs.model_name, inputs.config.half_dtype().unwrap_or(DType::F32));
+    tracing::info!(
+        "{name} in {dtype}: {} of {} parameters train",
+        count(ParamSpec::is_trainable),
+        count(|_| true)
+    );
+    tracing::info!(
+        "samples: {}, batch: {}, steps: {}, ranks: {}, pipeline stages: {}, ZeRO stage: {}",
+        inputs.data.len(),
+        inputs.batch.global(),
+        inputs.steps,
+        topology.world().size(),
+        topology.stages(),
+        inputs.config.zero().stage(),
+    );
+}
+
+/// Collective: runs all the steps. The rank that has the `output` reports them.
+fn train(
+    inputs: &mut Inputs,
+    pipeline: &mut Pipeline<Chain>,
+    device: &Device,
+    output: Option<&mut Output>,
+) -> Result<()> {
+    let topology = pipeline.partition().topology().clone();
+    let mut reporter = output.map(|output| (output, Progress::new(inputs.steps)));
+    let (mut total, mut skipped) = (Fed::default(), 0);
+    for step in 1..=inputs.steps {
+        let began = Instant::now();
+        let (batches, fed) = feed(inputs, step, topology.data_rank(), device)?;
+        let (loss, report) = pipeline.train_batch(&batches)?;
+        // Every stage reads the same samples, so the first stage's ranks speak for all.
+        let all = start::gather(topology.world(), "counting tokens", &fed)?;
+        let fed = all.into_iter().take(topology.data_ranks()).fold(Fed::default(), Fed::and);
+        total = total.and(fed);
+        skipped += u64::from(report.skipped());
+
+        if let Some((output, progress)) = &mut reporter {
+            let metrics = Metrics {
+                step,
+                loss: loss.mean(),
+                grad_norm: report.grad_norm(),
+                lr: report.lr(),
+                loss_scale: report.loss_scale(),
+                skipped: report.skipped(),
+                tokens: fed.tokens,
+                seconds: began.elapsed().as_secs_f64(),
+            };
+            output.record(&metrics)?;
+            progress.show(&metrics);
+        }
+    }
+
+    // Taking the reporter ends its bar, which must not be drawn over the warnings.
+    let reports = reporter.take().is_some();
+    if reports && total.cut > 0 {
+        let Fed { cut, samples, .. } = total;
+        tracing::warn!(
+            "{cut} of {samples} samples were cut to {} tokens; raise --seq-len to keep more",
+            inputs.seq_len
+        );
+    }
+    if reports && skipped > 0 {
+        tracing::warn!(
+            "{skipped} of {} steps changed nothing: their gradients were not finite, or they had no labels",
+            inputs.steps
+        );
+    }
+    Ok(())
+}
+
+/// This rank's micro-batches of a step.
+fn feed(
+    inputs: &mut Inputs,
+    step: u64,
+    data_rank: usize,
+    device: &Device,
+) -> Result<(Vec<MicroBatch<Tensor>>, Fed)> {
+    let (mut batches, mut fed) = (Vec::new(), Fed::default());
+    for indices in inputs.dealer.deal(step, data_rank) {
+        let mut samples = Vec::new();
+        for index in indices {
+            let mut sample = inputs.data.sample(index).map_err(bad_input)?;
+            let cut = (sample.ids().len() > inputs.seq_len).into();
+            sample.truncate(inputs.seq_len);
+            fed = fed.and(Fed { samples: 1, cut, tokens: sample.ids().len() as u64 });
+            samples.push(sample);
+        }
+        batches.push(zero_models::micro_batch(&samples, device)?);
+    }
+    Ok((batches, fed))
+}

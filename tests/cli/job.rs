@@ -1,0 +1,116 @@
+//! A run's life: its output folder, and how it ends when something goes wrong.
+
+use std::fs;
+use std::process::{Child, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::support::*;
+
+/// A run that goes on until it is stopped, at the latest when this is dropped.
+struct Endless(Option<Child>);
+
+impl Endless {
+    /// Returns once the first step is recorded.
+    fn start(train: &Train) -> Self {
+        let mut endless = Self(Some(train.command().stderr(Stdio::piped()).spawn().unwrap()));
+        while !train.out().join("metrics.jsonl").metadata().is_ok_and(|file| file.len() > 0) {
+            assert_eq!(endless.0.as_mut().unwrap().try_wait().unwrap(), None);
+            sleep(Duration::from_millis(10));
+        }
+        endless
+    }
+
+    /// The launcher's children, in the order that it started them.
+    fn ranks(&self) -> Vec<Pid> {
+        let launcher = self.0.as_ref().unwrap().id();
+        let children = fs::read_to_string(format!("/proc/{launcher}/task/{launcher}/children")).unwrap();
+        children.split_whitespace().map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap()).collect()
+    }
+
+    /// Waits for every process of the job, since each holds the log open.
+    fn ended(mut self, train: &Train) -> Run {
+        let output = self.0.take().unwrap().wait_with_output().unwrap();
+        Run { out: train.out(), status: output.status.code(), log: String::from_utf8(output.stderr).unwrap() }
+    }
+}
+
+impl Drop for Endless {
+    fn drop(&mut self) {
+        if let Some(mut launcher) = self.0.take() {
+            let _ = launcher.kill().and_then(|()| launcher.wait());
+        }
+    }
+}
+
+#[test]
+fn a_killed_rank_ends_the_job_and_is_named() {
+    let scratch = Scratch::new();
+    for rank in [0, 1] {
+        let train = scratch.train().with("--ranks 2 --steps 1000000");
+        let job = Endless::start(&train);
+        kill_process(job.ranks()[rank], Signal::KILL).unwrap();
+        let run = job.ended(&train);
+        run.failed(1, &[&format!("rank {rank} "), "if it was killed"]);
+        assert!(!run.result().exists());
+    }
+}
+
+#[test]
+fn a_finished_run_is_replaced_only_when_asked() {
+    let scratch = Scratch::new();
+    let train = scratch.train().with("--ranks 2");
+    let first = train.succeeds();
+    let contents =
+        || [first.out.join("metrics.jsonl"), first.weights_file()].map(|path| fs::read(path).unwrap());
+    let before = contents();
+    train.run().failed(2, &["already holds a run", "--overwrite"]);
+    let train = train.with("--overwrite --steps 1 --lora 2");
+    let broken =
+        scratch.train().set("--out", &first.out).with("--overwrite").set("--data", scratch.fresh("absent"));
+    broken.run().failed(2, &["absent"]);
+    assert!(contents() == before);
+
+    fs::write(first.out.join("notes.txt"), "mine").unwrap();
+    let second = train.succeeds();
+    assert_eq!(second.column("step"), [1.0]);
+    assert!(!second.result().join("model.safetensors").exists());
+    let mut left: Vec<_> =
+        fs::read_dir(&first.out).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+    left.sort();
+    assert_eq!(left, ["final", "metrics.jsonl", "notes.txt"]);
+}
+
+#[test]
+fn a_live_run_is_never_replaced() {
+    let scratch = Scratch::new();
+    let train = scratch.train().with("--steps 1000000");
+    let _job = Endless::start(&train);
+    scratch.train().set("--out", train.out()).with("--overwrite").run().failed(2, &["another run"]);
+}
+
+#[test]
+fn an_out_path_that_cannot_be_a_folder_is_refused() {
+    let scratch = Scratch::new();
+    let file = scratch.file("file", "mine");
+    scratch.train().set("--out", &file).run().failed(2, &["not a folder"]);
+    scratch.train().set("--out", file.join("out")).is_refused(&["cannot write"]);
+}
+
+#[test]
+fn overflows_are_recorded_and_a_scale_stuck_at_its_minimum_ends_the_run() {
+    let scratch = Scratch::new();
+    let fp16 =
+        json!({"enabled": true, "initial_scale_power": 41, "min_loss_scale": 1u64 << 40, "hysteresis": 1});
+    let config = scratch.file("ds.json", json!({"train_batch_size": 2, "fp16": fp16}).to_string());
+    for layout in ["--ranks 2", "--ranks 2 --stages 2"] {
+        let run = scratch.train().set("--config", &config).with(layout).run();
+        run.failed(1, &["minimum", "model.embed_tokens.weight"]);
+        let step = &read_lines(run.out.join("metrics.jsonl"))[0];
+        assert_eq!([&step["skipped"], &step["grad_norm"]], [&json!(true), &json!(null)]);
+        assert_eq!(step["loss_scale"], 2f64.powi(41));
+    }
+}

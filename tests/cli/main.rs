@@ -1,0 +1,10 @@
+//! Drives the `zero` binary as a user would.
+
+mod bad_input;
+mod data;
+mod hub;
+mod job;
+mod layouts;
+mod models;
+mod reference;
+mod support;
