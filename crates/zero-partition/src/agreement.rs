@@ -28,13 +28,12 @@ pub fn agree(comm: &Comm, facts: Vec<(String, String)>) -> Result<()> {
     let all = share(comm, "find where ranks differ", &if wanted { facts } else { Vec::new() })?;
     let value =
         |rank: usize, what: &str| all[rank].iter().find(|fact| fact.0 == what).map(|fact| fact.1.clone());
-    let (first, other) = (all[0].iter().map(Some), all[rank].iter().map(Some));
-    // The lists are aligned up to their first difference; one of the two facts there is the culprit.
-    let pairs = first.chain([None]).zip(other.chain([None])).filter(|(first, other)| first != other);
-    let mut suspects = pairs.flat_map(|(first, other)| [first, other]).flatten().map(|fact| &fact.0);
+    // The lists are aligned up to their first difference: a fact that one lacks, or one with two values.
+    let at = all[0].iter().zip(&all[rank]).take_while(|(first, other)| first == other).count();
+    let suspects = [0, rank].into_iter().filter_map(|rank| all[rank].get(at)).map(|fact| fact.0.as_str());
     let what = suspects
-        .find(|what| value(0, what) != value(rank, what))
-        .map_or("the order of settings", |what| what);
+        .min_by_key(|what| value(0, what).is_some() && value(rank, what).is_some())
+        .unwrap_or_default();
     let [first, other] = [0, rank].map(|rank| value(rank, what).unwrap_or_else(|| "none".into()));
     Err(Error::Disagreement { what: what.to_owned(), first, rank, other })
 }

@@ -1,0 +1,168 @@
+//! Level 2, on the toy model.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use zero_partition::*;
+
+use crate::job;
+use crate::toy::{Toy, config, masters, micro_batch, share, tensor};
+
+type Trace = (Vec<(Loss, StepReport)>, Vec<f32>);
+
+/// Full batches, then ones that leave ranks dry.
+fn train(ranks: usize, changes: Value, choose: impl Fn(Setup<'_>) -> Setup<'_> + Sync) -> Result<Trace> {
+    let config = config(changes);
+    let mut traces = job().threads(ranks, |comm| {
+        let mut engine = choose(Setup::new(&comm, &config)).engine(Toy::tangled())?;
+        let topology = engine.partition().topology().clone();
+        let steps = [12, 12, 7, 1].into_iter().enumerate();
+        let reports = steps.map(|(step, count)| engine.train_batch(&share(&topology, step, count)));
+        anyhow::Ok((reports.collect::<Result<Vec<_>, _>>()?, masters(engine.partition())?))
+    })?;
+    assert!(traces.iter().all(|trace| trace.0 == traces[0].0));
+    Ok(traces.remove(0))
+}
+
+#[test]
+fn ranks_stages_budgets_and_recomputation_change_no_bit() -> Result<()> {
+    let want = train(1, json!({}), |setup| setup)?;
+    assert!(
+        want.0
+            .iter()
+            .all(|(loss, step)| loss.metrics() == [loss.weight()] && step.grad_norm().unwrap() > 0.02)
+    );
+    for ranks in [1, 2, 3, 4, 6] {
+        assert_eq!(train(ranks, json!({}), |setup| setup.recompute(true))?, want);
+        let budgets = [
+            json!({"stage": 0}),
+            json!({"stage": 2}),
+            json!({"prefetch_bucket_size": 0, "max_live_parameters": 0}),
+            json!({"prefetch_bucket_size": 1e9, "max_reuse_distance": 1e9}),
+            json!({"prefetch_bucket_size": 6, "max_reuse_distance": 30, "max_live_parameters": 40}),
+        ];
+        for zero in budgets {
+            assert_eq!(
+                train(ranks, json!({"zero_optimization": zero}), |setup| setup)?,
+                want,
+                "{ranks} {zero}"
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn local_reduction_and_hybrid_sharding_differ_only_by_rounding() -> Result<()> {
+    let want = train(1, json!({}), |setup| setup)?;
+    let runs = [
+        train(4, json!({"zero_optimization": {"stage": 1}}), |setup| setup.reduction(Reduction::Local))?,
+        train(4, json!({"zero_optimization": {"reduce_bucket_size": 8}}), |setup| setup.shard_ranks(2))?,
+        train(6, json!({"zero_optimization": {"stage": 0}}), |setup| {
+            setup.shard_ranks(3).reduction(Reduction::Local)
+        })?,
+        train(3, json!({}), |setup| setup.shard_ranks(1))?,
+    ];
+    // A dozen fp32 terms in another order, through four updates of 0.01.
+    for (reports, weights) in runs {
+        for ((_, got), (_, want)) in reports.iter().zip(&want.0) {
+            assert!((got.grad_norm().unwrap() / want.grad_norm().unwrap() - 1.0).abs() < 1e-6);
+        }
+        assert!(
+            weights.len() == want.1.len() && weights.iter().zip(&want.1).all(|(a, b)| (a - b).abs() < 1e-6)
+        );
+    }
+    let text = train(4, json!({}), |setup| setup.shard_ranks(3)).unwrap_err().to_string();
+    assert!(text.contains("use a divisor of 4"), "{text}");
+    Ok(())
+}
+
+/// The most elements installed at once, and the installs of the second step, for 8 units of 10 elements.
+fn residency(zero: Value, frozen: usize) -> Result<(usize, usize)> {
+    let spec = |id| ParamSpec::new(format!("w{id}"), [10], DType::F32);
+    let params = (0..8).map(|id| if id < frozen { spec(id).frozen() } else { spec(id) }).collect();
+    let toy = Toy::new(params, &[&[0], &[1], &[2], &[3], &[4], &[5], &[6], &[7]]);
+    let mut engine = Setup::new(&job().join()?, &config(json!({"zero_optimization": zero}))).engine(toy)?;
+    let batches = share(engine.partition().topology(), 0, 2);
+    engine.train_batch(&batches)?;
+    let before = engine.model().installs;
+    engine.train_batch(&batches)?;
+    Ok((engine.model().most_live, engine.model().installs - before))
+}
+
+#[test]
+fn weights_stay_gathered_as_far_as_the_budgets_allow() -> Result<()> {
+    // Of 32 visits, the three at a turn find their unit still there.
+    assert_eq!(residency(json!({}), 0)?, (10, 29));
+    assert_eq!(residency(json!({"max_reuse_distance": 1e9}), 0)?, (80, 8));
+    assert_eq!(residency(json!({"max_reuse_distance": 20}), 0)?, (20, 26));
+    assert_eq!(residency(json!({"param_persistence_threshold": 10}), 0)?, (80, 8));
+    assert_eq!(
+        residency(json!({"param_persistence_threshold": 10, "model_persistence_threshold": 25}), 0)?.0,
+        30
+    );
+    // The running unit and the prefetched one come first.
+    assert_eq!(residency(json!({"max_reuse_distance": 1e9, "max_live_parameters": 20}), 0)?, (10, 29));
+    for limit in [30, 45, 60] {
+        let (most, installs) =
+            residency(json!({"max_reuse_distance": 1e9, "max_live_parameters": limit}), 0)?;
+        assert!(most <= limit && installs < 29, "{most} {installs}");
+    }
+    // Frozen weights outlast the step, and the backward pass stops above them.
+    assert_eq!(residency(json!({"max_reuse_distance": 1e9}), 5)?, (80, 3));
+    assert_eq!(residency(json!({}), 5)?, (10, 20));
+    Ok(())
+}
+
+#[test]
+fn floating_inputs_are_cast_and_bad_batches_cost_nothing() -> Result<()> {
+    for (section, half) in [("fp16", DType::F16), ("bf16", DType::BF16)] {
+        let config = config(json!({section: {"enabled": true}}));
+        job().threads(2, |comm| {
+            let mut engine = Setup::new(&comm, &config).engine(Toy::tangled())?;
+            let mut seen = |batch| engine.eval_batch(&[batch]).map(|_| engine.model().seen[0].clone());
+            assert_eq!(seen(micro_batch(0, 0))?, [half, DType::I64, DType::Bool]);
+            assert_eq!(
+                seen(MicroBatch::new(1.0).input("x", tensor(vec![65519.0f64, f64::NEG_INFINITY])))?,
+                [half]
+            );
+            assert_eq!(seen(MicroBatch::new(1.0).exact_input("x", tensor(vec![1e9f32])))?, [DType::F32]);
+
+            let large = if half == DType::F16 { 65520.0 } else { f32::MAX };
+            let pixels = MicroBatch::new(1.0).input("pixels", tensor(vec![1.0, -large * comm.rank() as f32]));
+            let text = engine.train_batch(&[pixels]).unwrap_err().to_string();
+            assert!(
+                text.starts_with("rank 1") && text.contains("`pixels`") && text.contains(half.name()),
+                "{text}"
+            );
+            assert!(engine.train_batch(&vec![micro_batch(0, 0); 7]).unwrap_err().is_bad_input());
+            assert!(engine.train_batch(&[MicroBatch::new(f64::NAN)]).unwrap_err().is_bad_input());
+            assert_eq!(engine.train_batch(&[micro_batch(0, 0)])?.1.step(), 1);
+            anyhow::Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_batch_with_no_weight_changes_nothing() -> Result<()> {
+    let mut engine = Setup::new(&job().join()?, &config(json!({}))).engine(Toy::tangled())?;
+    let before = masters(engine.partition())?;
+    for batches in [vec![], vec![MicroBatch::new(0.0).input("x", tensor(vec![1f32]))]] {
+        let (loss, step) = engine.train_batch(&batches)?;
+        assert!(loss.mean().is_nan() && step.skipped());
+    }
+    assert_eq!(masters(engine.partition())?, before);
+    Ok(())
+}
+
+#[test]
+fn the_model_sees_edits_of_weights_that_it_held() -> Result<()> {
+    let config = config(json!({"zero_optimization": {"stage": 0}}));
+    let toy = Toy::new(vec![ParamSpec::new("w", [1], DType::F32)], &[&[0]]);
+    let mut engine = Setup::new(&job().join()?, &config).engine(toy)?;
+    let id = engine.partition().find("w").unwrap();
+    engine.gathered(&[id])?.get_mut(id).unwrap().as_mut_slice::<f32>()?[0] = 0.0;
+    let outputs = engine.predict_batch(&[MicroBatch::new(1.0).input("x", tensor(vec![5f32]))])?;
+    assert_eq!(outputs[0][0].buffer.as_slice::<f32>()?, [0.1f32.tanh().powi(2)]);
+    Ok(())
+}

@@ -1,0 +1,12 @@
+//! Both levels of the API, on ranks that are threads.
+
+mod engine;
+mod files;
+mod partition;
+#[path = "../toy/mod.rs"]
+mod toy;
+
+/// A job that fails a test, and does not hang it, if ranks deadlock.
+fn job() -> zero_partition::Job {
+    zero_partition::Job::new().timeout(std::time::Duration::from_secs(60))
+}
