@@ -1,0 +1,103 @@
+//! What needs no ranks.
+
+use serde_json::Value;
+use zero_partition::Result;
+use zero_partition::stage::Direction;
+use zero_pipe::ScheduleKind::{GPipe, Interleaved, OneFOneB};
+use zero_pipe::{Schedule, ScheduleKind, Split};
+
+use crate::{field, recorded};
+
+#[test]
+fn passes_run_in_deepspeeds_order() -> Result<()> {
+    for (key, build) in
+        [("train", Schedule::training as fn(_, _, _) -> _), ("inference", Schedule::inference)]
+    {
+        for case in recorded("schedule.json", key) {
+            let steps: Vec<Vec<Value>> = field(&case, "steps");
+            let want = steps.iter().flatten().filter_map(|instruction| match instruction["name"].as_str() {
+                Some("ForwardPass") => Some(Direction::Forward),
+                Some("BackwardPass") => Some(Direction::Backward),
+                _ => None,
+            });
+            let schedule = build(OneFOneB, field(&case, "stages"), field(&case, "micro_batches"))?;
+            assert!(schedule.passes(field(&case, "stage_id")).map(|pass| pass.direction).eq(want), "{case}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn every_size_passes_the_check_with_the_known_bubble() -> Result<()> {
+    for (stages, micro_batches) in (1..=6).flat_map(|stages| (1..=12).map(move |micro| (stages, micro))) {
+        for (kind, chunks) in
+            [(OneFOneB, 1), (GPipe, 1), (Interleaved(1), 1), (Interleaved(2), 2), (Interleaved(3), 3)]
+        {
+            Schedule::inference(kind, stages, micro_batches)?;
+            let schedule = Schedule::training(kind, stages, micro_batches);
+            if matches!(kind, Interleaved(_)) && micro_batches % stages != 0 {
+                assert!(schedule.unwrap_err().to_string().contains(&format!("a multiple of {stages}")));
+                continue;
+            }
+            let bubble = (stages - 1) as f64 / (chunks * micro_batches + stages - 1) as f64;
+            assert_eq!(schedule?.idle_share(), bubble, "{kind:?} {stages} {micro_batches}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_schedule_prints_as_a_timeline() -> Result<()> {
+    let want = "stage 0 | F0 F1 .  .  B0--- F2 B1--- .  B2---\n\
+                stage 1 | .  F0 B0--- F1 B1--- F2 B2--- .  .\n\
+                idle 25.0%";
+    assert_eq!(Schedule::training("1F1B".parse()?, 2, 3)?.to_string(), want);
+    assert_eq!("interleaved:3".parse::<ScheduleKind>()?, Interleaved(3));
+    assert!("zigzag".parse::<ScheduleKind>().unwrap_err().to_string().contains("use 1f1b, gpipe"));
+    assert!(Schedule::training(Interleaved(0), 2, 2).is_err() && Schedule::training(GPipe, 0, 2).is_err());
+    Ok(())
+}
+
+#[test]
+fn even_splits_are_deepspeeds() {
+    for case in recorded("stages.json", "uniform") {
+        let (units, parts) = (field(&case, "num_items"), field(&case, "num_parts"));
+        let want = (parts <= units).then(|| field::<Vec<usize>>(&case, "bounds"));
+        assert_eq!(Split::Even.bounds(&vec![1; units], parts).ok(), want, "{case}");
+    }
+}
+
+fn heaviest(weights: &[usize], bounds: &[usize]) -> usize {
+    bounds.windows(2).map(|part| weights[part[0]..part[1]].iter().sum()).max().unwrap()
+}
+
+/// By trying every cut.
+fn lightest(weights: &[usize], parts: usize) -> usize {
+    if parts == 1 {
+        return weights.iter().sum();
+    }
+    let cut_at = |at| lightest(&weights[..at], 1).max(lightest(&weights[at..], parts - 1));
+    (1..=weights.len() + 1 - parts).map(cut_at).min().unwrap()
+}
+
+#[test]
+fn balanced_splits_minimise_the_heaviest_part() -> Result<()> {
+    for case in recorded("stages.json", "balanced") {
+        let (weights, parts): (Vec<usize>, usize) = (field(&case, "weights"), field(&case, "num_parts"));
+        if parts <= weights.len() {
+            let theirs = heaviest(&weights, &field::<Vec<usize>>(&case, "bounds"));
+            assert!(heaviest(&weights, &Split::Parameters.bounds(&weights, parts)?) <= theirs, "{case}");
+        }
+    }
+    let mut rng = fastrand::Rng::with_seed(3);
+    for _ in 0..200 {
+        let weights: Vec<_> = (0..rng.usize(1..10)).map(|_| rng.usize(..3) * rng.usize(..50)).collect();
+        let parts = rng.usize(1..=weights.len());
+        let bounds = Split::Parameters.bounds(&weights, parts)?;
+        assert!(
+            bounds.len() == parts + 1 && bounds.is_sorted_by(|a, b| a < b) && bounds[parts] == weights.len()
+        );
+        assert_eq!(heaviest(&weights, &bounds), lightest(&weights, parts), "{weights:?}");
+    }
+    Ok(())
+}

@@ -1,0 +1,187 @@
+//! Pipelines at work. The toy model itself checks that integers and flags reach every unit unchanged.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use zero_partition::*;
+use zero_pipe::ScheduleKind::{GPipe, Interleaved, OneFOneB};
+use zero_pipe::{Pipeline, Split, Stages};
+
+use crate::toy::{Toy, config, masters, micro_batch, share, tensor};
+use crate::{field, recorded};
+
+fn job() -> Job {
+    Job::new().timeout(Duration::from_secs(60))
+}
+
+fn fp16(power: u32) -> Value {
+    json!({"fp16": {"enabled": true, "initial_scale_power": power, "hysteresis": 1}})
+}
+
+type Trace = (Vec<(Loss, (Loss, StepReport))>, Vec<f32>);
+
+/// Evaluates and trains in turn. The later batches have fewer micro-batches than there are stages or ranks.
+fn trace(ranks: usize, stages: Option<&Stages>, changes: &Value, evicts_under_tape: bool) -> Result<Trace> {
+    let config = config(changes.clone());
+    let mut traces = job().threads(ranks, |comm| {
+        let mut toy = Toy::tangled();
+        toy.evicts_under_tape = evicts_under_tape;
+        // An engine and a pipeline have the same methods, but no trait.
+        macro_rules! run {
+            ($trainer:expr) => {{
+                let mut trainer = $trainer?;
+                let mut reports = Vec::new();
+                for (step, count) in [12, 12, 7, 1].into_iter().enumerate() {
+                    let topology = trainer.partition().topology().clone();
+                    let evaluated = trainer.eval_batch(&share(&topology, 9, count + 1))?;
+                    reports.push((evaluated, trainer.train_batch(&share(&topology, step, count))?));
+                }
+                anyhow::Ok((reports, masters(trainer.partition())?))
+            }};
+        }
+        match stages {
+            Some(stages) => run!(Pipeline::new(Setup::new(&comm, &config), toy, stages.clone())),
+            None => run!(Setup::new(&comm, &config).engine(toy)),
+        }
+    })?;
+    assert!(traces.iter().all(|trace| trace.0 == traces[0].0), "every rank learns the loss");
+    Ok(traces.remove(0))
+}
+
+#[test]
+fn any_split_and_schedule_give_the_bits_of_one_stage() -> Result<()> {
+    for changes in [fp16(8), json!({"zero_optimization": {"max_reuse_distance": 1e9}})] {
+        let want = trace(1, None, &changes, true)?;
+        assert!(want.0.iter().all(|(_, (_, step))| !step.skipped()));
+        for kind in [OneFOneB, GPipe, Interleaved(2)] {
+            for (stages, ranks) in [(1, 1), (2, 2), (2, 4), (3, 3), (3, 6)] {
+                for (split, evicts) in [(Split::Even, true), (Split::Parameters, false)] {
+                    let stages = Stages::new(stages).schedule(kind).split(split);
+                    assert_eq!(trace(ranks, Some(&stages), &changes, evicts)?, want, "{stages:?} on {ranks}");
+                }
+            }
+        }
+        assert_eq!(trace(6, Some(&Stages::new(6)), &changes, false)?, want);
+    }
+    Ok(())
+}
+
+#[test]
+fn ranks_sit_as_in_deepspeed_and_hold_only_their_stage() -> Result<()> {
+    let config = config(json!({"train_batch_size": 120}));
+    for case in recorded("stages.json", "topology") {
+        let (stages, replicas): (usize, usize) = (field(&case, "num_pp"), field(&case, "num_dp"));
+        job().threads(stages * replicas, |comm| {
+            let params = (0..stages).map(|id| ParamSpec::new(format!("w{id}"), [24], DType::F32)).collect();
+            let ids: Vec<_> = (0..stages).collect();
+            let toy = Toy::new(params, &ids.chunks(1).collect::<Vec<_>>());
+            let mut pipeline = Pipeline::new(Setup::new(&comm, &config), toy, Stages::new(stages))?;
+            let (topology, place) = (pipeline.partition().topology().clone(), &case["coords"][comm.rank()]);
+            assert_eq!(
+                (topology.stage(), topology.data_rank()),
+                (field(place, "pipe"), field(place, "data"))
+            );
+            let pipe: Vec<_> = (0..stages).map(|stage| topology.rank_at(stage)).collect();
+            assert!(field::<Vec<Vec<usize>>>(&case, "pipe_groups").contains(&pipe));
+            for id in 0..stages {
+                let len = pipeline.partition().ds_tensor(ParamId::new(id)).ok().map(Buffer::len);
+                assert_eq!(len, (id == topology.stage()).then_some(24usize.div_ceil(replicas)));
+            }
+            let outputs = pipeline.predict_batch(&[micro_batch(0, 0), micro_batch(0, 1)])?;
+            assert_eq!(outputs.len(), if topology.stage() + 1 == stages { 2 } else { 0 });
+            anyhow::Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn weights_stay_gathered_across_micro_batches() -> Result<()> {
+    let config =
+        config(json!({"zero_optimization": {"max_reuse_distance": 1e9, "param_persistence_threshold": 0}}));
+    let installs = job().threads(4, |comm| {
+        let stages = Stages::new(2).split(Split::At(vec![0, 2, 6]));
+        let mut pipeline = Pipeline::new(Setup::new(&comm, &config), Toy::tangled(), stages)?;
+        pipeline.train_batch(&share(pipeline.partition().topology(), 0, 12))?;
+        anyhow::Ok(pipeline.engine().model().installs)
+    })?;
+    assert_eq!(installs, [4, 4, 5, 5]);
+    Ok(())
+}
+
+/// Trains on the same batch at each step. In poisoned steps, one gradient of the last stage's second replica overflows.
+fn with_overflows(config: Value, poisoned: &[bool]) -> Result<(Vec<StepReport>, Vec<f32>)> {
+    let config = crate::toy::config(config);
+    let results = job().threads(4, |comm| {
+        let mut toy = Toy::tangled();
+        toy.poisoned = Some(ParamId::new(4));
+        let mut pipeline = Pipeline::new(Setup::new(&comm, &config), toy, Stages::new(2).split(Split::Even))?;
+        let mut reports = Vec::new();
+        for &poison in poisoned {
+            let mut batches = share(pipeline.partition().topology(), 0, 4);
+            if poison && comm.rank() % 2 == 1 {
+                batches[1] = batches[1].clone().label(tensor(vec![0u8]));
+            }
+            reports.push(pipeline.train_batch(&batches)?.1);
+        }
+        anyhow::Ok((reports, masters(pipeline.partition())?))
+    });
+    let mut results = results?;
+    assert!(results.iter().all(|result| result.0 == results[0].0));
+    Ok(results.remove(0))
+}
+
+#[test]
+fn an_overflow_on_one_stage_skips_the_step_on_all() -> Result<()> {
+    for config in
+        [json!({"fp16": {"enabled": true, "loss_scale": 64}}), json!({"bf16": {"enabled": true}}), json!({})]
+    {
+        let (reports, weights) = with_overflows(config.clone(), &[false, true, false])?;
+        assert_eq!(reports.iter().map(StepReport::skipped).collect::<Vec<_>>(), [false, true, false]);
+        assert_eq!(reports[1].grad_norm(), None);
+        // The step after it shows that the moments did not move either.
+        assert_eq!(weights, with_overflows(config, &[false, false])?.1);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_scale_stuck_at_its_minimum_names_the_parameter() -> Result<()> {
+    let scales: Vec<_> =
+        with_overflows(fp16(2), &[true, true, false])?.0.iter().map(StepReport::loss_scale).collect();
+    assert_eq!(scales, [4.0, 2.0, 1.0]);
+    let text = with_overflows(fp16(2), &[true; 3]).unwrap_err().to_string();
+    assert!(
+        text.starts_with("the gradient of `w4` is not finite even at the minimum loss scale of 1"),
+        "{text}"
+    );
+    Ok(())
+}
+
+#[test]
+fn impossible_layouts_are_refused() {
+    let cases = [
+        (7, Stages::new(7), "6 units cannot be cut into 7 parts"),
+        (1, Stages::new(0), "cannot be cut into 0 parts"),
+        (3, Stages::new(2), "3 rank(s) cannot be divided among 2 stages"),
+        (8, Stages::new(2).schedule(Interleaved(2)), "cannot use 3 micro-batch(es)"),
+        (2, Stages::new(2).split(Split::At(vec![0, 6])), "2 parts need 3 bounds"),
+        (2, Stages::new(2).split(Split::At(vec![0, 6, 6])), "must rise from 0"),
+        (2, Stages::new(2).split(Split::At(vec![0, 2, 5])), "must end at the number of units, 6"),
+    ];
+    for (ranks, stages, fault) in cases {
+        let error = trace(ranks, Some(&stages), &json!({}), true).unwrap_err().downcast::<Error>().unwrap();
+        assert!(error.is_bad_input() && error.to_string().contains(fault), "{error}");
+    }
+}
+
+#[test]
+fn stages_that_were_given_different_batches_say_so() {
+    let config = config(json!({}));
+    let result = job().threads(2, |comm| {
+        Pipeline::new(Setup::new(&comm, &config), Toy::tangled(), Stages::new(2))?
+            .train_batch(&[micro_batch(0, comm.rank())])
+    });
+    assert!(result.unwrap_err().to_string().contains("give all stages of a pipeline the same"));
+}
