@@ -6,29 +6,31 @@ use zero_device::{Buffer, CopyJob, DType, Device, SumJob};
 
 use super::link::Link;
 use super::staged::Staged;
-use super::watch::Watch;
+use super::watchdog::Watchdog;
 use crate::transport::Transport;
 use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard};
 
 pub(super) struct Group {
     link: Option<Link>,
     /// Set throughout a job that uses NCCL.
-    watch: Option<Arc<Watch>>,
+    watchdog: Option<Arc<Watchdog>>,
     device: Device,
     // Last, because closing NCCL needs the job to be there still.
     host: Arc<dyn Transport>,
 }
 
 impl Group {
-    /// Collective: all of `host`'s ranks, over NCCL if there is a `watch`.
+    /// Collective: all of `host`'s ranks, over NCCL if there is a `watchdog`.
     pub fn whole(
         host: Arc<dyn Transport>,
         device: Device,
-        watch: Option<Arc<Watch>>,
+        watchdog: Option<Arc<Watchdog>>,
     ) -> Result<Arc<dyn Transport>> {
-        let link =
-            watch.clone().map(|watch| Link::connect(host.clone(), device.clone(), watch)).transpose()?;
-        Ok(Arc::new(Self { link, watch, device, host }))
+        let link = watchdog
+            .clone()
+            .map(|watchdog| Link::connect(host.clone(), device.clone(), watchdog))
+            .transpose()?;
+        Ok(Arc::new(Self { link, watchdog, device, host }))
     }
 
     fn staged(&self) -> Staged<'_> {
@@ -82,7 +84,7 @@ impl Transport for Group {
     }
 
     fn default_reduction(&self) -> Reduction {
-        if self.watch.is_some() { Reduction::Local } else { self.host.default_reduction() }
+        if self.watchdog.is_some() { Reduction::Local } else { self.host.default_reduction() }
     }
 
     fn alloc_shards(&self, shards: &[(DType, usize)]) -> Result<Vec<Buffer>> {
@@ -131,14 +133,15 @@ impl Transport for Group {
     }
 
     fn split(&self, members: &[usize]) -> Result<Arc<dyn Transport>> {
-        let (host, device, watch) = (self.host.split(members)?, self.device.clone(), self.watch.clone());
+        let (host, device, watchdog) =
+            (self.host.split(members)?, self.device.clone(), self.watchdog.clone());
         if members.len() == 1 {
-            return Ok(Arc::new(Self { link: None, watch, device, host }));
+            return Ok(Arc::new(Self { link: None, watchdog, device, host }));
         }
-        Self::whole(host, device, watch)
+        Self::whole(host, device, watchdog)
     }
 
     fn abort(&self, cause: &str) -> bool {
-        self.watch.as_ref().map_or_else(|| self.host.abort(cause), |watch| watch.abort(cause))
+        self.watchdog.as_ref().map_or_else(|| self.host.abort(cause), |watchdog| watchdog.abort(cause))
     }
 }

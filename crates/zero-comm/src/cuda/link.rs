@@ -13,7 +13,7 @@ use zero_device::{Buffer, DType, Device};
 
 use super::binding::{Communicator, Transfer};
 use super::slab::Slab;
-use super::watch::Watch;
+use super::watchdog::Watchdog;
 use crate::transport::Transport;
 use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
 
@@ -21,7 +21,7 @@ pub(super) struct Link {
     host: Arc<dyn Transport>,
     device: Device,
     communicator: Arc<Communicator>,
-    watch: Arc<Watch>,
+    watchdog: Arc<Watchdog>,
 }
 
 /// One operation on its stream: copies, then one NCCL group, then copies and sums.
@@ -35,8 +35,8 @@ struct Plan {
 
 impl Link {
     /// Collective.
-    pub fn connect(host: Arc<dyn Transport>, device: Device, watch: Arc<Watch>) -> Result<Self> {
-        Ok(Self { communicator: watch.connect(&*host)?, host, device, watch })
+    pub fn connect(host: Arc<dyn Transport>, device: Device, watchdog: Arc<Watchdog>) -> Result<Self> {
+        Ok(Self { communicator: watchdog.connect(&*host)?, host, device, watchdog })
     }
 
     fn gpu(&self) -> &Arc<Gpu> {
@@ -65,14 +65,14 @@ impl Link {
             stream.copy(plan.pack)?;
             self.communicator
                 .issue(stream, &plan.transfers)
-                .map_err(|cause| self.watch.error(&call, cause))?;
-            self.watch.settle(&call, &self.communicator)?;
+                .map_err(|cause| self.watchdog.error(&call, cause))?;
+            self.watchdog.settle(&call, &self.communicator)?;
             stream.copy(plan.unpack)?;
             Ok(stream.accumulate(plan.sums)?)
         };
         // The guard is inside, so that NCCL has let go of the buffers before a failure frees them.
-        let flight = self.gpu().fork(lane, (output, held), |stream| self.watch.guard(|| run(stream)))?;
-        self.watch.follow(call, &self.communicator, flight.done());
+        let flight = self.gpu().fork(lane, (output, held), |stream| self.watchdog.guard(|| run(stream)))?;
+        self.watchdog.follow(call, &self.communicator, flight.done());
         Ok(Pending::new(move || Ok(flight.land()?.0)))
     }
 
@@ -182,7 +182,7 @@ impl Link {
 
         let senders: Vec<_> = receives.iter().map(|receive| receive.0).collect();
         let mut messages = self.host.send_receive(notices, receives)?.wait()?;
-        self.watch.guard(|| {
+        self.watchdog.guard(|| {
             for (peer, message) in senders.into_iter().zip(&mut messages) {
                 let contents = message.buffers.remove(0).into_vec::<i64>()?;
                 for &[code, len] in contents.as_chunks().0 {

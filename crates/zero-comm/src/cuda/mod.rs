@@ -2,7 +2,7 @@
 //!
 //! A `group` wraps a host transport, which stays the channel for fingerprints, headers and errors. The data
 //! goes over NCCL as a `link` lays it out, or is `staged` through the host transport. NCCL has no timeout and
-//! checks nothing, so ranks compare each call on the host before they make it, and a `watch` ends what stalls.
+//! checks nothing, so ranks compare each call on the host before they make it, and a `watchdog` ends what stalls.
 
 #[cfg(feature = "cuda")]
 mod binding;
@@ -17,7 +17,7 @@ mod slab;
 #[cfg(feature = "cuda")]
 mod staged;
 #[cfg(feature = "cuda")]
-mod watch;
+mod watchdog;
 
 use std::time::Duration;
 

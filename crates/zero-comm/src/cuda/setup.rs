@@ -9,7 +9,7 @@ use zero_device::cuda::gpu_count;
 
 use super::binding::Nccl;
 use super::group::Group;
-use super::watch::Watch;
+use super::watchdog::Watchdog;
 use super::{CudaOptions, CudaTransport};
 use crate::transport::Transport;
 use crate::{Call, Error, Result};
@@ -43,7 +43,7 @@ pub(super) fn join(host: Arc<dyn Transport>, options: &CudaOptions) -> Result<Ar
         CudaTransport::Nccl => true,
         CudaTransport::Staged => false,
     };
-    let mut watch = None;
+    let mut watchdog = None;
     if wanted {
         let loaded = Nccl::load();
         match first_failure(&*host, call("load NCCL"), &loaded)?
@@ -52,12 +52,12 @@ pub(super) fn join(host: Arc<dyn Transport>, options: &CudaOptions) -> Result<Ar
             Some(error) if options.transport == CudaTransport::Nccl => return Err(error),
             Some(error) => warn(&*host, error),
             None => {
-                watch =
-                    loaded.ok().map(|nccl| Watch::start(nccl, &*host, gpu, options.timeout)).transpose()?
+                watchdog =
+                    loaded.ok().map(|nccl| Watchdog::start(nccl, &*host, gpu, options.timeout)).transpose()?
             }
         }
     }
-    Group::whole(host, device, watch)
+    Group::whole(host, device, watchdog)
 }
 
 /// The lowest rank whose `outcome` is an error, and its text.

@@ -44,7 +44,7 @@ struct Shared {
 }
 
 /// All of one rank's communicators, and the thread that watches them.
-pub(super) struct Watch {
+pub(super) struct Watchdog {
     nccl: &'static Nccl,
     shared: Arc<Shared>,
     /// The thread ends when the sender is dropped.
@@ -56,9 +56,14 @@ impl Shared {
         Error::Nccl { rank: self.rank, call: call.to_string(), cause }
     }
 
+    /// Fails if the job has.
+    fn check(&self) -> Result<()> {
+        self.alone.exchange(Call::new("watch NCCL"), &[]).map(drop)
+    }
+
     /// Fails if the job has, or if `call` has had its time.
     fn may_wait(&self, call: &Call, start: Instant) -> Result<()> {
-        self.alone.exchange(Call::new("watch NCCL"), &[])?;
+        self.check()?;
         if call.patient || start.elapsed() < self.timeout {
             return Ok(());
         }
@@ -109,7 +114,7 @@ impl Shared {
     /// Ends the job with `error`, and returns it unless another failure came first.
     fn fail(&self, error: Error) -> Error {
         let error = match error {
-            Error::Nccl { .. } => self.alone.exchange(Call::new("watch NCCL"), &[]).err().unwrap_or(error),
+            Error::Nccl { .. } => self.check().err().unwrap_or(error),
             other => other,
         };
         self.abort(&error.to_string());
@@ -126,7 +131,7 @@ impl Shared {
         open.retain(|communicator| communicator.finalize().is_ok());
         for communicator in open {
             while communicator.is_idle() == Ok(false) && start.elapsed() < FAREWELL {
-                self.alone.exchange(Call::new("watch NCCL"), &[])?;
+                self.check()?;
                 thread::sleep(SPIN);
             }
             if communicator.is_idle() == Ok(true) {
@@ -137,7 +142,7 @@ impl Shared {
     }
 }
 
-impl Watch {
+impl Watchdog {
     /// Collective, and right after an exchange on `host`.
     pub fn start(
         nccl: &'static Nccl,
@@ -219,7 +224,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for Watchdog {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.thread.take() {
             drop(stop);
