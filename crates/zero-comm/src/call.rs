@@ -39,6 +39,11 @@ impl Call {
         self
     }
 
+    /// The wait before a shard is written.
+    pub(crate) fn reclaim() -> Self {
+        Self::new("a write to a shard that peers are still gathering")
+    }
+
     /// Adds what the operation itself knows: its name and the sizes that all ranks must agree on.
     pub(crate) fn of(mut self, operation: &str, sizes: impl Hash) -> Self {
         self.text = format!("{operation} ({})", self.text);

@@ -49,6 +49,8 @@ pub enum Error {
          do not train on this transport"
     )]
     WrongResult { check: &'static str, rank: usize, size: usize, what: String },
+    #[error("MPI failed on rank {rank}{}: {cause}", peer.map_or(String::new(), |peer| format!(", in traffic with rank {peer}")))]
+    Mpi { rank: usize, peer: Option<usize>, cause: String },
     #[error("cannot join the job: {0}")]
     Join(String),
     #[error(

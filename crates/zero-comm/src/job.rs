@@ -4,11 +4,13 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::process::Command;
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
 use zero_device::Device;
 
+use crate::origin::Origin;
+use crate::watch::PANICKED;
 use crate::{Comm, Error, Result, launch, shm};
 
 /// What carries a job's traffic between hosts' memories.
@@ -27,13 +29,14 @@ pub enum TransportKind {
 /// How to start or join a job.
 #[derive(Clone, Debug)]
 pub struct Job {
-    timeout: Duration,
-    transport: TransportKind,
+    pub(crate) timeout: Duration,
+    pub(crate) transport: TransportKind,
+    pub(crate) largest_message: usize,
 }
 
 impl Default for Job {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(1800), transport: TransportKind::Auto }
+        Self { timeout: Duration::from_secs(1800), transport: TransportKind::Auto, largest_message: 1 << 30 }
     }
 }
 
@@ -57,27 +60,73 @@ impl Job {
         self
     }
 
-    /// Whether a launcher started this process as a rank, so that it should [`join`](Self::join) and not
-    /// [`launch`](Self::launch).
-    pub fn is_launched() -> bool {
-        env::var_os(launch::JOB_VARIABLE).is_some()
+    /// The most bytes in one MPI message, 1 GiB unless set. More are sent in pieces.
+    ///
+    /// It is held between 1 and what MPI can count, and the smallest value among the ranks applies.
+    #[must_use]
+    pub fn largest_message(mut self, bytes: usize) -> Self {
+        self.largest_message = bytes.clamp(1, i32::MAX as usize);
+        self
     }
 
-    /// Joins the job that this process was started in, or makes a job of one rank. Call it once.
+    /// Whether `mpirun`, `srun` or [`launch`](Self::launch) started this process as a rank, so that it should
+    /// [`join`](Self::join) and not launch.
+    pub fn is_launched() -> bool {
+        !matches!(Origin::detect(), Ok(Origin::Alone))
+    }
+
+    /// Joins the job that this process was started in, or makes a job of one rank.
+    ///
+    /// Under [`launch`](Self::launch), call it once. Under MPI it is a collective, and each call gives a job of
+    /// its own. MPI is initialised if it has not been, and is then finalised when the process exits.
     ///
     /// # Errors
-    /// If the launcher's job cannot be reached.
+    /// If the launcher's job cannot be reached, if the [transport](Self::transport) cannot serve it, or if it
+    /// needs MPI and this build lacks the `mpi` feature.
     pub fn join(&self) -> Result<Comm> {
-        if self.transport == TransportKind::Mpi {
-            return Err(Error::Join("this build has no MPI; rebuild it with `--features mpi`".into()));
+        match (Origin::detect()?, self.transport) {
+            (Origin::Launcher { .. }, TransportKind::Mpi) => Err(Error::Join(
+                "the MPI transport needs ranks that MPI started; start them with `mpirun -n N` or `srun`"
+                    .into(),
+            )),
+            (Origin::Launcher { board, rank }, _) => self.seat(&board, rank),
+            (Origin::Mpi { variable, size }, _) => self.join_mpi(Some((variable, size))),
+            (Origin::Alone, TransportKind::Mpi) => self.join_mpi(None),
+            (Origin::Alone, _) => self.seat(&shm::Board::create(1)?.path(), 0),
         }
-        let Some(path) = env::var_os(launch::JOB_VARIABLE) else {
-            return self.seat(&shm::Board::create(1)?.path(), 0);
-        };
-        let rank = env::var(launch::RANK_VARIABLE).ok().and_then(|rank| rank.parse().ok());
-        let unset =
-            || Error::Join(format!("{} is set, but not {}", launch::JOB_VARIABLE, launch::RANK_VARIABLE));
-        self.seat(Path::new(&path), rank.ok_or_else(unset)?)
+    }
+
+    #[cfg(feature = "mpi")]
+    fn join_mpi(&self, launched: Option<(&'static str, usize)>) -> Result<Comm> {
+        crate::mpi::join(self, launched).map(Comm::new)
+    }
+
+    #[cfg(not(feature = "mpi"))]
+    fn join_mpi(&self, launched: Option<(&'static str, usize)>) -> Result<Comm> {
+        let need = launched.map_or("the MPI transport was asked for".into(), |(variable, size)| {
+            format!("mpirun or srun started this process as one of {size} ({variable} is set)")
+        });
+        Err(Error::Join(format!("{need}, but this build has no MPI; rebuild it with `--features mpi`")))
+    }
+
+    /// Collective: makes a job of the ranks of `communicator`, in a program that initialised MPI itself.
+    ///
+    /// The job works on a duplicate, so the program's own traffic is unaffected. Drop every handle on the job
+    /// before MPI is finalised: dropping the last one waits for the other ranks to drop theirs.
+    ///
+    /// ```no_run
+    /// let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Multiple).unwrap();
+    /// let comm = zero_comm::Job::new().adopt(&universe.world())?;
+    /// comm.barrier("hello")?;
+    /// # Ok::<(), zero_comm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If MPI was not initialised with `MPI_THREAD_MULTIPLE`, which the communication thread needs, or if the
+    /// [transport](Self::transport) cannot serve the job.
+    #[cfg(feature = "mpi")]
+    pub fn adopt(&self, communicator: &impl mpi::traits::Communicator) -> Result<Comm> {
+        crate::mpi::adopt(self, communicator).map(Comm::new)
     }
 
     fn seat(&self, path: &Path, rank: usize) -> Result<Comm> {
@@ -111,7 +160,7 @@ impl Job {
             let first = match &outcome {
                 Ok(Ok(_)) => false,
                 Ok(Err(error)) => comm.abort(error),
-                Err(_) => comm.abort("it panicked"),
+                Err(_) => comm.abort(PANICKED),
             };
             (first, outcome)
         };

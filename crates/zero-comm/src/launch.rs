@@ -9,7 +9,8 @@ use std::{io, thread};
 
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
-use crate::shm::{Board, Party};
+use crate::shm::Board;
+use crate::watch::Party;
 use crate::{Error, Result};
 
 /// The path of the job's shared file.

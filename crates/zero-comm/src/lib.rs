@@ -26,9 +26,14 @@ mod cuda;
 mod error;
 mod job;
 mod launch;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod origin;
 mod shard;
 mod shm;
+mod tag;
 mod transport;
+mod watch;
 
 pub use call::Call;
 pub use comm::Comm;

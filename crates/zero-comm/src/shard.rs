@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use zero_device::Buffer;
+use zero_device::{Buffer, CopyJob, Device, SumJob, View};
+
+use crate::Result;
 
 /// Elements that each rank holds, padding included.
 ///
@@ -23,6 +25,40 @@ pub fn shard_len(numel: usize, ranks: usize) -> usize {
 pub fn shard_range(numel: usize, ranks: usize, rank: usize) -> Range<usize> {
     let len = shard_len(numel, ranks);
     (rank * len).min(numel)..((rank + 1) * len).min(numel)
+}
+
+/// The ranks of a group of `size` other than `rank`, ascending.
+pub(crate) fn others(size: usize, rank: usize) -> impl Iterator<Item = usize> + Clone {
+    (0..size).filter(move |&other| other != rank)
+}
+
+/// Copies `owner`'s `shards`, less their padding, into the whole tensors.
+pub(crate) fn place<'a>(
+    device: &Device,
+    wholes: &mut [Buffer],
+    ranks: usize,
+    owner: usize,
+    shards: impl IntoIterator<Item = &'a Buffer>,
+) -> Result<()> {
+    let jobs = wholes.iter_mut().zip(shards).map(|(whole, shard)| {
+        let range = shard_range(whole.len(), ranks, owner);
+        CopyJob { from: shard.view().range(0..range.len()), to: whole.view_mut().range(range) }
+    });
+    Ok(device.copy(jobs.collect())?)
+}
+
+/// Adds `terms` to the first `len` elements of `sum`. An empty term stands for zeros.
+pub(crate) fn sum_job<'a>(
+    sum: &'a mut Buffer,
+    len: usize,
+    fresh: bool,
+    terms: impl Iterator<Item = View<'a>>,
+) -> SumJob<'a> {
+    SumJob {
+        sum: sum.view_mut().range(0..len),
+        fresh,
+        terms: terms.filter(|term| !term.is_empty()).collect(),
+    }
 }
 
 /// One rank's part of a flat tensor. Write to it through [`Comm::edit`](crate::Comm::edit).

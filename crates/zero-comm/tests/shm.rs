@@ -14,6 +14,12 @@ fn failure(job: Job, ranks: usize, rank: impl Fn(Comm) -> Result<()> + Sync) -> 
 }
 
 #[test]
+fn threads_conform_on_one_to_five_ranks() -> Result<()> {
+    (1..=5)
+        .try_for_each(|ranks| job().threads(ranks, |comm| conformance::check(&comm, ranks as u64)).map(drop))
+}
+
+#[test]
 fn a_shard_is_not_written_under_a_slower_reader() -> Result<()> {
     job().threads(3, |comm| {
         let mut shard = comm.alloc_shards(&[(DType::I64, 3000)])?.remove(0);

@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -12,6 +11,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use rustix::thread::futex;
 
 use super::file::{Extent, Mapping, Shared, SharedFile};
+use crate::watch::Party;
 use crate::{Error, Result};
 
 /// Rings grow with the square of this.
@@ -22,22 +22,6 @@ const RING_SLOTS: usize = 32;
 
 /// What travels through a ring.
 pub(super) type Envelope = [u64; 4];
-
-/// Someone who can end a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Party {
-    Rank(usize),
-    Launcher,
-}
-
-impl fmt::Display for Party {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Rank(rank) => write!(f, "rank {rank}"),
-            Self::Launcher => f.write_str("its launcher"),
-        }
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Presence {

@@ -4,27 +4,23 @@
 //! a prefetched gather needs no memory until then, and its output is still in cache when it is used.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use zero_device::{Buffer, CopyJob, DType, Device, SumJob, View};
+use zero_device::{Buffer, DType, Device, View};
 
-use super::endpoint::{Endpoint, Tag};
+use super::endpoint::Endpoint;
 use super::letter::{Enclosure, Letter};
+use crate::shard::{others, place, sum_job};
+use crate::tag::{Numbering, Tag};
 use crate::transport::Transport;
 use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
 
-pub(super) struct Group {
+pub(crate) struct Group {
     endpoint: Arc<Endpoint>,
     device: Device,
     rank: usize,
     /// Each member's rank in the job.
     members: Vec<usize>,
-    /// Collectives use this channel, and messages its complement.
-    channel: u64,
-    collectives: AtomicU64,
-    /// Messages so far, by member.
-    sent: Vec<AtomicU64>,
-    received: Vec<AtomicU64>,
+    numbering: Numbering,
 }
 
 /// Letters on their way to this rank, discarded if this is dropped first.
@@ -49,11 +45,6 @@ impl Drop for Expected {
     }
 }
 
-/// The ranks of a group of `size` other than `rank`, in the order of their letters.
-fn others(size: usize, rank: usize) -> impl Iterator<Item = usize> {
-    (0..size).filter(move |&other| other != rank)
-}
-
 /// The part of a gradient that `rank` sums: `None` if it adds nothing.
 fn term(gradient: &Gradient, size: usize, rank: usize) -> Option<View<'_>> {
     let Gradient::Full(full) = gradient else { return None };
@@ -62,16 +53,13 @@ fn term(gradient: &Gradient, size: usize, rank: usize) -> Option<View<'_>> {
 
 impl Group {
     pub fn new(endpoint: Arc<Endpoint>, device: Device, members: Vec<usize>, channel: u64) -> Self {
-        let rank =
-            members.iter().position(|&member| member == endpoint.rank()).expect("a rank is in its group");
-        let counters = || members.iter().map(|_| AtomicU64::new(0)).collect();
-        let (sent, received) = (counters(), counters());
-        Self { endpoint, device, rank, members, channel, collectives: AtomicU64::new(0), sent, received }
+        let rank = members.binary_search(&endpoint.watch().rank()).expect("a rank is in its group");
+        Self { endpoint, device, rank, numbering: Numbering::new(channel, members.len()), members }
     }
 
     /// Numbers a collective, in which every other member sends this rank one letter.
     fn begin(&self, call: Call) -> Expected {
-        let tag = Tag { channel: self.channel, sequence: self.collectives.fetch_add(1, Ordering::Relaxed) };
+        let tag = self.numbering.collective();
         let senders = others(self.size(), self.rank).map(|other| self.members[other]).collect();
         Expected { endpoint: self.endpoint.clone(), senders, tag, call }
     }
@@ -81,10 +69,6 @@ impl Group {
         let expected = self.begin(call);
         self.endpoint.post(&expected.senders, expected.tag, &expected.call, note, parts)?;
         Ok(expected)
-    }
-
-    fn message_tag(&self, count: &AtomicU64) -> Tag {
-        Tag { channel: !self.channel, sequence: count.fetch_add(1, Ordering::Relaxed) }
     }
 }
 
@@ -98,7 +82,7 @@ impl Transport for Group {
     }
 
     fn local(&self) -> (usize, usize) {
-        (self.endpoint.rank(), self.endpoint.ranks())
+        self.endpoint.local()
     }
 
     fn device(&self) -> &Device {
@@ -135,17 +119,10 @@ impl Transport for Group {
         Ok(Pending::new(move || {
             let outputs = shards.iter().map(|shard| device.scratch(shard.buffer.dtype(), shard.numel));
             let mut outputs = outputs.collect::<Result<Vec<_>, _>>()?;
-            let mut place = |owner: usize, sources: &mut dyn Iterator<Item = &Buffer>| {
-                let jobs = sources.zip(&mut outputs).map(|(source, output)| {
-                    let range = shard_range(output.len(), size, owner);
-                    CopyJob { from: source.view().range(0..range.len()), to: output.view_mut().range(range) }
-                });
-                device.copy(jobs.collect())
-            };
             // This rank's own part goes first, which gives a late peer time to post.
-            place(rank, &mut shards.iter().map(Shard::buffer))?;
+            place(&device, &mut outputs, size, rank, shards.iter().map(Shard::buffer))?;
             for (owner, letter) in others(size, rank).zip(expected.collect()?) {
-                place(owner, &mut letter.parts().iter())?;
+                place(&device, &mut outputs, size, owner, letter.parts())?;
             }
             Ok(outputs)
         }))
@@ -172,11 +149,8 @@ impl Transport for Group {
                 let mut terms: Vec<_> =
                     letters.iter().map(|letter| Some(letter.parts()[index].view())).collect();
                 terms.insert(rank, term(&part.gradient, size, rank));
-                SumJob {
-                    sum: part.sum.view_mut().range(0..shard_range(part.numel, size, rank).len()),
-                    fresh: part.fresh,
-                    terms: terms.into_iter().flatten().filter(|term| !term.is_empty()).collect(),
-                }
+                let len = shard_range(part.numel, size, rank).len();
+                sum_job(&mut part.sum, len, part.fresh, terms.into_iter().flatten())
             });
             device.accumulate(jobs.collect())?;
             Ok(parts.into_iter().map(|part| part.sum).collect())
@@ -190,35 +164,25 @@ impl Transport for Group {
     ) -> Result<Pending<Vec<Message>>> {
         for (peer, call, message) in sends {
             let parts: Vec<_> = message.buffers.iter().map(|buffer| Enclosure::Copy(buffer.view())).collect();
-            let tag = self.message_tag(&self.sent[peer]);
+            let tag = self.numbering.send(peer);
             self.endpoint.post(&[self.members[peer]], tag, &call, &message.header, &parts)?;
         }
         let expect = |(peer, call): (usize, Call)| {
-            let tag = self.message_tag(&self.received[peer]);
+            let tag = self.numbering.receive(peer);
             Expected { endpoint: self.endpoint.clone(), senders: vec![self.members[peer]], tag, call }
         };
         let expected: Vec<_> = receives.into_iter().map(expect).collect();
         let device = self.device.clone();
-        let receive = move |expected: Expected| {
-            let mut letter = expected.collect()?.remove(0);
-            let buffers = letter.parts().iter().map(|part| device.cast(part, part.dtype()));
-            Ok(Message {
-                buffers: buffers.collect::<Result<_, _>>()?,
-                header: std::mem::take(&mut letter.note),
-            })
-        };
+        let receive = move |expected: Expected| expected.collect()?.remove(0).into_message(&device);
         Ok(Pending::new(move || expected.into_iter().map(receive).collect()))
     }
 
     fn split(&self, members: &[usize]) -> Result<Arc<dyn Transport>> {
-        // Members share this group's count of collectives, which no other split of it has.
-        let channel =
-            Call::new("").about((self.channel, self.collectives.load(Ordering::Relaxed))).fingerprint;
         let members = members.iter().map(|&member| self.members[member]).collect();
-        Ok(Arc::new(Self::new(self.endpoint.clone(), self.device.clone(), members, channel)))
+        Ok(Arc::new(Self::new(self.endpoint.clone(), self.device.clone(), members, self.numbering.split())))
     }
 
     fn abort(&self, cause: &str) -> bool {
-        self.endpoint.abort(cause)
+        self.endpoint.watch().abort(cause)
     }
 }

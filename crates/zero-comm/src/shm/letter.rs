@@ -1,4 +1,4 @@
-//! Letters: what one rank shows to others in shared memory.
+//! Letters: what one rank shows to others in shared memory. Here ranks go by their seats at the board.
 //!
 //! A letter fills the start of one of the sender's segments: a receipt flag per rank, a [`Head`], a table of
 //! [`Part`]s, the call's text, a note, and then the parts that had to be copied. A part that already lies in
@@ -13,11 +13,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
 
 use bytemuck::{Pod, Zeroable};
-use zero_device::{Buffer, DType, View};
+use zero_device::{Buffer, DType, Device, View};
 
 use super::board::Board;
 use super::file::{Extent, Mapping};
-use crate::{Call, Result};
+use crate::{Call, Message, Result};
 
 /// Parts start on cache lines.
 const ALIGN: usize = 64;
@@ -46,7 +46,7 @@ struct Part {
 }
 
 /// A buffer to put in a letter.
-pub(super) enum Enclosure<'a> {
+pub(crate) enum Enclosure<'a> {
     Copy(View<'a>),
     /// Read in place if it is in shared memory, and held until then so that nobody can write to it.
     Loan(&'a Arc<Buffer>),
@@ -83,7 +83,7 @@ fn head_at(board: &Board) -> usize {
 }
 
 /// A letter being read. Dropping it sets the receipt.
-pub(super) struct Letter {
+pub(crate) struct Letter {
     pub fingerprint: u64,
     pub text: String,
     pub note: Vec<u8>,
@@ -97,6 +97,13 @@ pub(super) struct Letter {
 impl Letter {
     pub fn parts(&self) -> &[Buffer] {
         &self.parts
+    }
+
+    /// A copy of the note and the parts.
+    pub fn into_message(mut self, device: &Device) -> Result<Message> {
+        let buffers =
+            self.parts.iter().map(|part| device.cast(part, part.dtype())).collect::<Result<_, _>>()?;
+        Ok(Message { header: std::mem::take(&mut self.note), buffers })
     }
 }
 

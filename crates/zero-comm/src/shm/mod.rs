@@ -9,12 +9,19 @@ mod endpoint;
 mod file;
 mod group;
 mod letter;
+mod place;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
-pub(crate) use board::{Board, Party};
+pub(crate) use board::Board;
+pub(crate) use endpoint::Endpoint;
+pub(crate) use group::Group;
+#[cfg(feature = "mpi")]
+pub(crate) use letter::{Enclosure, Letter};
+pub(crate) use place::Place;
 use zero_device::Device;
 
 use crate::Result;
@@ -27,7 +34,9 @@ pub(crate) fn join(
     timeout: Duration,
     device: Device,
 ) -> Result<Arc<dyn Transport>> {
-    let endpoint = Arc::new(endpoint::Endpoint::join(path, rank, timeout)?);
-    let members = (0..endpoint.ranks()).collect();
-    Ok(Arc::new(group::Group::new(endpoint, device, members, 0)))
+    let place = Arc::new(Place::take(path, rank, timeout)?);
+    let members: Vec<_> = (0..place.board.ranks()).collect();
+    let crowded = thread::available_parallelism().map_or(true, |cores| cores.get() < members.len());
+    let endpoint = Arc::new(Endpoint::new(place.clone(), place, members.clone(), crowded));
+    Ok(Arc::new(Group::new(endpoint, device, members, 0)))
 }

@@ -1,0 +1,252 @@
+//! The job's health, kept by notices between all ranks.
+//!
+//! No rank arbitrates, since any may be the one that is dead. A rank that fails and knows of no failure sends a
+//! claim to all. Each answers that it has heard, after which it claims nothing. Notices keep their order, so once
+//! a claimant has word from every rank it has every claim, and all claimants agree that the lowest rank's stands.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::link::Link;
+use super::wire::{Notice, Wire};
+use crate::Result;
+use crate::shard::others;
+use crate::shm::Place;
+use crate::watch::{Fate, Party, Watch};
+
+/// How long a rank has to answer a notice before it is taken for stopped. Its communication thread answers
+/// within a few hundredths of this, whatever the rank is computing.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// How long the rank that failed first has to wait out a stopped peer, print the cause and free its memory.
+const LAST_WORDS: Duration = Duration::from_secs(5);
+/// How long a process that has closed takes to exit, and its launcher to see that.
+const EXIT: Duration = Duration::from_millis(150);
+
+#[derive(Clone, Default)]
+struct Peer {
+    /// It has claimed, or never will.
+    spoken: bool,
+    /// How far it is in leaving.
+    stage: Option<Notice>,
+    answer: Option<String>,
+}
+
+impl Peer {
+    fn has(&self, stage: Notice) -> bool {
+        self.stage >= Some(stage)
+    }
+}
+
+struct State {
+    wire: Wire,
+    peers: Vec<Peer>,
+    claims: BTreeMap<usize, String>,
+    /// The call that this rank last waited in, and when.
+    beat: (String, Instant),
+}
+
+impl State {
+    /// A rank that cannot be told is one that does not answer.
+    fn tell_all(&mut self, notice: Notice, text: &str) {
+        for peer in others(self.wire.link.size, self.wire.link.rank) {
+            let _ = self.wire.notify(peer, notice, text);
+        }
+    }
+}
+
+pub(super) struct Network {
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+    /// This rank's place at its machine's board, and the ranks seated there.
+    pub board: Option<(Arc<Place>, Vec<usize>)>,
+    state: Mutex<State>,
+    failed: AtomicBool,
+    /// Whether the job's failure is this rank's, once that has been asked.
+    verdict: Mutex<Option<bool>>,
+}
+
+impl Network {
+    pub fn new(link: Link, timeout: Duration, board: Option<(Arc<Place>, Vec<usize>)>) -> Result<Self> {
+        let (rank, size, beat) = (link.rank, link.size, (String::new(), Instant::now()));
+        let peers = vec![Peer::default(); size];
+        let state = State { wire: Wire::new(link)?, peers, claims: BTreeMap::new(), beat }.into();
+        Ok(Self { rank, size, timeout, board, state, failed: false.into(), verdict: None.into() })
+    }
+
+    pub fn wire(&self) -> MappedMutexGuard<'_, Wire> {
+        MutexGuard::map(self.state.lock(), |state| &mut state.wire)
+    }
+
+    pub fn place(&self) -> Option<&Place> {
+        self.board.as_ref().map(|(place, _)| &**place)
+    }
+
+    /// Lets MPI work and attends to notices. Returns whether any message finished.
+    pub fn poll(&self) -> Result<bool> {
+        let (mut state, mut notices) = (self.state.lock(), Vec::new());
+        let moved = state.wire.poll(&mut notices);
+        for (peer, notice, text) in notices {
+            match notice {
+                Notice::Claim => {
+                    state.peers[peer].spoken = true;
+                    self.record(&mut state, peer, text);
+                    let _ = state.wire.notify(peer, Notice::Heard, "");
+                }
+                Notice::Heard => state.peers[peer].spoken = true,
+                Notice::Question => {
+                    let (call, when) = state.beat.clone();
+                    let call = if when.elapsed() <= self.recent() { &call[..] } else { "" };
+                    let _ = state.wire.notify(peer, Notice::Answer, call);
+                }
+                Notice::Answer => state.peers[peer].answer = Some(text),
+                Notice::Left | Notice::Closed | Notice::Done => state.peers[peer].stage = Some(notice),
+            }
+        }
+        moved
+    }
+
+    fn record(&self, state: &mut State, claimant: usize, cause: String) {
+        state.claims.insert(claimant, cause);
+        self.failed.store(true, Ordering::Release);
+        self.place().inspect(|place| place.wake());
+    }
+
+    /// Only the ranks of this machine can be seen to die. The launcher ends the job for the others.
+    fn is_dead(&self, peer: usize) -> bool {
+        self.board.as_ref().is_some_and(|(place, seated)| {
+            seated.binary_search(&peer).is_ok_and(|seat| place.fate(seat) == Some(Fate::Died))
+        })
+    }
+
+    /// Polls until `done`, for `most` at the longest.
+    fn linger(&self, most: Duration, done: impl Fn(&mut State) -> bool) {
+        let start = Instant::now();
+        while start.elapsed() < most {
+            // An error here comes of the failure that is being dealt with.
+            let _ = self.poll();
+            if done(&mut self.state.lock()) {
+                return;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    fn all_living(&self, state: &State, test: impl Fn(&Peer) -> bool) -> bool {
+        others(self.size, self.rank).all(|peer| test(&state.peers[peer]) || self.is_dead(peer))
+    }
+
+    /// Asks every rank what it waits in. This rank counts as waiting meanwhile.
+    fn ask(&self) -> Vec<(usize, Peer)> {
+        {
+            let mut state = self.state.lock();
+            state.peers.iter_mut().for_each(|peer| peer.answer = None);
+            state.tell_all(Notice::Question, "");
+        }
+        self.linger(PATIENCE, |state| {
+            state.beat.1 = Instant::now();
+            !state.claims.is_empty()
+                || self.all_living(state, |peer| peer.answer.is_some() || peer.has(Notice::Done))
+        });
+        let state = self.state.lock();
+        others(self.size, self.rank).map(|peer| (peer, state.peers[peer].clone())).collect()
+    }
+
+    /// The ranks whose communication threads should answer, and do not.
+    pub fn silent(&self) -> Vec<usize> {
+        let peers = self.ask().into_iter();
+        peers
+            .filter(|(_, peer)| !peer.has(Notice::Done) && peer.answer.is_none())
+            .map(|(rank, _)| rank)
+            .collect()
+    }
+
+    /// Tells all that this rank is at `stage` of leaving, unless it has been there.
+    pub fn reach(&self, stage: Notice) {
+        let mut state = self.state.lock();
+        if !state.peers[self.rank].has(stage) {
+            state.peers[self.rank].stage = Some(stage);
+            state.tell_all(stage, "");
+        }
+    }
+
+    /// The ranks that are not yet at `stage` of leaving.
+    pub fn before(&self, stage: Notice) -> Vec<usize> {
+        let state = self.state.lock();
+        others(self.size, self.rank).filter(|&peer| !state.peers[peer].has(stage)).collect()
+    }
+
+    /// Stops using MPI, after the last notices have had time to go. After another rank's failure it first
+    /// waits for that rank to close, which it does once it has printed the cause.
+    pub fn finish_closing(&self) {
+        if let Some((Party::Rank(first), _)) = self.failure().filter(|(by, _)| *by != Party::Rank(self.rank))
+        {
+            self.linger(LAST_WORDS, |state| state.peers[first].has(Notice::Closed) || self.is_dead(first));
+        }
+        self.linger(EXIT, |state| !state.wire.link.is_busy());
+        self.wire().link.close();
+    }
+
+    /// A launcher reports the status of the first process to fail, so the others let that one exit first.
+    pub fn give_way(&self) {
+        if self.failure().is_some_and(|(by, _)| by != Party::Rank(self.rank)) {
+            thread::sleep(EXIT);
+        }
+    }
+}
+
+impl Watch for Network {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    fn failure(&self) -> Option<(Party, String)> {
+        self.failed.load(Ordering::Acquire).then_some(())?;
+        self.state.lock().claims.first_key_value().map(|(&rank, cause)| (Party::Rank(rank), cause.clone()))
+    }
+
+    fn abort(&self, cause: &str) -> bool {
+        *self.verdict.lock().get_or_insert_with(|| {
+            let _ = self.poll();
+            {
+                let mut state = self.state.lock();
+                if !state.claims.is_empty() {
+                    return false;
+                }
+                self.record(&mut state, self.rank, cause.to_owned());
+                state.tell_all(Notice::Claim, cause);
+            }
+            let lowest = |state: &State| state.claims.keys().next() == Some(&self.rank);
+            self.linger(PATIENCE, |state| !lowest(state) || self.all_living(state, |peer| peer.spoken));
+            lowest(&self.state.lock())
+        })
+    }
+
+    fn fate(&self, peer: usize) -> Option<Fate> {
+        if self.is_dead(peer) {
+            Some(Fate::Died)
+        } else {
+            self.state.lock().peers[peer].has(Notice::Left).then_some(Fate::Left)
+        }
+    }
+
+    fn beat(&self, call: &str) {
+        let beat = &mut self.state.lock().beat;
+        call.clone_into(&mut beat.0);
+        beat.1 = Instant::now();
+    }
+
+    fn roll_call(&self) -> Vec<(usize, Option<String>)> {
+        let present = self.ask().into_iter().filter(|(_, peer)| !peer.has(Notice::Left));
+        present.map(|(rank, peer)| (rank, peer.answer.filter(|call| !call.is_empty()))).collect()
+    }
+}

@@ -1,0 +1,322 @@
+//! One rank's part in a job, and the running of its operations.
+//!
+//! MPI moves data only while it is called. A thread that waits for an operation does the calling itself, so a
+//! blocking call pays for no hand-over. Otherwise the communication thread does, in short turns between naps:
+//! it takes a core for about as long as there are bytes to copy, and leaves the rest to the rank's own work.
+
+use std::pin::Pin;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use zero_device::{Buffer, Device};
+
+use super::link::Link;
+use super::network::Network;
+use super::operation::Operation;
+use super::wire::Notice;
+use crate::error::list;
+use crate::shm::{Endpoint, Place};
+use crate::watch::{Look, Missing, PANICKED, PATROL, Vigil, Watch};
+use crate::{Call, Error, Job, Pending, Result};
+
+/// A turn of MPI that takes longer than this moved data, though no message may have finished.
+const WORKED: Duration = Duration::from_micros(20);
+/// The shortest nap, and the longest while something is in flight. A socket's buffers outlast the longest.
+const NAPS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(1));
+/// The communication thread's nap when there are only notices to listen for.
+const DOZE: Duration = Duration::from_millis(20);
+/// How long a waiting thread polls without a nap: with a core to itself, and without.
+const SPINS: (Duration, Duration) = (Duration::from_millis(2), Duration::from_micros(200));
+
+/// A nap in proportion to how long nothing has happened, so that it adds little to the wait.
+fn nap(quiet: Duration) -> Duration {
+    (quiet / 4).clamp(NAPS.0, NAPS.1)
+}
+
+/// What a rank learnt of the machines when the job met.
+pub(super) struct Machine {
+    /// For each rank, the lowest on its machine.
+    pub leaders: Vec<usize>,
+    /// `None` for plain MPI.
+    pub place: Option<Place>,
+    /// This machine has more ranks than cores.
+    pub crowded: bool,
+}
+
+/// An operation that has not finished. It runs on even if its handle is dropped, since peers depend on it.
+struct Task {
+    future: Pin<Box<dyn Future<Output = Result<()>> + Send>>,
+    missing: Arc<Mutex<Missing>>,
+    /// The shards that it sends.
+    loans: Vec<Arc<Buffer>>,
+}
+
+pub(super) struct Session {
+    pub network: Arc<Network>,
+    pub endpoint: Option<Arc<Endpoint>>,
+    pub device: Device,
+    /// This rank's place among the ranks of its machine, and their number.
+    pub local: (usize, usize),
+    leaders: Vec<usize>,
+    spin: Duration,
+    tasks: Mutex<Vec<Task>>,
+    /// The first error of a task, for the next caller to end the job with.
+    trouble: Mutex<Option<Error>>,
+    waiters: AtomicUsize,
+    thread: OnceLock<Thread>,
+    dozing: AtomicBool,
+    closed: AtomicBool,
+}
+
+impl Session {
+    pub fn open(job: &Job, link: Link, Machine { leaders, place, crowded }: Machine) -> Result<Arc<Self>> {
+        let rank = link.rank;
+        let around: Vec<_> = (0..leaders.len()).filter(|&other| leaders[other] == leaders[rank]).collect();
+        let local = (around.partition_point(|&other| other < rank), around.len());
+        let board = place.map(|place| (Arc::new(place), around));
+        let network = Arc::new(Network::new(link, job.timeout, board.clone())?);
+        let session = Arc::new(Self {
+            endpoint: board
+                .map(|(place, seated)| Endpoint::new(place, network.clone(), seated, crowded).into()),
+            network,
+            device: Device::host(),
+            local,
+            leaders,
+            spin: if crowded { SPINS.1 } else { SPINS.0 },
+            tasks: Mutex::default(),
+            trouble: Mutex::default(),
+            waiters: 0.into(),
+            thread: OnceLock::new(),
+            dozing: false.into(),
+            closed: false.into(),
+        });
+        let served = session.clone();
+        let thread = thread::Builder::new().name("zero-mpi".into()).spawn(move || served.serve());
+        let thread = thread.map_err(Error::system("start the communication thread"))?;
+        session.thread.get_or_init(|| thread.thread().clone());
+        Ok(session)
+    }
+
+    pub fn size(&self) -> usize {
+        self.leaders.len()
+    }
+
+    /// A number that ranks have in common if they share memory.
+    pub fn memory_of(&self, rank: usize) -> usize {
+        if self.endpoint.is_some() { self.leaders[rank] } else { rank }
+    }
+
+    /// Runs the part of an operation that does not wait. An error ends the job, which peers would wait in.
+    pub fn begin<T>(&self, call: Call, start: impl FnOnce(Operation) -> Result<T>) -> Result<T> {
+        self.check()?;
+        let (network, endpoint, device) = (self.network.clone(), self.endpoint.clone(), self.device.clone());
+        let operation =
+            Operation { network, endpoint, device, call, missing: Arc::default(), sends: Vec::new() };
+        start(operation).map_err(|error| self.network.fail(error))
+    }
+
+    fn check(&self) -> Result<()> {
+        let trouble = self.trouble.lock().take();
+        trouble.map_or_else(|| self.network.check(), |error| Err(self.network.fail(error)))
+    }
+
+    /// Gives MPI a turn, and then every task. Returns whether anything moved.
+    fn step(&self) -> bool {
+        let report = |error| _ = self.trouble.lock().get_or_insert(error);
+        let start = Instant::now();
+        let moved = self.network.poll().map_err(report).unwrap_or(false) || start.elapsed() > WORKED;
+        self.endpoint.as_deref().map(Endpoint::fetch);
+        let (mut tasks, mut context) = (self.tasks.lock(), Context::from_waker(Waker::noop()));
+        tasks.retain_mut(|task| match task.future.as_mut().poll(&mut context) {
+            Poll::Pending => true,
+            Poll::Ready(outcome) => {
+                outcome.unwrap_or_else(report);
+                false
+            }
+        });
+        moved
+    }
+
+    /// The communication thread.
+    fn serve(&self) {
+        let (mut busy, mut moved) = (Instant::now(), Instant::now());
+        while !self.closed.load(Acquire) {
+            let start = Instant::now();
+            if self.waiters.load(Relaxed) > 0 {
+                (busy, moved) = (start, start - NAPS.1);
+                thread::park_timeout(NAPS.1);
+                continue;
+            }
+            // The first turn after a nap is slow whatever it finds, so only the next shows a flow of data.
+            if self.step() && self.step() {
+                while self.waiters.load(Relaxed) == 0 && start.elapsed() < NAPS.1 && self.step() {}
+                moved = Instant::now();
+            }
+            // Announced before looking for work, so that `rouse` cannot miss the doze.
+            self.dozing.store(true, SeqCst);
+            if !self.tasks.lock().is_empty() || self.network.wire().link.is_busy() {
+                busy = start;
+            }
+            let doze = busy.elapsed() > DOZE;
+            self.dozing.store(doze, SeqCst);
+            thread::park_timeout(if doze { DOZE } else { nap(moved.elapsed()) });
+        }
+    }
+
+    /// Tells the communication thread of new work.
+    pub fn rouse(&self) {
+        if self.dozing.swap(false, SeqCst) {
+            self.thread.get().inspect(|thread| thread.unpark());
+        }
+    }
+
+    fn wait<T>(&self, call: &Call, look: impl FnMut() -> Result<Look<T>>) -> Result<T> {
+        self.waiters.fetch_add(1, Relaxed);
+        let outcome = self.drive(call, look);
+        self.waiters.fetch_sub(1, Relaxed);
+        outcome
+    }
+
+    fn drive<T>(&self, call: &Call, mut look: impl FnMut() -> Result<Look<T>>) -> Result<T> {
+        let (mut vigil, mut moved) = (Vigil::new(&*self.network, call), Instant::now());
+        let place = self.network.place();
+        loop {
+            let bell = place.map(Place::bell);
+            if self.step() {
+                moved = Instant::now();
+            }
+            let missing = match look()? {
+                Look::Ready(value) => return Ok(value),
+                Look::Missing(missing) => missing,
+            };
+            self.check()?;
+            let quiet = moved.elapsed();
+            let may_nap = (quiet >= self.spin || vigil.elapsed() >= PATROL) && vigil.judge(missing)?;
+            match place.zip(bell) {
+                _ if quiet < self.spin || !may_nap => thread::yield_now(),
+                Some((place, bell)) => place.sleep(bell, nap(quiet)),
+                None => thread::sleep(nap(quiet)),
+            }
+        }
+    }
+
+    /// Waits for the gathers of `shard` whose handles were dropped, and then for this machine's readers.
+    pub fn reclaim(&self, shard: &Arc<Buffer>) -> Result<()> {
+        let look = || {
+            let tasks = self.tasks.lock();
+            let lending = tasks.iter().find(|task| task.loans.iter().any(|loan| Arc::ptr_eq(loan, shard)));
+            Ok(lending.map_or(Look::Ready(()), |task| Look::Missing(task.missing.lock().clone())))
+        };
+        if let Look::Missing(_) = look()? {
+            self.wait(&Call::reclaim(), look)?;
+        }
+        self.check()?;
+        self.endpoint.as_ref().map_or(Ok(()), |endpoint| endpoint.reclaim(shard))
+    }
+
+    /// Ends `sessions`, serving the peers until they have ended theirs. A failure first found here is logged.
+    pub fn close(sessions: &[Arc<Self>]) -> Result<()> {
+        // After one round a rank could have stopped while it waited. Peers would then wait for it inside MPI's
+        // finalising, from which Open MPI's launcher cannot end a job.
+        let outcome = [Notice::Closed, Notice::Done].into_iter().try_for_each(|stage| {
+            sessions.iter().for_each(|session| session.network.reach(stage));
+            // The peers of a failed job may never come, in any of its sessions.
+            sessions.iter().try_for_each(|session| session.check())?;
+            sessions.iter().try_for_each(|session| session.await_peers(stage))
+        });
+        match &outcome {
+            Ok(()) | Err(Error::Aborted { .. }) => {}
+            Err(error) => tracing::error!("{error}"),
+        }
+        for session in sessions {
+            session.closed.store(true, Release);
+            session.network.finish_closing();
+        }
+        outcome
+    }
+
+    /// A peer may work on alone for any length of time, as long as its communication thread answers.
+    fn await_peers(&self, stage: Notice) -> Result<()> {
+        let (call, mut asked) = (Call::new("the end of the job").patient(), Instant::now());
+        let (rank, timeout) = (self.network.rank(), self.network.timeout());
+        self.wait(&call, || {
+            if asked.elapsed() >= timeout {
+                let missing = self.network.silent();
+                if !missing.is_empty() {
+                    let (call, detail) = (call.text.clone(), format!("; stopped: {}", list(&missing)));
+                    return Err(self.network.fail(Error::Timeout { rank, timeout, call, missing, detail }));
+                }
+                asked = Instant::now();
+            }
+            Ok(Look::awaiting(self.network.before(stage), true))
+        })
+    }
+}
+
+/// Held by a rank's groups and handles. When the last goes, the rank has left the job.
+pub(super) struct Membership {
+    pub session: Arc<Session>,
+    closes: bool,
+}
+
+impl Membership {
+    /// Of a session that is closed when the process exits.
+    pub fn until_exit(session: Arc<Session>) -> Self {
+        Self { session, closes: false }
+    }
+
+    /// Of a session that is closed with it, so that its owner can finalise MPI.
+    pub fn until_dropped(session: Arc<Session>) -> Self {
+        Self { session, closes: true }
+    }
+
+    /// Starts an operation. `start` runs now, its future as a task, and `finish` in the handle's `wait`.
+    pub fn start<F, T: Send + 'static, R: 'static>(
+        self: &Arc<Self>,
+        call: Call,
+        loans: Vec<Arc<Buffer>>,
+        start: impl FnOnce(Operation) -> Result<F>,
+        finish: impl FnOnce(T) -> Result<R> + Send + 'static,
+    ) -> Result<Pending<R>>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let start = |operation: Operation| Ok((operation.missing.clone(), start(operation)?));
+        let (missing, future) = self.session.begin(call.clone(), start)?;
+        let result = Arc::new(Mutex::new(None));
+        let slot = Arc::downgrade(&result);
+        let future = Box::pin(async move {
+            let value = future.await?;
+            slot.upgrade().map(|slot| slot.lock().replace(value));
+            Ok(())
+        });
+        self.session.tasks.lock().push(Task { future, missing: missing.clone(), loans });
+        self.session.step();
+        self.session.rouse();
+
+        let membership = self.clone();
+        Ok(Pending::new(move || {
+            let look = || {
+                Ok(result.lock().take().map_or_else(|| Look::Missing(missing.lock().clone()), Look::Ready))
+            };
+            finish(membership.session.wait(&call, look)?)
+        }))
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.session.network.abort(PANICKED);
+        }
+        self.session.network.reach(Notice::Left);
+        if self.closes {
+            let _ = Session::close(std::slice::from_ref(&self.session));
+        }
+    }
+}

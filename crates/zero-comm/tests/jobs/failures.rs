@@ -1,0 +1,271 @@
+//! However a rank fails, the job ends, says why once, and leaves nothing behind.
+
+use std::time::Duration;
+use std::{process, thread};
+
+use rustix::process::{Pid, Signal, getpid, kill_process};
+use zero_comm::TransportKind::{Auto, Mpi};
+use zero_comm::{Call, Comm, Error, Gradient, Message, Reduce, Result, shard_len};
+use zero_device::DType;
+
+use crate::stage::{Show, Start, play, role, say, succeeds};
+
+const RANKS: usize = 4;
+const STARTS: [Start; 4] = [
+    Start::Launcher(RANKS),
+    Start::Mpirun(RANKS, Auto),
+    Start::Mpirun(RANKS, Mpi),
+    Start::Hosts(&[2, 2], Auto),
+];
+/// The places in one step of `train` where a fault can strike.
+const POINTS: usize = 6;
+
+/// Steps without end, with every kind of call, some on sub-groups. `fault` is given each point's number.
+fn train(comm: &Comm, mut fault: impl FnMut(usize) -> Result<()>) -> Result<()> {
+    let (rank, size, numel) = (comm.rank(), comm.size(), 200_000);
+    let pair = comm.split("pairs", rank % 2)?;
+    let shards = comm.alloc_shards(&[(DType::BF16, numel)])?;
+    let mut points = 0..;
+    let mut point = || fault(points.next().unwrap());
+    loop {
+        point()?;
+        let gather = comm.all_gather("weights", &[&shards[0]])?;
+        point()?;
+        let gradient = Gradient::Full(gather.wait()?.remove(0));
+        point()?;
+        let sum = comm.device().zeros(DType::F32, shard_len(numel, size))?;
+        let part = Reduce { gradient, numel, sum, fresh: true };
+        let reduction = comm.reduce_scatter("gradients", vec![part], comm.default_reduction())?;
+        point()?;
+        let send =
+            ((rank + 1) % size, "activations".into(), Message { header: vec![], buffers: reduction.wait()? });
+        let messages =
+            comm.send_receive(vec![send], vec![((rank + size - 1) % size, "activations".into())])?;
+        point()?;
+        messages.wait()?;
+        point()?;
+        pair.barrier("norm")?;
+    }
+}
+
+/// Has `fault` strike a random rank at a random point under each start. Checks that the job fails and that the
+/// cause is printed at most once, and gives `check` the victim, the exit status and the output.
+fn strike(seed: u64, timeout: u64, fault: fn(&Comm) -> Result<()>, check: impl Fn(usize, Option<i32>, &str)) {
+    if let Some((case, job)) = role() {
+        let (victim, at) = case.split_once(' ').map(|(victim, at)| (victim.parse(), at.parse())).unwrap();
+        play(job.timeout(Duration::from_secs(timeout)), |comm| {
+            train(
+                comm,
+                |point| if victim == Ok(comm.rank()) && at == Ok(point) { fault(comm) } else { Ok(()) },
+            )
+        });
+    }
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let shows = STARTS.map(|start| {
+        let (victim, at) = (rng.usize(..RANKS), rng.usize(..3 * POINTS));
+        Some((victim, Show::start(start, &format!("{victim} {at}"))?))
+    });
+    for (victim, show) in shows.into_iter().flatten() {
+        let (status, output) = show.finish();
+        assert!(!status.success() && causes(&output).len() <= 1, "{output}");
+        check(victim, status.code(), &output);
+    }
+}
+
+fn causes(output: &str) -> Vec<&str> {
+    output.lines().filter_map(|line| line.strip_prefix("error: ")).collect()
+}
+
+fn cause(output: &str) -> &str {
+    assert_eq!(causes(output).len(), 1, "{output}");
+    causes(output)[0]
+}
+
+fn raise(signal: Signal) -> Result<()> {
+    kill_process(getpid(), signal).unwrap();
+    Ok(())
+}
+
+#[test]
+fn a_killed_rank_is_named() {
+    for seed in [1, 2] {
+        strike(
+            seed,
+            60,
+            |_| raise(Signal::KILL),
+            |victim, _, output| {
+                // By a peer, by our launcher or by mpirun.
+                let namings =
+                    [" died", " ended with signal", " with PID"].map(|how| format!("rank {victim}{how}"));
+                assert!(namings.iter().any(|naming| output.contains(naming)), "{output}");
+            },
+        );
+    }
+}
+
+#[test]
+fn a_stopped_rank_is_named_at_the_timeout() {
+    strike(
+        3,
+        3,
+        |_| raise(Signal::STOP),
+        |victim, status, output| {
+            assert!(cause(output).contains(&format!("busy or stopped: rank {victim};")), "{output}");
+            assert_eq!(status, Some(1), "{output}");
+        },
+    );
+}
+
+#[test]
+fn a_panic_ends_every_rank_and_is_the_only_cause() {
+    strike(
+        4,
+        60,
+        |comm| panic!("planted in rank {}", comm.rank()),
+        |victim, status, output| {
+            assert_eq!(output.matches(&format!("planted in rank {victim}")).count(), 1, "{output}");
+            assert!(causes(output).is_empty() && status == Some(101), "{output}");
+        },
+    );
+}
+
+#[test]
+fn the_job_has_the_status_of_the_rank_that_failed_first() {
+    strike(
+        5,
+        60,
+        |_| Err(Error::InFlight),
+        |_, status, output| {
+            assert_eq!((cause(output), status), (&*Error::InFlight.to_string(), Some(2)), "{output}");
+        },
+    );
+}
+
+#[test]
+fn a_rank_that_exits_early_is_named() {
+    strike(
+        6,
+        60,
+        |_| process::exit(0),
+        |victim, _, output| {
+            let namings = [" left the job", " died"].map(|how| format!("rank {victim}{how}"));
+            assert!(namings.iter().any(|naming| cause(output).starts_with(naming)), "{output}");
+        },
+    );
+}
+
+/// Runs `body` under each start, and returns each job's status and its one cause.
+fn outcomes(timeout: u64, body: fn(&Comm) -> Result<()>) -> Vec<(Option<i32>, String)> {
+    if let Some((_, job)) = role() {
+        play(job.timeout(Duration::from_secs(timeout)), body);
+    }
+    let shows = STARTS.map(|start| Show::start(start, "")).into_iter().flatten();
+    shows.map(Show::finish).map(|(status, output)| (status.code(), cause(&output).to_owned())).collect()
+}
+
+#[test]
+fn ranks_that_fail_together_print_one_cause() {
+    for (status, _) in outcomes(60, |comm| comm.barrier("ready").and(Err(Error::InFlight))) {
+        assert_eq!(status, Some(2));
+    }
+}
+
+#[test]
+fn saving_on_one_rank_alone_shows_both_calls() {
+    let body = |comm: &Comm| {
+        if comm.rank() == 0 {
+            comm.barrier("save")?;
+        }
+        comm.all_gather("weights", &[&comm.alloc_shards(&[(DType::F32, 100_000)])?[0]])?.wait().map(drop)
+    };
+    for (status, cause) in outcomes(60, body) {
+        assert!(cause.contains("barrier (save)") && cause.contains("all-gather (weights)"), "{cause}");
+        assert_eq!(status, Some(1));
+    }
+}
+
+#[test]
+fn gathers_of_other_sizes_are_a_mismatch() {
+    let body = |comm: &Comm| {
+        let shards = comm.alloc_shards(&[(DType::F32, if comm.rank() == 3 { 90_000 } else { 100_000 })])?;
+        comm.all_gather("weights", &[&shards[0]])?.wait().map(drop)
+    };
+    for (_, cause) in outcomes(60, body) {
+        assert!(
+            cause.contains("rank 3 is in") && cause.contains("other parameters, dtypes or sizes"),
+            "{cause}"
+        );
+    }
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_time_out_with_both_calls() {
+    let body = |comm: &Comm| match comm.rank() {
+        3 => comm.send_receive(vec![], vec![(0, "reply".into())])?.wait().map(drop),
+        _ => comm.barrier("all"),
+    };
+    for (_, cause) in outcomes(3, body) {
+        assert!(cause.contains("barrier (all)") && cause.contains("message (reply)"), "{cause}");
+    }
+}
+
+#[test]
+fn a_patient_call_and_a_last_rank_outlast_the_timeout() {
+    if let Some((_, job)) = role() {
+        play(job.timeout(Duration::from_secs(2)), |comm| {
+            let work = || thread::sleep(Duration::from_millis(if comm.rank() == 0 { 2500 } else { 0 }));
+            work();
+            comm.barrier(Call::new("download").patient())?;
+            work();
+            Ok(())
+        });
+    }
+    let test = thread::current().name().unwrap().to_owned();
+    thread::scope(|scope| {
+        for start in STARTS {
+            thread::Builder::new()
+                .name(test.clone())
+                .spawn_scoped(scope, move || succeeds(start, ""))
+                .unwrap();
+        }
+    });
+}
+
+#[test]
+#[cfg(feature = "mpi")]
+fn a_rank_that_stops_after_its_last_call_does_not_hang_the_end() {
+    if let Some((_, job)) = role() {
+        play(job.timeout(Duration::from_secs(2)), |comm| {
+            if comm.rank() == 1 { raise(Signal::STOP) } else { Ok(()) }
+        });
+    }
+    let (status, output) = Show::start(Start::Mpirun(3, Auto), "").unwrap().finish();
+    assert!(!status.success(), "{output}");
+}
+
+#[test]
+fn no_rank_outlives_its_launcher() {
+    if let Some((_, job)) = role() {
+        play(job, |comm| {
+            train(comm, |point| {
+                if point == POINTS {
+                    say("training");
+                }
+                Ok(())
+            })
+        });
+    }
+    for signal in [Signal::TERM, Signal::KILL] {
+        let mut shows: Vec<_> = STARTS.into_iter().filter_map(|start| Show::start(start, "")).collect();
+        for show in &mut shows {
+            show.running.until(|job| job.output().matches("training").count() == RANKS);
+            kill_process(Pid::from_child(&show.running.launcher), signal).unwrap();
+        }
+        for mut show in shows {
+            // An mpirun that is killed outright cannot remove its own files.
+            let tidy = signal == Signal::TERM || matches!(show.start, Start::Launcher(_));
+            let (status, output) = if tidy { show.finish() } else { show.end() };
+            assert!(!status.success(), "{output}");
+        }
+    }
+}

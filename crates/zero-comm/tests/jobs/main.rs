@@ -1,0 +1,9 @@
+//! Jobs of real processes: under our launcher and, with the `mpi` feature, under `mpirun` on one host or several.
+
+mod cluster;
+mod failures;
+mod joining;
+mod results;
+mod stage;
+#[cfg(feature = "mpi")]
+mod traffic;
