@@ -15,7 +15,7 @@ use super::elementwise::scale;
 use super::embedding::select;
 use super::gemm::{self, Start};
 use super::scratch::Scratch;
-use super::simd::{Simd, vectorised};
+use super::simd::{Simd, vectorised, vectors, write_tail};
 use super::softmax::{exponentials, largest};
 use super::tensor::{Input, Output};
 use super::view::{Matrix, MatrixMut, Slice, SliceMut};
@@ -112,13 +112,13 @@ impl Pass {
         vectorised!(cpu, |s| for ((row, &position), weighted) in rows {
             let (right, mut dx) = (head.row(row.label), dx.row(position));
             let factor = s.splat((f64::from(upstream) / row.total()) as f32);
-            for at in s.steps(weighted.len()) {
+            vectors!(s, weighted.len(), |at| {
                 s.write(
                     &mut dx,
                     at,
                     (s.read(weighted, at) - s.read(right, at) * s.splat(row.others)) * factor,
                 );
-            }
+            });
         });
     }
 
@@ -149,15 +149,15 @@ impl Pass {
                     (gradient.typed_mut(dtype).matrix(tile.len()), self.rows.iter().zip(&factors), &tile);
                 vectorised!(cpu, |s| for (index, (row, &factor)) in rows.enumerate() {
                     let (logits, mut d_logits) = (logits.row(index), d_logits.row(index));
-                    for at in s.steps(logits.len()) {
+                    vectors!(s, logits.len(), |at| {
                         s.write(
                             &mut d_logits,
                             at,
                             s.exp(s.read(logits, at) - s.splat(row.largest)) * s.splat(factor),
                         );
-                    }
+                    });
                     if let Some(at) = row.label_in(tile) {
-                        s.write(d_logits.range(at..at + 1), 0, s.splat(-row.others * factor));
+                        write_tail(d_logits, at, &[-row.others * factor]);
                     }
                 });
                 gemm::serial(cpu, &[[gradient.typed(dtype).matrix(tile.len()).t(), x]], Start::Zero, out);
@@ -229,14 +229,13 @@ pub fn backward(cpu: Cpu, op: &CrossEntropy, pass: Option<&Pass>, upstream: &Ten
     let Some(pass) = pass else { return backward(cpu, op, Some(&Pass::new(cpu, op, true)?), upstream) };
     let (upstream, head) = (upstream.to_scalar::<f32>()?, Input::new(&op.head)?);
     let dx = pass.weighted.as_ref().map(|weighted| {
-        Output::like(&op.x).filled(|dx| pass.input_gradient(cpu, head.matrix(), weighted, upstream, dx))
+        Output::zeros_like(&op.x).filled(|dx| pass.input_gradient(cpu, head.matrix(), weighted, upstream, dx))
     });
-    let d_head = op.head.wanted().then(|| {
-        Output::like(&op.head).filled(|out| {
-            if !pass.rows.is_empty() {
-                pass.head_gradient(cpu, head.matrix(), upstream, out);
-            }
-        })
-    });
+    let d_head = op.head.gradient(|| {
+        if pass.rows.is_empty() {
+            return op.head.zeros_like();
+        }
+        Ok(Output::like(&op.head).filled(|out| pass.head_gradient(cpu, head.matrix(), upstream, out)))
+    })?;
     Ok([dx, d_head])
 }

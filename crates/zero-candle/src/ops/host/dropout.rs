@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::simd::{Simd, vectorised};
+use super::simd::{Simd, vectorised, vectors};
 use super::tensor::{Input, Output};
 use super::{Cpu, threads};
 use crate::ops::blocks;
@@ -27,9 +27,9 @@ pub fn apply(cpu: Cpu, x: &Tensor, mask: Mask, dtype: DType) -> Result<Tensor> {
                 *kept = if Mask::draw(row_keys, [first, second]) >= threshold { factor } else { 0.0 };
             }
             let (x, mut out) = (x.range(part.start + row.start..part.start + row.end), out.range(row));
-            for at in s.steps(x.len()) {
+            vectors!(s, x.len(), |at| {
                 s.write(&mut out, at, s.read(x, at) * s.read(&factors[..], at));
-            }
+            });
         });
     });
     Ok(out.finish())

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::simd::{Simd, vectorised};
+use super::simd::{Simd, vectorised, vectors};
 use super::tensor::{Input, Output};
 use super::view::{Matrix, MatrixMut, Slice, SliceMut};
 use super::{Cpu, threads};
@@ -10,19 +10,21 @@ use super::{Cpu, threads};
 /// Copies rows, rounding them to `to`'s dtype.
 pub(super) fn copy(cpu: Cpu, from: Matrix<'_>, mut to: MatrixMut<'_>) {
     vectorised!(cpu, |s| for row in 0..from.rows() {
+        from.footprint().fetch_ahead_of(row);
+        to.footprint().fetch_ahead_of(row);
         let (from, mut to) = (from.row(row), to.row(row));
-        for at in s.steps(from.len()) {
+        vectors!(s, from.len(), |at| {
             s.write(&mut to, at, s.read(from, at));
-        }
+        });
     });
 }
 
 /// Multiplies by `factor` in place.
 pub(super) fn scale(cpu: Cpu, values: &mut [f32], factor: f32) {
-    vectorised!(cpu, |s| for at in s.steps(values.len()) {
+    vectorised!(cpu, |s| vectors!(s, values.len(), |at| {
         let scaled = s.read(&*values, at) * s.splat(factor);
         s.write(&mut *values, at, scaled);
-    });
+    }));
 }
 
 /// Runs `kernel` on matching parts of `inputs` and of a new tensor of their shape.
@@ -44,10 +46,10 @@ fn map<const N: usize>(
 macro_rules! map {
     ($cpu:expr, $dtype:expr, |$s:ident, $($input:ident),+| $result:expr) => {
         map([$($input),+], $dtype, |[$($input),+], mut out| {
-            vectorised!($cpu, |$s| for at in $s.steps(out.as_slice().len()) {
+            vectorised!($cpu, |$s| vectors!($s, out.as_slice().len(), |at| {
                 $(let $input = $s.read($input, at);)+
                 $s.write(&mut out, at, $result);
-            })
+            }))
         })
     };
 }
@@ -85,13 +87,13 @@ pub fn swiglu_backward(cpu: Cpu, gate: &Tensor, up: &Tensor, dy: &Tensor) -> Res
     threads::for_each(threads, parts, |((part, mut d_gate), (_, mut d_up))| {
         let [gate, up, dy] = inputs.map(|input| input.range(part.clone()));
         let (mut d_gate, mut d_up) = (d_gate.flat(), d_up.flat());
-        vectorised!(cpu, |s| for at in s.steps(gate.len()) {
+        vectorised!(cpu, |s| vectors!(s, gate.len(), |at| {
             let (gate, up, dy) = (s.read(gate, at), s.read(up, at), s.read(dy, at));
             let (sigmoid, one) = (sigmoid(s, gate), s.splat(1.0));
             let gated = dy * sigmoid;
             s.write(&mut d_gate, at, gated * up * s.mul_add(gate, one - sigmoid, one));
             s.write(&mut d_up, at, gated * gate);
-        });
+        }));
     });
     Ok([d_gate.finish(), d_up.finish()])
 }

@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor};
 use super::Cpu;
 use super::elementwise::copy;
 use super::scratch::Scratch;
-use super::simd::{Simd, vectorised};
+use super::simd::{Simd, vectorised, vectors};
 use super::tensor::{Input, Output};
 use super::view::{Matrix, MatrixMut};
 
@@ -31,20 +31,20 @@ pub fn backward(cpu: Cpu, table: &Tensor, ids: &Tensor, dy: &Tensor) -> Result<T
     let dy = Input::new(dy)?;
     let dy = dy.matrix();
     let sum = &mut *Scratch::new(dy.cols());
-    Ok(Output::like(table).filled(|mut out| {
+    Ok(Output::zeros_like(table).filled(|mut out| {
         vectorised!(cpu, |s| for uses in uses.chunk_by(|a, b| a.0 == b.0) {
             sum.fill(0.0);
             for &(_, position) in uses {
                 let dy = dy.row(position);
-                for at in s.steps(dy.len()) {
+                vectors!(s, dy.len(), |at| {
                     let total = s.read(&*sum, at) + s.read(dy, at);
                     s.write(&mut *sum, at, total);
-                }
+                });
             }
             let mut out = out.row(uses[0].0);
-            for at in s.steps(sum.len()) {
+            vectors!(s, sum.len(), |at| {
                 s.write(&mut out, at, s.read(&*sum, at));
-            }
+            });
         });
     }))
 }

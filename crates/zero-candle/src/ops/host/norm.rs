@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::scratch::Scratch;
-use super::simd::{Simd, vectorised};
+use super::simd::{Simd, vectorised, vectors};
 use super::tensor::{Input, Output};
 use super::view::Slice;
 use super::{Cpu, gemm, threads};
@@ -18,16 +18,16 @@ const GROUP: usize = 32;
 fn centre<S: Simd>(s: S, x: Slice<'_>, centred: bool, eps: f32, out: &mut [f32]) -> f32 {
     let (mut sum, mut squares) = (s.splat(0.0), s.splat(0.0));
     if centred {
-        for at in s.steps(x.len()) {
+        vectors!(s, x.len(), |at| {
             sum = sum + s.read(x, at);
-        }
+        });
     }
     let mean = s.sum_lanes(sum) / x.len() as f32;
-    for at in s.steps(x.len()) {
+    vectors!(s, x.len(), |at| {
         let deviation = s.read_or(x, at, mean) - s.splat(mean);
         s.write(&mut *out, at, deviation);
         squares = s.mul_add(deviation, deviation, squares);
-    }
+    });
     (s.sum_lanes(squares) / x.len() as f32 + eps).sqrt().recip()
 }
 
@@ -41,13 +41,13 @@ pub fn forward(cpu: Cpu, op: &Norm) -> Result<Tensor> {
             vectorised!(cpu, |s| for (index, row) in rows.enumerate() {
                 let scale = s.splat(centre(s, x.row(row), op.centred, op.eps, deviations));
                 let mut out = out.row(index);
-                for at in s.steps(x.cols()) {
+                vectors!(s, x.cols(), |at| {
                     let mut y = s.read(&*deviations, at) * scale * s.read(weight, at);
                     if let Some(bias) = bias {
                         y = y + s.read(bias, at);
                     }
                     s.write(&mut out, at, y);
-                }
+                });
             });
         });
     }))
@@ -70,7 +70,7 @@ pub fn backward(cpu: Cpu, op: &Norm, dy: &Tensor) -> Result<Gradients<3>> {
                 let scale = s.splat(centre(s, x.row(row), op.centred, op.eps, deviations));
                 let (dy, mut dx) = (dy.row(row), dx.row(index));
                 let (mut sum, mut dot) = (s.splat(0.0), s.splat(0.0));
-                for at in s.steps(width) {
+                vectors!(s, width, |at| {
                     let (normal, dy) = (s.read(&*deviations, at) * scale, s.read(dy, at));
                     let d_normal = dy * s.read(weight, at);
                     (sum, dot) = (sum + d_normal, s.mul_add(d_normal, normal, dot));
@@ -78,13 +78,13 @@ pub fn backward(cpu: Cpu, op: &Norm, dy: &Tensor) -> Result<Gradients<3>> {
                         let total = s.mul_add(dy, normal, s.read(&*d_weight, at));
                         s.write(&mut *d_weight, at, total);
                     }
-                }
+                });
                 let mean = s.splat(if op.centred { s.sum_lanes(sum) / width as f32 } else { 0.0 });
                 let projection = s.splat(s.sum_lanes(dot) / width as f32) * scale;
-                for at in s.steps(width) {
+                vectors!(s, width, |at| {
                     let d_normal = s.read(dy, at) * s.read(weight, at);
                     s.write(&mut dx, at, (d_normal - mean - s.read(&*deviations, at) * projection) * scale);
-                }
+                });
             });
         },
     );

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::simd::{Simd, vectorised};
+use super::simd::{Simd, vectorised, vectors};
 use super::tensor::{Input, Output};
 use super::view::{Matrix, MatrixMut};
 use super::{Cpu, threads};
@@ -18,9 +18,11 @@ pub(super) fn rotate_rows(
     mut to: MatrixMut<'_>,
 ) {
     vectorised!(cpu, |s| for position in 0..from.rows() {
+        from.footprint().fetch_ahead_of(position);
+        to.footprint().fetch_ahead_of(position);
         let ((cos, sin), from, mut to) = (angles.at(position), from.row(position), to.row(position));
         let half = cos.len();
-        for at in s.steps(half) {
+        vectors!(s, half, |at| {
             let cos = s.read(cos, at) * s.splat(scale);
             let sin = s.read(sin, at) * s.splat(scale * direction.sign());
             for head in 0..from.len() / (2 * half) {
@@ -29,7 +31,7 @@ pub(super) fn rotate_rows(
                 s.write(to.range(start..middle), at, x * cos - y * sin);
                 s.write(to.range(middle..end), at, y * cos + x * sin);
             }
-        }
+        });
     });
 }
 

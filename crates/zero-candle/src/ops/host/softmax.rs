@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::scratch::Scratch;
-use super::simd::{Simd, vectorised};
+use super::simd::{Simd, vectorised, vectors};
 use super::tensor::{Input, Output};
 use super::view::{Slice, SliceMut};
 use super::{Cpu, threads};
@@ -12,9 +12,9 @@ use super::{Cpu, threads};
 #[inline(always)]
 pub(super) fn largest<S: Simd>(s: S, row: Slice<'_>, floor: f32) -> f32 {
     let mut largest = s.splat(floor);
-    for at in s.steps(row.len()) {
+    vectors!(s, row.len(), |at| {
         largest = s.max(s.read_or(row, at, floor), largest);
-    }
+    });
     s.max_lane(largest)
 }
 
@@ -22,11 +22,11 @@ pub(super) fn largest<S: Simd>(s: S, row: Slice<'_>, floor: f32) -> f32 {
 #[inline(always)]
 pub(super) fn exponentials<S: Simd>(s: S, row: Slice<'_>, shift: f32, mut out: SliceMut<'_>) -> f32 {
     let mut sum = s.splat(0.0);
-    for at in s.steps(row.len()) {
+    vectors!(s, row.len(), |at| {
         let power = s.exp(s.read_or(row, at, f32::NEG_INFINITY) - s.splat(shift));
         s.write(&mut out, at, power);
         sum = sum + power;
-    }
+    });
     s.sum_lanes(sum)
 }
 
@@ -34,23 +34,23 @@ pub(super) fn exponentials<S: Simd>(s: S, row: Slice<'_>, shift: f32, mut out: S
 #[inline(always)]
 pub(super) fn probabilities<S: Simd>(s: S, row: Slice<'_>, out: &mut [f32]) {
     let sum = exponentials(s, row, largest(s, row, f32::MIN), SliceMut::F32(out));
-    for at in s.steps(row.len()) {
+    vectors!(s, row.len(), |at| {
         let probability = s.read(&*out, at) * s.splat(sum.recip());
         s.write(&mut *out, at, probability);
-    }
+    });
 }
 
 /// Writes the gradient of the logits whose softmax is `p`, given the gradient `dp`.
 #[inline(always)]
 pub(super) fn logit_gradient<S: Simd>(s: S, p: &[f32], dp: Slice<'_>, mut out: SliceMut<'_>) {
     let mut mean = s.splat(0.0);
-    for at in s.steps(p.len()) {
+    vectors!(s, p.len(), |at| {
         mean = s.mul_add(s.read(p, at), s.read(dp, at), mean);
-    }
+    });
     let mean = s.splat(s.sum_lanes(mean));
-    for at in s.steps(p.len()) {
+    vectors!(s, p.len(), |at| {
         s.write(&mut out, at, s.read(p, at) * (s.read(dp, at) - mean));
-    }
+    });
 }
 
 pub fn forward(cpu: Cpu, x: &Tensor) -> Result<Tensor> {
@@ -74,9 +74,9 @@ fn by_rows(cpu: Cpu, x: &Tensor, dy: Option<&Tensor>) -> Result<Tensor> {
             if let Some(dy) = dy {
                 logit_gradient(s, p, dy.row(row), out);
             } else {
-                for at in s.steps(p.len()) {
+                vectors!(s, p.len(), |at| {
                     s.write(&mut out, at, s.read(&*p, at));
-                }
+                });
             }
         });
     });

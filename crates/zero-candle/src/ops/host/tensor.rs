@@ -1,8 +1,9 @@
 //! From candle's tensors to the kernels' slices, and back.
+#![allow(unsafe_code)]
 
 use std::ops::Range;
 
-use bytemuck::zeroed_vec;
+use bytemuck::{Pod, zeroed_vec};
 use candle_core::backend::BackendStorage;
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Result, Shape, Storage, StorageRef, Tensor, bail};
@@ -54,25 +55,53 @@ impl<'a> Input<'a> {
     }
 }
 
-/// A tensor being written. It starts as zeros.
+/// A tensor being written.
 pub(super) struct Output {
     values: CpuStorage,
     shape: Shape,
 }
 
+/// Clearing memory that is about to be written would cost a twentieth of a block's time. With debug
+/// assertions it is filled with NaN instead, so that tests catch an element that a kernel misses.
+#[expect(clippy::uninit_vec, reason = "every element is written before it is read")]
+fn allocate<T: Pod>(len: usize, zeroed: bool) -> Vec<T> {
+    if zeroed {
+        return zeroed_vec(len);
+    }
+    let mut values = Vec::<T>::with_capacity(len);
+    // SAFETY: the capacity is there, any bits are a valid `T`, and the callers of `Output::new` write
+    // every element before anything reads it.
+    unsafe {
+        values.set_len(len);
+        if cfg!(debug_assertions) {
+            values.as_mut_ptr().write_bytes(0xff, len);
+        }
+    }
+    values
+}
+
 impl Output {
+    /// The caller must write every element, and read none before that.
     pub fn new(shape: impl Into<Shape>, dtype: DType) -> Self {
-        let shape = shape.into();
-        let values = match dtype {
-            DType::BF16 => CpuStorage::BF16(zeroed_vec(shape.elem_count())),
-            DType::F16 => CpuStorage::F16(zeroed_vec(shape.elem_count())),
-            _ => CpuStorage::F32(zeroed_vec(shape.elem_count())),
-        };
-        Self { values, shape }
+        Self::allocate(shape.into(), dtype, false)
     }
 
+    /// As [`Output::new`], with the shape and dtype of `tensor`.
     pub fn like(tensor: &Tensor) -> Self {
         Self::new(tensor.shape(), tensor.dtype())
+    }
+
+    pub fn zeros_like(tensor: &Tensor) -> Self {
+        Self::allocate(tensor.shape().clone(), tensor.dtype(), true)
+    }
+
+    fn allocate(shape: Shape, dtype: DType, zeroed: bool) -> Self {
+        let values = match dtype {
+            DType::BF16 => CpuStorage::BF16(allocate(shape.elem_count(), zeroed)),
+            DType::F16 => CpuStorage::F16(allocate(shape.elem_count(), zeroed)),
+            _ => CpuStorage::F32(allocate(shape.elem_count(), zeroed)),
+        };
+        Self { values, shape }
     }
 
     pub fn flat(&mut self) -> SliceMut<'_> {

@@ -8,6 +8,7 @@ use std::slice::from_raw_parts_mut;
 use candle_core::DType;
 use half::{bf16, f16};
 
+use super::simd::prefetch;
 use crate::ops::blocks;
 
 #[derive(Clone, Copy)]
@@ -43,11 +44,6 @@ impl<'a> Slice<'a> {
             Self::Bf16(values) => (values.as_ptr().cast(), values.len(), DType::BF16),
             Self::F16(values) => (values.as_ptr().cast(), values.len(), DType::F16),
         }
-    }
-
-    #[inline(always)]
-    pub fn as_ptr(self) -> *const u8 {
-        self.parts().0
     }
 
     #[inline(always)]
@@ -173,6 +169,12 @@ impl<'a> Matrix<'a> {
         Self { values, lines: lines.len(), len: within.len(), ..self }
     }
 
+    #[inline(always)]
+    pub fn footprint(self) -> Footprint {
+        let (start, _, dtype) = self.values.parts();
+        Footprint::new(start, dtype, self.lines, self.len, self.stride)
+    }
+
     pub fn row_block(self, rows: Range<usize>) -> Self {
         self.block(rows, 0..self.cols())
     }
@@ -206,6 +208,11 @@ impl<'a> MatrixMut<'a> {
     #[inline(always)]
     pub fn cols(&self) -> usize {
         self.cols
+    }
+
+    #[inline(always)]
+    pub fn footprint(&self) -> Footprint {
+        Footprint::new(self.start, self.dtype, self.rows, self.cols, self.stride)
     }
 
     /// The first element's address and the row stride, if the dtype is fp32.
@@ -266,5 +273,47 @@ impl<'a> MatrixMut<'a> {
         let start =
             self.start.wrapping_add((rows.start * self.stride + cols.start) * self.dtype.size_in_bytes());
         Self { start, rows: rows.len(), cols: cols.len(), ..*self }
+    }
+}
+
+/// Where a matrix's lines lie, to fetch them early: the CPU does not foresee short, scattered lines.
+#[derive(Clone, Copy)]
+pub(super) struct Footprint {
+    start: *const u8,
+    lines: usize,
+    bytes: usize,
+    stride: usize,
+}
+
+impl Footprint {
+    const CACHE_LINE: usize = 64;
+
+    #[inline(always)]
+    fn new(start: *const u8, dtype: DType, lines: usize, len: usize, stride: usize) -> Self {
+        let size = if dtype == DType::F32 { 4 } else { 2 };
+        Self { start, lines, bytes: len * size, stride: stride * size }
+    }
+
+    pub fn lines(self) -> usize {
+        self.lines
+    }
+
+    /// Fetches those of the lines that exist into the second-level cache.
+    #[inline(always)]
+    pub fn fetch(self, lines: Range<usize>) {
+        for line in lines.start..lines.end.min(self.lines) {
+            let start = self.start.wrapping_add(line * self.stride);
+            for part in 0..(start.addr() % Self::CACHE_LINE + self.bytes).div_ceil(Self::CACHE_LINE) {
+                prefetch::<false>(start.wrapping_add(part * Self::CACHE_LINE));
+            }
+        }
+    }
+
+    /// For a loop over the lines that has reached `line`.
+    #[inline(always)]
+    pub fn fetch_ahead_of(self, line: usize) {
+        if self.bytes < self.stride {
+            self.fetch(line + 8..line + 9);
+        }
     }
 }

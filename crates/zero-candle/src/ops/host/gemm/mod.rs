@@ -100,7 +100,7 @@ pub(super) fn serial(cpu: Cpu, products: &[[Matrix<'_>; 2]], start: Start<'_>, m
                     depth: term.word.count(depth.len()),
                     from,
                     last,
-                    upcoming: next.0.b.block(next.1.clone(), cols),
+                    upcoming: next.0.b.block(next.1.clone(), cols).footprint(),
                 };
                 sweep.run(cpu, term.word, &mut sums, &mut out);
                 from = Sums::Partial;

@@ -5,12 +5,11 @@ use super::pack::Word;
 use crate::ops::host::Cpu;
 #[cfg(target_arch = "x86_64")]
 use crate::ops::host::simd::{Avx512, Avx512Bf16, Bf16Dot};
-use crate::ops::host::simd::{Simd, prefetch};
-use crate::ops::host::view::{Matrix, MatrixMut};
+use crate::ops::host::simd::{Simd, prefetch, vectors};
+use crate::ops::host::view::{Footprint, MatrixMut};
 
 /// The rows of sums that stay in registers: 6 x 4 vectors of AVX-512's 32, or 6 x 2 of the others' 16.
 pub(super) const ROWS: usize = 6;
-const CACHE_LINE: usize = 64;
 
 /// The columns that one sweep computes.
 pub(super) fn width(cpu: Cpu) -> usize {
@@ -115,7 +114,7 @@ pub(super) struct Sweep<'a> {
     /// Whether this sweep completes the sums, and so writes the output.
     pub last: bool,
     /// The block that will be packed next. Its memory is fetched while this one is multiplied.
-    pub upcoming: Matrix<'a>,
+    pub upcoming: Footprint,
 }
 
 impl Sweep<'_> {
@@ -150,8 +149,9 @@ impl Sweep<'_> {
         assert!(cols <= width && depth * width <= right.len() && rows * width <= partial.len());
         let vectors = cols.div_ceil(S::LANES).next_power_of_two();
         let direct = cols == vectors * S::LANES && out.as_f32().is_some();
-        let mut upcoming = Fetch::new(upcoming, rows.div_ceil(ROWS));
-        let mut row = 0;
+        // With few rows to hide them behind, prefetches would only queue up ahead of the real loads.
+        let instalment = if rows > 2 * ROWS { upcoming.lines().div_ceil(rows.div_ceil(ROWS)) } else { 0 };
+        let (mut row, mut fetched) = (0, 0);
         while row < rows {
             let height = match rows - row {
                 // Eight is the usual LoRA rank, and two rows alone would leave the multipliers waiting.
@@ -159,14 +159,18 @@ impl Sweep<'_> {
                 2 | 3 => 2,
                 left => left.min(ROWS),
             };
-            upcoming.some();
+            upcoming.fetch(fetched..fetched + instalment);
+            fetched += instalment;
+            if last {
+                out.footprint().fetch(row + ROWS..row + 2 * ROWS);
+            }
             let partial = &mut partial[row * width..][..height * width];
             if from == Sums::Output && !direct {
                 for (index, partial) in partial.chunks_exact_mut(width).enumerate() {
                     let out = out.row(row + index);
-                    for at in s.steps(cols) {
+                    vectors!(s, cols, |at| {
                         s.write(&mut *partial, at, s.read(out.as_slice(), at));
-                    }
+                    });
                 }
             }
             let in_partial = (partial.as_mut_ptr(), width);
@@ -197,9 +201,9 @@ impl Sweep<'_> {
             if last && !direct {
                 for (index, partial) in partial.chunks_exact(width).enumerate() {
                     let mut out = out.row(row + index);
-                    for at in s.steps(cols) {
+                    vectors!(s, cols, |at| {
                         s.write(&mut out, at, s.read(partial, at));
-                    }
+                    });
                 }
             }
             row += height;
@@ -286,41 +290,5 @@ impl Tile<'_> {
                 }
             },
         );
-    }
-}
-
-/// Prefetches a block in instalments.
-struct Fetch {
-    line: *const u8,
-    lines_left: usize,
-    lines_at_once: usize,
-    bytes: usize,
-    stride: usize,
-}
-
-impl Fetch {
-    #[inline(always)]
-    fn new(block: Matrix<'_>, instalments: usize) -> Self {
-        let (block, size) = (block.stored(), block.values().dtype().size_in_bytes());
-        Self {
-            line: block.values().as_ptr(),
-            // With few rows to hide them behind, prefetches would only queue up ahead of the real loads.
-            lines_left: if instalments > 2 { block.rows() } else { 0 },
-            lines_at_once: block.rows().div_ceil(instalments),
-            bytes: block.cols() * size,
-            stride: block.stride() * size,
-        }
-    }
-
-    #[inline(always)]
-    fn some(&mut self) {
-        for _ in 0..self.lines_at_once.min(self.lines_left) {
-            let skew = self.line.addr() % CACHE_LINE;
-            for line in 0..(skew + self.bytes).div_ceil(CACHE_LINE) {
-                prefetch::<false>(self.line.wrapping_add(line * CACHE_LINE));
-            }
-            self.line = self.line.wrapping_add(self.stride);
-            self.lines_left -= 1;
-        }
     }
 }

@@ -68,7 +68,7 @@ fn products_are_exact() {
         let inputs = operands.each_ref().map(|operand| Input::new(&operand.stored).unwrap());
         let [a, b, c, d, initial] = std::array::from_fn(|index| operands[index].matrix(&inputs[index]));
         for cpu in Cpu::all() {
-            let got = Output::like(&want).filled(|mut out| {
+            let got = Output::zeros_like(&want).filled(|mut out| {
                 let start = [Start::Zero, Start::Matrix(initial), Start::Output][usize::from(start)];
                 if let Start::Output = start {
                     copy(cpu, initial, out.block(0..rows, 1..1 + cols));

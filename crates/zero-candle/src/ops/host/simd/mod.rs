@@ -100,6 +100,31 @@ macro_rules! vectorised {
 }
 pub(super) use vectorised;
 
+/// Runs `body` for each vector of `len` elements, with `at` as its [`Place`].
+///
+/// A last, partial vector gets its own copy of the body, which keeps its calls out of the loop.
+macro_rules! vectors {
+    ($s:ident, $len:expr, |$at:ident| $body:expr) => {{
+        let (len, lanes) = ($len, $s.lanes());
+        for vector in 0..len / lanes {
+            let $at = $crate::ops::host::simd::Place::Whole(vector * lanes);
+            $body;
+        }
+        if !len.is_multiple_of(lanes) {
+            let $at = $crate::ops::host::simd::Place::Tail(len - len % lanes);
+            $body;
+        }
+    }};
+}
+pub(super) use vectors;
+
+/// Where a vector starts in a slice, and whether the slice ends within it.
+#[derive(Clone, Copy)]
+pub(super) enum Place {
+    Whole(usize),
+    Tail(usize),
+}
+
 /// An instruction set. A value exists only on a CPU that has it, which makes the arithmetic safe.
 pub(super) trait Simd: Copy {
     /// A vector of fp32 lanes.
@@ -142,53 +167,49 @@ pub(super) trait Simd: Copy {
     unsafe fn store_bf16(self, to: *mut bf16, v: Self::V);
     unsafe fn store_f16(self, to: *mut f16, v: Self::V);
 
-    /// Where the vectors of `len` elements start.
     #[inline(always)]
-    fn steps(self, len: usize) -> impl Iterator<Item = usize> {
-        (0..len.div_ceil(Self::LANES)).map(
-            #[inline(always)]
-            |vector| vector.wrapping_mul(Self::LANES),
-        )
+    fn lanes(self) -> usize {
+        Self::LANES
     }
 
     /// The vector at `at`, with zeros past the slice's end.
     #[inline(always)]
-    fn read<'a>(self, from: impl Into<Slice<'a>>, at: usize) -> Self::V {
+    fn read<'a>(self, from: impl Into<Slice<'a>>, at: Place) -> Self::V {
         self.read_or(from, at, 0.0)
     }
 
     /// The vector at `at`, with `fill` past the slice's end.
     #[inline(always)]
-    fn read_or<'a>(self, from: impl Into<Slice<'a>>, at: usize, fill: f32) -> Self::V {
-        let from = from.into();
-        // SAFETY: a whole vector lies at `at` past the first branch, whose array is as long as any vector.
+    fn read_or<'a>(self, from: impl Into<Slice<'a>>, at: Place, fill: f32) -> Self::V {
+        // SAFETY: each pointer is that of a slice of `LANES` elements, or of an array as long as any vector.
         unsafe {
-            if from.len().saturating_sub(at) < Self::LANES {
-                return self.load_f32(read_tail(from, at, fill).as_ptr());
-            }
-            match from {
-                Slice::F32(from) => self.load_f32(from.as_ptr().add(at)),
-                Slice::Bf16(from) => self.load_bf16(from.as_ptr().add(at)),
-                Slice::F16(from) => self.load_f16(from.as_ptr().add(at)),
+            match at {
+                Place::Whole(at) => match from.into().range(at..at + Self::LANES) {
+                    Slice::F32(from) => self.load_f32(from.as_ptr()),
+                    Slice::Bf16(from) => self.load_bf16(from.as_ptr()),
+                    Slice::F16(from) => self.load_f16(from.as_ptr()),
+                },
+                Place::Tail(at) => self.load_f32(read_tail(from.into(), at, fill).as_ptr()),
             }
         }
     }
 
     /// Rounds `v` to nearest even and stores, at `at`, the lanes that fit.
     #[inline(always)]
-    fn write<'a>(self, to: impl Into<SliceMut<'a>>, at: usize, v: Self::V) {
-        let to = to.into();
+    fn write<'a>(self, to: impl Into<SliceMut<'a>>, at: Place, v: Self::V) {
         // SAFETY: as in `read_or`.
         unsafe {
-            if to.as_slice().len().saturating_sub(at) < Self::LANES {
-                let mut lanes = [0.0; MAX_LANES];
-                self.store_f32(lanes.as_mut_ptr(), v);
-                return write_tail(to, at, &lanes);
-            }
-            match to {
-                SliceMut::F32(to) => self.store_f32(to.as_mut_ptr().add(at), v),
-                SliceMut::Bf16(to) => self.store_bf16(to.as_mut_ptr().add(at), v),
-                SliceMut::F16(to) => self.store_f16(to.as_mut_ptr().add(at), v),
+            match at {
+                Place::Whole(at) => match to.into().range(at..at + Self::LANES) {
+                    SliceMut::F32(to) => self.store_f32(to.as_mut_ptr(), v),
+                    SliceMut::Bf16(to) => self.store_bf16(to.as_mut_ptr(), v),
+                    SliceMut::F16(to) => self.store_f16(to.as_mut_ptr(), v),
+                },
+                Place::Tail(at) => {
+                    let mut lanes = [0.0; MAX_LANES];
+                    self.store_f32(lanes.as_mut_ptr(), v);
+                    write_tail(to.into(), at, &lanes[..Self::LANES]);
+                }
             }
         }
     }
@@ -212,7 +233,6 @@ pub(super) trait Simd: Copy {
     }
 }
 
-#[cold]
 #[inline(never)]
 fn read_tail(from: Slice<'_>, at: usize, fill: f32) -> [f32; MAX_LANES] {
     let mut lanes = [fill; MAX_LANES];
@@ -224,9 +244,9 @@ fn read_tail(from: Slice<'_>, at: usize, fill: f32) -> [f32; MAX_LANES] {
     lanes
 }
 
-#[cold]
+/// Rounds and stores the values that fit from `at` on.
 #[inline(never)]
-fn write_tail(to: SliceMut<'_>, at: usize, lanes: &[f32]) {
+pub(super) fn write_tail(to: SliceMut<'_>, at: usize, lanes: &[f32]) {
     match to {
         SliceMut::F32(to) => to[at..].iter_mut().zip(lanes).for_each(|(x, lane)| *x = *lane),
         SliceMut::Bf16(to) => to[at..].iter_mut().zip(lanes).for_each(|(x, lane)| *x = bf16::from_f32(*lane)),
