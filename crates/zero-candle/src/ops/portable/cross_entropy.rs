@@ -11,7 +11,7 @@ use crate::ops::graph::Gradients;
 
 /// The most logits, and the most rows, in a chunk.
 const LOGITS: usize = 1 << 25;
-const ROWS: usize = 1024;
+const ROWS: usize = 512;
 
 /// The loss and, given its gradient, those of the input and the head in fp32.
 fn pass(op: &CrossEntropy, upstream: Option<&Tensor>) -> Result<(Tensor, Gradients<2>)> {
