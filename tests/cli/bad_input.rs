@@ -123,6 +123,16 @@ fn bad_configs_and_flags() {
 }
 
 #[test]
+fn devices_and_transports_that_cannot_be_had() {
+    let scratch = Scratch::new();
+    train(&scratch).with("--transport nccl").is_refused(&["--device cuda"]);
+    train(&scratch).with("--transport mpi").is_refused(&["mpirun"]);
+    if cfg!(not(feature = "cuda")) {
+        train(&scratch).with("--device cuda").is_refused(&["--features cuda"]);
+    }
+}
+
+#[test]
 fn keys_without_effect_are_noted_once() {
     let scratch = Scratch::new();
     let config =

@@ -33,6 +33,7 @@ fn bf16_lora_on_any_number_of_ranks() {
 }
 
 const PIPELINES: &[&str] = &[
+    "--ranks 1 --stages 1 --schedule interleaved",
     "--ranks 2 --stages 2 --schedule 1f1b",
     "--ranks 4 --stages 2 --schedule 1f1b",
     "--ranks 2 --stages 2 --schedule gpipe",

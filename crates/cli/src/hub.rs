@@ -12,7 +12,7 @@ use hf_hub::{HFClient, HFError, HFRepositorySync, HFResult, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 use zero_models::LlamaConfig;
-use zero_models::files::{self, COMPANIONS, CONFIG, WEIGHT_INDEX, WEIGHTS};
+use zero_models::files::{self, COMPANIONS, CONFIG, TOKENIZER, WEIGHT_INDEX, WEIGHTS};
 
 use crate::status::{bad_input, refuse};
 
@@ -60,7 +60,11 @@ impl Repository {
             refuse!("{revision:?} is not the name of a branch, a tag or a commit");
         }
         let cached = self.cached(revision);
-        if let Some(cached) = cached.clone().filter(|cached| self.offline || cached.commit == revision) {
+        // A commit never changes, but another client may have cached it without its tokenizer.
+        let is_final = |cached: &Snapshot| {
+            cached.commit == revision && cached.files.iter().any(|name| name == TOKENIZER)
+        };
+        if let Some(cached) = cached.clone().filter(|cached| self.offline || is_final(cached)) {
             return Ok(cached);
         }
         let (client, asked) = (self.client()?, revision.to_owned());

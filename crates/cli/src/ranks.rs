@@ -7,7 +7,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use zero_partition::comm::{self, Comm, Job, TransportKind};
+use zero_partition::comm::{self, Comm, CudaOptions, CudaTransport, Job, TransportKind};
 
 use crate::report;
 use crate::status::{self, bad_input, refuse};
@@ -25,7 +25,10 @@ pub struct Ranks {
     /// Where the ranks compute
     #[arg(long, value_enum, default_value_t = Device::Cpu)]
     device: Device,
-    /// What carries the ranks' traffic [default: shm within a machine, mpi between machines]
+    /// Let several ranks use one GPU, which is slower than one rank
+    #[arg(long)]
+    share_gpus: bool,
+    /// What carries the ranks' traffic [default: nccl between GPUs; else shm in a machine, mpi between them]
     #[arg(long, value_enum)]
     transport: Option<Transport>,
     /// How long a rank waits for the others before it ends the job
@@ -58,7 +61,7 @@ impl Ranks {
             Some(ranks @ 2..) if !Job::is_launched() => self.launch(ranks),
             _ => {
                 let comm = job.join().map_err(unusable)?;
-                match self.prepare(&comm).and_then(|()| rank(&comm)) {
+                match self.prepare(&comm).and_then(|comm| rank(&comm)) {
                     Ok(()) => Ok(0),
                     Err(error) if comm.abort(&error) => Err(error),
                     Err(error) => Ok(status::of(&error)),
@@ -72,8 +75,8 @@ impl Ranks {
     }
 
     fn job(&self) -> Result<Job> {
-        if self.device == Device::Cuda || self.transport == Some(Transport::Nccl) {
-            refuse!("this build has no CUDA or NCCL; use --device cpu, with --transport shm or mpi");
+        if self.device == Device::Cpu && self.transport == Some(Transport::Nccl) {
+            refuse!("NCCL connects GPUs; add --device cuda, or use --transport shm or mpi");
         }
         let transport = match self.transport {
             Some(Transport::Shm) => TransportKind::Shm,
@@ -103,12 +106,24 @@ impl Ranks {
         Job::launch(ranks, command).map_err(unusable)
     }
 
-    fn prepare(&self, comm: &Comm) -> Result<()> {
+    /// Collective: starts the rank's threads, and moves it to its device.
+    fn prepare(&self, comm: &Comm) -> Result<Comm> {
         if let Some(ranks) = self.ranks.filter(|ranks| ranks.get() != comm.size()) {
             refuse!("--ranks is {ranks}, but the launcher started {} ranks; leave --ranks out", comm.size());
         }
         let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads(comm.local_size()));
-        pool.build_global().context("cannot start the rank's threads")
+        pool.build_global().context("cannot start the rank's threads")?;
+        if self.device == Device::Cpu {
+            return Ok(comm.clone());
+        }
+        let between_gpus = match self.transport {
+            None => CudaTransport::Auto,
+            Some(Transport::Nccl) => CudaTransport::Nccl,
+            Some(Transport::Shm | Transport::Mpi) => CudaTransport::Staged,
+        };
+        let options =
+            CudaOptions::new().transport(between_gpus).share_gpus(self.share_gpus).timeout(self.timeout);
+        comm.on_cuda(&options).map_err(unusable)
     }
 
     fn threads(&self, local_ranks: usize) -> usize {
@@ -119,8 +134,9 @@ impl Ranks {
 
 /// Marks the errors that say a job cannot be had as it was asked for.
 fn unusable(error: comm::Error) -> anyhow::Error {
+    use comm::Error::{Device, Join, NoNccl, RankCount, SharedGpu};
     match error {
-        comm::Error::RankCount { .. } | comm::Error::Join(_) => bad_input(error),
+        RankCount { .. } | Join(_) | SharedGpu { .. } | NoNccl { .. } | Device(_) => bad_input(error),
         _ => error.into(),
     }
 }

@@ -12,7 +12,7 @@ use anyhow::Result;
 use candle_core::{Device, Tensor};
 use indicatif::HumanCount;
 use serde::{Deserialize, Serialize};
-use zero_candle::{Chain, compute_dtype};
+use zero_candle::{Chain, compute_device, compute_dtype};
 use zero_partition::{Comm, DType, MicroBatch, ParamSpec, Reduction, Setup};
 use zero_pipe::{Pipeline, Stages};
 
@@ -46,7 +46,10 @@ pub fn run(args: &Args, comm: &Comm) -> Result<()> {
         output::check(&args.out, args.overwrite)?;
     }
     let mut inputs = Inputs::read(args, comm)?;
-    let device = Device::Cpu;
+    let device = compute_device(comm.device())?;
+    if leads && device.is_cpu() && !comm.device().is_host() {
+        tracing::warn!("the layers compute on the CPU, which is slow; rebuild with `--features candle-cuda`");
+    }
     let mut pipeline = load(args, comm, &inputs, &device)?;
     // Some ranks may still be loading, and may yet find that the input is bad.
     comm.barrier("finishing the load")?;
