@@ -1,13 +1,17 @@
 //! Sharing independent results out over rayon's pool.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::view::MatrixMut;
 
 /// Multiply-adds that take about as long as waking a thread.
-const WORTH_A_THREAD: usize = 1 << 21;
+const WORTH_A_THREAD: usize = 1 << 20;
+/// How long a thread stays awake for the others, or for the next op.
+const PATIENCE: Duration = Duration::from_micros(300);
 /// What reading, computing and writing one element of an element-wise kernel costs, in multiply-adds.
 pub(super) const ELEMENT: usize = 32;
 
@@ -34,10 +38,27 @@ fn run_on(threads: usize, work: &(dyn Fn() + Sync)) {
     if threads <= 1 {
         return work();
     }
+    let working = AtomicUsize::new(threads - 1);
     rayon::in_place_scope(|scope| {
-        (1..threads).for_each(|_| scope.spawn(|_| work()));
+        for _ in 1..threads {
+            scope.spawn(|_| {
+                work();
+                working.fetch_sub(1, Ordering::Relaxed);
+                rayon::spawn(|| stay_awake(|| rayon::yield_now() == Some(rayon::Yield::Idle)));
+            });
+        }
         work();
+        stay_awake(|| working.load(Ordering::Relaxed) > 0);
     });
+}
+
+/// Waits briefly without sleeping. An op takes under a millisecond, and a thread that sleeps between ops
+/// wakes late, often on the core of the thread that woke it.
+fn stay_awake(waiting: impl Fn() -> bool) {
+    let start = Instant::now();
+    while waiting() && start.elapsed() < PATIENCE {
+        std::thread::yield_now();
+    }
 }
 
 /// Calls `f` on a band of rows of `out` for each thread that an element-wise kernel can keep busy.
