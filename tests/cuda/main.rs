@@ -3,8 +3,16 @@
 // The simulator has no cuBLAS.
 #![cfg(not(feature = "candle-cuda"))]
 
+#[cfg(feature = "mpi")]
+#[path = "../../crates/zero-comm/tests/jobs/cluster.rs"]
+#[allow(dead_code, reason = "only `mpirun` is needed")]
+mod cluster;
 mod engine;
 mod regressions;
+#[path = "../cli/support.rs"]
+#[allow(dead_code, reason = "it serves all of the command's tests")]
+mod support;
+mod train;
 
 use std::time::Duration;
 

@@ -1,0 +1,85 @@
+//! `zero train --device cuda`, as a user starts it.
+
+use std::process::Command;
+
+use zero_simulator::Simulator;
+
+use crate::support::*;
+
+/// The recorded `lora-bf16` run, with its number of steps.
+fn lora_bf16(scratch: &Scratch) -> Train {
+    let steps = read_json(tiny("lora-bf16/results.json"))["torch"]["loss"].as_array().unwrap().len();
+    let train = scratch.train().set("--config", tiny("lora-bf16/ds_config.json")).with("--no-shuffle");
+    train.set("--adapter", tiny("adapter")).set("--steps", steps.to_string())
+}
+
+fn on_gpus(simulator: Simulator, train: &Train, mut command: Command) -> Run {
+    train.run_as(simulator.apply(command.args(["--device", "cuda"])))
+}
+
+/// Within the limits of `tests/reference/README.md`.
+fn assert_matches_pytorch(run: &Run) {
+    let want = &read_json(tiny("lora-bf16/results.json"))["torch"];
+    let column = |field: &str| serde_json::from_value::<Vec<f64>>(want[field].clone()).unwrap();
+    assert_close(&run.column("loss"), &column("loss"), |_| 5e-3, "loss");
+    assert_close(&run.column("grad_norm"), &column("grad_norm"), |norm| 1e-2 * norm, "gradient norm");
+    let [start, theirs] = ["adapter/adapter_model.safetensors", "lora-bf16/final_torch.safetensors"]
+        .map(|file| load(tiny(file)));
+    let gap = distance(&load(run.weights_file()), &theirs) / distance(&start, &theirs);
+    assert!(gap <= 3e-2, "the update is off by {gap}");
+}
+
+#[test]
+fn lora_bf16_over_nccl_matches_pytorch() {
+    let scratch = Scratch::new();
+    let train = lora_bf16(&scratch).with("--ranks 2 --transport nccl");
+    assert_matches_pytorch(&on_gpus(Simulator::new().seed(1), &train, train.command()).succeeded());
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn lora_bf16_under_mpirun_matches_pytorch() {
+    let scratch = Scratch::new();
+    let (train, files) = (lora_bf16(&scratch), tempfile::tempdir().unwrap());
+    let (zero, mut mpirun) = (train.command(), crate::cluster::mpirun(2, files.path()));
+    mpirun.arg(zero.get_program()).args(zero.get_args());
+    mpirun.envs(zero.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let run = on_gpus(Simulator::new().seed(2), &train, mpirun).succeeded();
+    assert!(!run.log.contains("through host memory"), "{}", run.log);
+    assert_matches_pytorch(&run);
+}
+
+#[test]
+fn ordered_reduction_gives_the_cpus_bits_on_any_layout() {
+    let scratch = Scratch::new();
+    let train = || lora_bf16(&scratch).set("--config", scratch.config("lora-bf16")).with("--steps 2");
+    let cpu = train().succeeds();
+    for (simulator, flags, warning) in [
+        (Simulator::new(), "--ranks 1", None),
+        (Simulator::new(), "--ranks 4 --stages 2 --recompute", None),
+        (Simulator::new(), "--ranks 2 --stages 2 --schedule interleaved", None),
+        (Simulator::new().gpus(1), "--ranks 2 --share-gpus", Some("ranks share a GPU")),
+        (Simulator::new().without_nccl(), "--ranks 2", Some("cannot load NCCL")),
+    ] {
+        let train = train().with(flags).with("--reduction ordered");
+        let run = on_gpus(simulator, &train, train.command()).succeeded();
+        run.assert_same_bits(&cpu, flags);
+        assert_eq!(run.log.contains("through host memory"), warning.is_some(), "{}", run.log);
+        assert!(warning.is_none_or(|warning| run.log.contains(warning)), "{}", run.log);
+    }
+}
+
+#[test]
+fn a_machine_that_will_not_do_gives_one_clear_error() {
+    let scratch = Scratch::new();
+    for (simulator, flags, status, words) in [
+        (Simulator::new().without_driver(), "", 2, "no usable NVIDIA driver"),
+        (Simulator::new().driver_version(12_000), "", 2, "update the driver"),
+        (Simulator::new().gpus(1), "", 2, "would share one GPU"),
+        (Simulator::new().without_nccl(), "--transport nccl", 2, "libnccl.so.2"),
+        (Simulator::new().memory(200_000), "", 1, "`train_micro_batch_size_per_gpu`"),
+    ] {
+        let train = lora_bf16(&scratch).with("--ranks 2").with(flags);
+        on_gpus(simulator, &train, train.command()).failed(status, &[words]);
+    }
+}
