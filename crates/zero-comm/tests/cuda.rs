@@ -207,16 +207,28 @@ fn a_mismatch_or_an_absent_peer_is_found_before_nccl_is_called() {
     });
 }
 
-/// Rank 0 reads behind a send that rank 1 never takes up, while rank 1 does `meanwhile`.
+/// Waits for the GPU behind a send that rank 1 never takes up.
+fn read_behind_a_send(comm: &Comm) -> Result<()> {
+    let message = Message { header: Vec::new(), buffers: vec![comm.device().zeros(DType::F32, 9)?] };
+    comm.send_receive(vec![(1, "activations".into(), message)], vec![])?.wait()?;
+    Err(comm.device().survey(&[], &[]).expect_err("the send never ended").into())
+}
+
+fn await_a_group() {
+    let start = Instant::now();
+    while Counts::now().nccl_groups == 0 && start.elapsed() < Duration::from_secs(60) {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Rank 0 reads behind a send, while rank 1 does `meanwhile`.
 fn stuck(timeout: Duration, meanwhile: impl Fn(&Comm) + Sync) -> Result<Vec<()>> {
     ranks(2, &CudaOptions::new().timeout(timeout), |comm| {
-        if comm.rank() == 1 {
-            meanwhile(comm);
-            return comm.barrier("never");
+        if comm.rank() == 0 {
+            return read_behind_a_send(comm);
         }
-        let message = Message { header: Vec::new(), buffers: vec![comm.device().zeros(DType::F32, 9)?] };
-        comm.send_receive(vec![(1, "activations".into(), message)], vec![])?.wait()?;
-        Err(comm.device().survey(&[], &[]).expect_err("the send never ended").into())
+        meanwhile(comm);
+        comm.barrier("never")
     })
 }
 
@@ -232,12 +244,26 @@ fn a_host_that_waits_behind_nccl_is_freed_by_the_timeout() {
 fn a_host_that_waits_behind_nccl_is_freed_by_a_peers_failure() {
     Simulator::new().run(|| {
         let fail = |comm: &Comm| {
-            let start = Instant::now();
-            while Counts::now().nccl_groups == 0 && start.elapsed() < Duration::from_secs(60) {
-                std::thread::sleep(Duration::from_millis(5));
-            }
+            await_a_group();
             comm.abort("planted");
         };
         assert_fails(stuck(Duration::MAX, fail), &["ended by rank 1: planted"]);
+    });
+}
+
+#[test]
+fn a_host_that_waits_behind_nccl_is_freed_by_its_asynchronous_error() {
+    // Rank 1 closes its communicator, which the host transport knows nothing of.
+    let rank = |host: Comm| {
+        let comm = host.on_cuda(&CudaOptions::new())?;
+        if host.rank() == 0 {
+            return read_behind_a_send(&comm);
+        }
+        await_a_group();
+        drop(comm);
+        host.barrier("never")
+    };
+    Simulator::new().run(|| {
+        assert_fails(job().threads(2, rank), &["NCCL failed on rank 0 in message (activations)", "remote"]);
     });
 }
