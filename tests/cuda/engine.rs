@@ -1,9 +1,11 @@
-//! What a training step costs a GPU, with a model that never leaves the device.
+//! What a training step costs a GPU, with a model that never leaves the device, and what a full one says.
 
 use std::rc::Rc;
 
 use anyhow::Result;
+use candle_core::Tensor;
 use serde_json::json;
+use zero_candle::Chain;
 use zero_partition::comm::CudaOptions;
 use zero_partition::device::CopyJob;
 use zero_partition::{
@@ -143,4 +145,24 @@ fn a_step_reads_once_and_launches_as_often_for_any_number_of_parameters() {
     for ranks in [1, 2] {
         Simulator::new().seed(ranks as u64).run(|| drop(job().threads(ranks, rank).unwrap()));
     }
+}
+
+#[test]
+fn candle_running_out_of_memory_gives_sizes_and_remedies() {
+    let rank = |host: Comm| {
+        let (comm, cpu) = (host.on_cuda(&CudaOptions::new())?, candle_core::Device::Cpu);
+        let mut chain = Chain::new(candle_core::DType::F32, &cpu);
+        chain.unit("greedy", |vb| {
+            vb.get(1, "weight")?;
+            Ok(|_: &[Tensor], _: &zero_candle::Context<'_>| {
+                candle_core::bail!(r#"DriverError(CUDA_ERROR_OUT_OF_MEMORY, "out of memory")"#)
+            })
+        })?;
+        let batch = MicroBatch::new(1.0).input("x", Tensor::new(1f32, &cpu)?);
+        anyhow::Ok(Setup::new(&comm, &Config::default()).engine(chain)?.train_batch(&[batch])?)
+    };
+    Simulator::new().memory(8 << 20).run(|| {
+        let text = format!("{:#}", job().threads(1, rank).unwrap_err());
+        assert!(text.contains("GPU 0 is out of memory") && text.contains("of 8.0 MiB is free"), "{text}");
+    });
 }

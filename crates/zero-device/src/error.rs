@@ -46,12 +46,12 @@ pub enum Error {
     )]
     OldGpu { name: String, found: (i32, i32), needed: (i32, i32) },
     #[error(
-        "GPU {ordinal} is out of memory: {} more is needed, and {} of {} is free; use more GPUs, recompute \
+        "GPU {ordinal} is out of memory: {}more is needed, and {} of {} is free; use more GPUs, recompute \
          activations, or lower `train_micro_batch_size_per_gpu`, `stage3_max_live_parameters` or \
          `stage3_prefetch_bucket_size` under ZeRO stage 3",
-        mib(*wanted), mib(*free), mib(*total)
+        wanted.map_or(String::new(), |wanted| mib(wanted) + " "), mib(*free), mib(*total)
     )]
-    GpuMemory { ordinal: usize, wanted: usize, free: usize, total: usize },
+    GpuMemory { ordinal: usize, wanted: Option<usize>, free: usize, total: usize },
     #[error("cannot {action}: {cause}")]
     Cuda { action: &'static str, cause: String },
     #[error("the GPU's work was abandoned: {0}")]

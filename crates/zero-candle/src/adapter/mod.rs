@@ -159,7 +159,7 @@ impl Model for Chain {
         context: &Context<'_>,
     ) -> anyhow::Result<(Vec<Tensor>, Option<Tape>)> {
         let advice = "it uses a weight that is not gathered; ask this unit's own `VarBuilder` for it, and keep no copy";
-        let explain = |error| storage::explain_absence(error, advice);
+        let explain = |error| self.bridge.explain(storage::explain_absence(error, advice));
         let outputs = self.forwards[unit](inputs, context).map_err(explain)?;
         let next = outputs.iter().map(|output| cut(output, inputs, context.is_training()));
         let next = next.collect::<Result<_>>().map_err(explain)?;
@@ -178,7 +178,8 @@ impl Model for Chain {
             .iter()
             .zip(&gradients)
             .filter_map(|(output, gradient)| Some((output, gradient.as_ref()?)));
-        let mut store = crate::ops::backward_from(&seeds.collect::<Vec<_>>())?;
+        let mut store = crate::ops::backward_from(&seeds.collect::<Vec<_>>())
+            .map_err(|error| self.bridge.explain(error))?;
         let of_inputs = tape.inputs.iter().map(|input| store.remove(input).filter(|_| input.is_variable()));
         let of_inputs = of_inputs.map(|gradient| gradient.as_ref().map(Tensor::detach)).collect();
         for &key in store.get_ids() {

@@ -175,6 +175,19 @@ impl Bridge {
         }
     }
 
+    /// Puts sizes and remedies in place of the bare code with which candle reports a full GPU.
+    pub fn explain(&self, error: Error) -> anyhow::Error {
+        #[cfg(feature = "cuda")]
+        if let (Some(gpu), text) = (self.engine.gpu(), error.to_string())
+            && ["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"]
+                .iter()
+                .any(|code| text.contains(code))
+        {
+            return gpu.out_of_memory(None).into();
+        }
+        error.into()
+    }
+
     /// An evicted weight.
     pub fn slot(&self, shape: &[usize], dtype: DType, variable: bool) -> Result<Tensor> {
         let storage = evict(&Tensor::zeros(1, dtype, &self.candle)?)?;

@@ -105,10 +105,7 @@ impl Span {
 impl Stream<'_> {
     /// Unwritten memory, which may be used in this stream's order.
     pub(super) fn allocate(&self, bytes: usize) -> Result<CudaSlice<u8>> {
-        let out_of_memory = || {
-            let (free, total) = self.gpu.memory()?;
-            Err(Error::GpuMemory { ordinal: self.gpu.ordinal(), wanted: bytes, free, total })
-        };
+        let out_of_memory = || Err(self.gpu.out_of_memory(Some(bytes)));
         if isize::try_from(bytes).is_err() {
             return out_of_memory();
         }
@@ -123,6 +120,14 @@ impl Stream<'_> {
 impl Gpu {
     fn wrap<T>(self: &Arc<Self>, memory: CudaSlice<T>, dtype: DType, len: usize) -> Buffer {
         Buffer::new(dtype, len, Memory::Cuda(Allocation { gpu: self.clone(), address: Some(memory.leak()) }))
+    }
+
+    /// The error for an allocation that failed, of `wanted` bytes if that is known.
+    pub fn out_of_memory(&self, wanted: Option<usize>) -> Error {
+        match self.memory() {
+            Ok((free, total)) => Error::GpuMemory { ordinal: self.ordinal(), wanted, free, total },
+            Err(error) => error,
+        }
     }
 
     /// A buffer with arbitrary contents.
