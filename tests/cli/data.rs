@@ -71,7 +71,7 @@ fn text_and_untidy_files_train_as_the_plain_tokens_do() {
 
     let padded = lines(&|case| {
         let ids = case["ids"].as_array().unwrap();
-        let pad = |inner: Vec<Value>| [vec![json!(0); 2], inner, vec![json!(0)]].concat();
+        let pad = |inner: Vec<Value>| [vec![json!(0.0); 2], inner, vec![json!(0)]].concat();
         json!({"input_ids": pad(ids.clone()), "attention_mask": pad(vec![json!(1); ids.len()])})
     });
     run(&scratch.data(&padded)).assert_same_bits(&plain, "padded in advance");

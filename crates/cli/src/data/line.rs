@@ -13,11 +13,25 @@ pub enum Line {
     Text(String),
 }
 
+/// A whole number, also as `7.0`, which is how data frames write a column that once held a gap.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+struct Whole(i64);
+
+impl TryFrom<f64> for Whole {
+    type Error = String;
+
+    fn try_from(number: f64) -> Result<Self, String> {
+        let whole = number as i64;
+        if whole as f64 == number { Ok(Self(whole)) } else { Err(format!("{number:?} is not a token")) }
+    }
+}
+
 #[derive(Deserialize)]
 struct Fields {
-    input_ids: Option<Vec<i64>>,
-    labels: Option<Vec<i64>>,
-    attention_mask: Option<Vec<u8>>,
+    input_ids: Option<Vec<Whole>>,
+    labels: Option<Vec<Whole>>,
+    attention_mask: Option<Vec<Whole>>,
     text: Option<String>,
     messages: Option<IgnoredAny>,
 }
@@ -48,8 +62,8 @@ impl Line {
                     );
                 }
                 let kept = mask.map_or(Ok(0..ids.len()), |mask| unpadded(&mask))?;
-                let labels = labels.map(|labels| labels[kept.clone()].to_vec());
-                Ok(Self::Tokens(Sample::new(ids[kept].to_vec(), labels, vocab_size)?))
+                let keep = |all: Vec<Whole>| all[kept.clone()].iter().map(|whole| whole.0).collect();
+                Ok(Self::Tokens(Sample::new(keep(ids), labels.map(keep), vocab_size)?))
             }
             Fields { labels: Some(_), .. } => bail!("has `labels` but no `input_ids`"),
             Fields { text: Some(text), .. } => Ok(Self::Text(text)),
@@ -62,10 +76,10 @@ impl Line {
 }
 
 /// Where the real tokens are in a line that was padded in advance.
-fn unpadded(mask: &[u8]) -> Result<Range<usize>> {
-    let start = mask.iter().take_while(|keep| **keep == 0).count();
-    let end = start + mask[start..].iter().take_while(|keep| **keep == 1).count();
-    let is_padding = mask[end..].iter().all(|keep| *keep == 0);
+fn unpadded(mask: &[Whole]) -> Result<Range<usize>> {
+    let start = mask.iter().take_while(|keep| keep.0 == 0).count();
+    let end = start + mask[start..].iter().take_while(|keep| keep.0 == 1).count();
+    let is_padding = mask[end..].iter().all(|keep| keep.0 == 0);
     ensure!(is_padding, "`attention_mask` must be one run of ones, with zeros before or after it");
     Ok(start..end)
 }

@@ -119,7 +119,8 @@ pub(super) const ALIASES: &[(&str, &str)] = &[
 const GATHER_ON_SAVE: &str = "zero_optimization.gather_16bit_weights_on_model_save";
 
 /// Sections in which DeepSpeed, too, refuses a key that it does not know.
-pub(super) const STRICT_SECTIONS: &[&str] = &["zero_optimization", "fp16", "bf16", "optimizer", "scheduler"];
+pub(super) const STRICT_SECTIONS: &[&str] =
+    &["zero_optimization", "fp16", "bf16", "optimizer.params", "scheduler.params"];
 
 /// What becomes of a key that does not take effect.
 #[derive(Clone, Copy, Debug)]

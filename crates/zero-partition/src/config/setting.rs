@@ -57,7 +57,7 @@ impl Kind {
                 Some(Setting::Pair(rate(first)?, rate(second)?))
             }
             Self::Choice(names) => {
-                let given = value.as_str()?;
+                let given = value.as_str()?.trim();
                 names.iter().find(|name| name.eq_ignore_ascii_case(given)).map(|name| Setting::Word(name))
             }
         }

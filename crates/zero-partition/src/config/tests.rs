@@ -98,7 +98,7 @@ fn hjson_and_loose_values_read_as_the_plain_file() {
     let plain = r#"{"train_batch_size": 8, "bf16": {"enabled": true}, "optimizer": {"type": "AdamW"},
                     "zero_optimization": {"stage": 3, "max_live_parameters": 1000}}"#;
     let loose = "\u{feff}/* größe */ // note\r\n\"train_batch_size\": \"8\"\r\nbfloat16: {enabled: \"true\",},\r\n\
-                 # note\r\noptimizer: {type: \"adamw\"}\r\n\
+                 # note\r\noptimizer: {type: \" adamw\", remarks: 1}\r\n\
                  zero_optimization: {stage: \"3\", stage3_max_live_parameters: 1e3, offload_param: null}";
     assert_eq!(loose.parse::<Config>().unwrap().entries(), plain.parse::<Config>().unwrap().entries());
 }
@@ -114,6 +114,8 @@ fn refusals_name_the_cause() {
         (r#"{"fp16": {}, "fp16": {}}"#, "`fp16` appears twice"),
         (r#"{"bf16": {}, "bfloat16": {}}"#, "`bf16` and `bfloat16`"),
         ("{“fp16”: {“enabled”: true}}", "did you mean `fp16`"),
+        (r#"{"optimizer": {"lr": 0.1}}"#, "did you mean `optimizer.params.lr`"),
+        (r#"{"optimizer": {"params": {"momentum": 0.9}}}"#, "unknown key `optimizer.params.momentum`"),
         (r#"{"fp16": true}"#, "`fp16` is true, but must be a section"),
         (r#"{"zero_optimisation": {}}"#, "did you mean `zero_optimization`"),
         (

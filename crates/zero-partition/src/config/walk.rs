@@ -85,8 +85,9 @@ impl Walk {
     /// Applications keep their own settings in the file, so an unknown key is an error only where DeepSpeed
     /// makes it one, or where it looks like a slip that would change training.
     fn unknown(&mut self, path: &str, key: String) -> Result<(), ConfigError> {
-        let strict = path.split_once('.').is_some_and(|(section, _)| STRICT_SECTIONS.contains(&section));
-        let advice = match nearest(path) {
+        let (section, leaf) = path.rsplit_once('.').unwrap_or(("", path));
+        let strict = STRICT_SECTIONS.contains(&section);
+        let advice = match nearest(path).or_else(|| nearest(&format!("{section}.params.{leaf}"))) {
             Some(name) => format!("did you mean `{name}`?"),
             None if strict => "remove it".to_owned(),
             None => {
