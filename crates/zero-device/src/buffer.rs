@@ -187,6 +187,11 @@ pub struct ViewMut<'a> {
 }
 
 impl ViewMut<'_> {
+    /// The same elements under a shorter borrow, for calls that consume the view.
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut { buffer: self.buffer, start: self.start, len: self.len }
+    }
+
     /// The same elements, to read.
     pub fn as_view(&self) -> View<'_> {
         View { buffer: self.buffer, start: self.start, len: self.len }

@@ -23,7 +23,7 @@ pub struct Gpu {
     own: Queue,
     /// Takes the place of `own` once there is a framework, which is kept beside it.
     framework: OnceLock<(Queue, Box<dyn Any + Send + Sync>)>,
-    lanes: [Queue; 3],
+    lanes: [Queue; 4],
     failure: OnceLock<String>,
     name: String,
     uuid: [u8; 16],
@@ -65,7 +65,7 @@ impl Gpu {
             multiprocessors: context.attribute(multiprocessors).doing(query)? as usize,
             own: Queue::new(context.new_stream().doing(create)?),
             framework: OnceLock::new(),
-            lanes: [lane()?, lane()?, lane()?],
+            lanes: [lane()?, lane()?, lane()?, lane()?],
             failure: OnceLock::new(),
             name,
             uuid,

@@ -8,8 +8,8 @@ use cudarc::driver::{CudaContext, CudaEvent, result};
 use parking_lot::Mutex;
 
 use super::driver::Doing;
-use super::{Span, Stream};
-use crate::Result;
+use super::{Gpu, Span, Stream};
+use crate::{Buffer, DType, Result, with_element};
 
 /// The most bytes that a transfer moves at once.
 pub(super) const CHUNK: usize = 8 << 20;
@@ -49,6 +49,16 @@ impl Drop for Slab {
             // SAFETY: no block is left, and no copy is running.
             let _ = unsafe { result::free_host(self.start.as_ptr().cast()) };
         }
+    }
+}
+
+impl Gpu {
+    /// A zeroed host buffer in pinned memory of its own.
+    pub(crate) fn pin(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        self.bind()?;
+        let slab = Arc::new(Slab::new(&self.context, len.saturating_mul(dtype.size()).max(1))?);
+        // SAFETY: the slab is cleared, aligned to a page and large enough, and only this buffer refers to it.
+        Ok(with_element!(dtype, T => unsafe { Buffer::from_raw_host(slab.start.cast::<T>(), len, slab) }))
     }
 }
 

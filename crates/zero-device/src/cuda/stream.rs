@@ -22,6 +22,8 @@ pub enum Lane {
     Reduce,
     /// For sends and receives, which may wait long for a peer and would hold up a prefetch.
     Message,
+    /// For copies to and from offloaded memory.
+    Offload,
 }
 
 pub(super) struct Queue {
