@@ -3,11 +3,16 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_128;
+use zero_comm::Call;
 
 use crate::{Comm, Error, Result};
 
 /// Collective: every rank's `value`, in rank order.
-pub(crate) fn share<T: Serialize + DeserializeOwned>(comm: &Comm, call: &str, value: &T) -> Result<Vec<T>> {
+pub(crate) fn share<T: Serialize + DeserializeOwned>(
+    comm: &Comm,
+    call: impl Into<Call>,
+    value: &T,
+) -> Result<Vec<T>> {
     let garbled =
         |_| Error::Misuse("a peer sent what this rank cannot read; start every rank from one build");
     let all = comm.exchange(call, &serde_json::to_vec(value).map_err(garbled)?)?;

@@ -27,6 +27,26 @@ pub enum Error {
     Load { path: PathBuf, problem: String },
     #[error("cannot write {}: {cause}", path.display())]
     Save { path: PathBuf, cause: std::io::Error },
+    #[error("the checkpoint {} is damaged: {problem}; restore it from a copy, or remove it", path.display())]
+    Damaged { path: PathBuf, problem: String },
+    #[error(
+        "the checkpoint {} has format version {version}, but this build reads up to {known}; upgrade",
+        path.display()
+    )]
+    NewerFormat { path: PathBuf, version: u64, known: u64 },
+    #[error("the checkpoint {} does not fit: {problem}", path.display())]
+    Misfit { path: PathBuf, problem: String },
+    #[error("rank {rank} could not {what}: {cause}; earlier checkpoints are unharmed")]
+    Checkpointing { rank: usize, what: String, cause: String },
+    #[error(
+        "rank {rank} does not see the folder {} that rank 0 sees; put it on a file system that all ranks share",
+        path.display()
+    )]
+    FolderNotShared { rank: usize, path: PathBuf },
+    #[error("cannot offload to {}: {cause}; set `nvme_path` to a writable folder with room", path.display())]
+    Offload { path: PathBuf, cause: std::io::Error },
+    #[error("the shard of `{param}` is offloaded; gather or `read` the parameter instead")]
+    Offloaded { param: String },
     #[error("{0:?} was never declared; an id is a position in the list of parameters")]
     UnknownParam(ParamId),
     #[error("`{param}` is held by another pipeline stage; use `read` to fetch it")]
@@ -78,7 +98,16 @@ impl Error {
         use Error::*;
         matches!(
             self,
-            Config(_) | Disagreement { .. } | Declaration { .. } | Layout(_) | Load { .. } | Batch { .. }
+            Config(_)
+                | Disagreement { .. }
+                | Declaration { .. }
+                | Layout(_)
+                | Load { .. }
+                | Batch { .. }
+                | Damaged { .. }
+                | NewerFormat { .. }
+                | Misfit { .. }
+                | FolderNotShared { .. }
         )
     }
 

@@ -32,6 +32,7 @@
 //! ```
 
 mod agreement;
+mod checkpoint;
 pub mod config;
 mod engine;
 mod error;
@@ -43,9 +44,11 @@ mod partition;
 mod scaler;
 mod setup;
 mod source;
+mod storage;
 mod topology;
 
 pub use agreement::agree;
+pub use checkpoint::{Checkpoint, Checkpoints};
 pub use config::Config;
 pub use engine::{Context, Engine, GradSink, Handle, Loss, MicroBatch, Model, Shaped, UnitSpec};
 pub use error::{Error, Result};

@@ -33,7 +33,7 @@ impl Group {
     }
 }
 
-/// This rank's part of one parameter in a step. The views exclude padding, and all have one length.
+/// A range of this rank's shard of one parameter in a step. The views all have one length, and no padding.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Update<'a> {
@@ -62,7 +62,9 @@ pub trait Optimizer: Send {
     /// The names of the fp32 values that it keeps for each element.
     fn state(&self) -> &[&str];
 
-    /// Updates the master weights and the state of every parameter that got a gradient.
+    /// Updates the master weights and the state of parameters that got a gradient.
+    ///
+    /// With offloaded state it is called many times a step, each time with a few ranges, and `device` is the host.
     fn update(&mut self, device: &Device, updates: Vec<Update<'_>>) -> anyhow::Result<()>;
 
     /// Whether `update` also rounds the master into [`Update::weight`]. If not, a second pass does.

@@ -11,13 +11,27 @@ pub(crate) struct AtMinimum {
     pub(crate) scale: f64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// What a dynamic scale has learnt, as checkpoints hold it. Its rules stay the config's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ScalerState {
+    scale: f64,
+    hysteresis_left: u64,
+    clean_steps: u64,
+}
+
+impl ScalerState {
+    pub(crate) fn is_valid(self) -> bool {
+        self.scale.is_normal() && self.scale > 0.0
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LossScaler {
     scale: f64,
     dynamic: Option<Dynamic>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 struct Dynamic {
     minimum: f64,
     window: u64,
@@ -45,6 +59,20 @@ impl LossScaler {
     /// The scale for the next step.
     pub(crate) fn scale(&self) -> f64 {
         self.scale
+    }
+
+    pub(crate) fn state(&self) -> Option<ScalerState> {
+        let &Dynamic { hysteresis_left, clean_steps, .. } = self.dynamic.as_ref()?;
+        Some(ScalerState { scale: self.scale, hysteresis_left, clean_steps })
+    }
+
+    /// A fixed scale, then or now, has nothing to take over.
+    pub(crate) fn restore(&mut self, saved: Option<ScalerState>) {
+        if let (Some(dynamic), Some(saved)) = (&mut self.dynamic, saved) {
+            self.scale = saved.scale.max(dynamic.minimum.min(self.scale));
+            dynamic.hysteresis_left = saved.hysteresis_left.min(dynamic.hysteresis);
+            dynamic.clean_steps = saved.clean_steps;
+        }
     }
 
     /// Takes a step's verdict. Gradients must be unscaled by the scale from before this call.
@@ -84,7 +112,8 @@ mod tests {
     fn traces_match_deepspeed_across_saves() {
         for case in cases("loss_scale.json") {
             let (name, want) = (&case["name"], &case["loss_scaler"]);
-            let mut scaler = LossScaler::new(&Config::from_json(json!({"fp16": case["fp16"]})).unwrap());
+            let config = Config::from_json(json!({"fp16": case["fp16"]})).unwrap();
+            let mut scaler = LossScaler::new(&config);
             assert_eq!(want["initial_scale"], scaler.scale(), "{name}");
             let (mut scales, mut raises_at) = (Vec::new(), None);
             for (index, overflow) in (0..).zip(case["overflow"].as_array().unwrap()) {
@@ -93,7 +122,9 @@ mod tests {
                     break;
                 }
                 scales.push(scaler.scale());
-                scaler = serde_json::from_value(json!(scaler)).unwrap();
+                let saved = serde_json::from_value(json!(scaler.state())).unwrap();
+                scaler = LossScaler::new(&config);
+                scaler.restore(saved);
             }
             let want_scales: Vec<f64> = serde_json::from_value(want["scale_after"].clone()).unwrap();
             assert_eq!((scales, raises_at), (want_scales, want["raises_at"].as_u64()), "{name}");

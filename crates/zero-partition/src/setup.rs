@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::stage::Placement;
 use crate::{
-    Comm, Config, Engine, Error, Group, Model, Optimizer, ParamId, ParamSpec, Partition, Reduction, Result,
-    Source, Topology, UnitSpec, agree,
+    Checkpoint, Comm, Config, Engine, Error, Group, Model, Optimizer, ParamId, ParamSpec, Partition,
+    Reduction, Result, Source, Topology, UnitSpec, agree,
 };
 
 /// Builds a [`Partition`] or an [`Engine`].
@@ -17,6 +17,8 @@ pub struct Setup<'a> {
     pub(crate) comm: &'a Comm,
     pub(crate) config: &'a Config,
     pub(crate) source: Option<&'a dyn Source>,
+    pub(crate) frozen_source: Option<String>,
+    pub(crate) checkpoint: Option<&'a Checkpoint>,
     pub(crate) optimizer: Option<Box<dyn Optimizer>>,
     pub(crate) groups: BTreeMap<String, Group>,
     pub(crate) reduction: Reduction,
@@ -32,6 +34,8 @@ impl<'a> Setup<'a> {
             comm,
             config,
             source: None,
+            frozen_source: None,
+            checkpoint: None,
             optimizer: None,
             groups: BTreeMap::new(),
             reduction: comm.default_reduction(),
@@ -54,6 +58,21 @@ impl<'a> Setup<'a> {
     /// Where the weights come from. The default is an [`Initialiser`](crate::Initialiser) with the seed.
     pub fn weights(mut self, source: &'a dyn Source) -> Self {
         self.source = Some(source);
+        self
+    }
+
+    /// Names where the frozen [`weights`](Self::weights) come from, such as a model's id. Checkpoints then hold
+    /// that name and their fingerprints in place of them, unless they have been edited.
+    pub fn frozen_source(mut self, name: impl Into<String>) -> Self {
+        self.frozen_source = Some(name.into());
+        self
+    }
+
+    /// Continues from a checkpoint of the same model, saved on any layout: its weights, optimizer state, schedule
+    /// position, loss scale and seed. Frozen weights that it left to their source come from
+    /// [`weights`](Self::weights), and are checked.
+    pub fn resume(mut self, checkpoint: &'a Checkpoint) -> Self {
+        self.checkpoint = Some(checkpoint);
         self
     }
 
@@ -148,6 +167,8 @@ impl<'a> Setup<'a> {
             ("the optimizer groups", format!("{:?}", self.groups)),
             ("the reduction", format!("{:?}", self.reduction)),
             ("the ranks that shard a copy", format!("{:?}", self.shard_ranks)),
+            ("the step to resume from", format!("{:?}", self.checkpoint.map(Checkpoint::step))),
+            ("whether frozen weights have a named source", self.frozen_source.is_some().to_string()),
             ("the seed", self.seed.to_string()),
             ("recomputation", self.recompute.to_string()),
         ];

@@ -3,9 +3,10 @@
 use std::f64::consts::TAU;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
-use zero_device::{Buffer, Device, SliceMut};
+use zero_device::{Buffer, Device, Slice, SliceMut};
 
-use crate::{Init, ParamSpec};
+use crate::storage::PIECE;
+use crate::{Error, Init, ParamSpec};
 
 /// Supplies any range of any parameter, so that each rank reads only its own shard.
 ///
@@ -72,12 +73,37 @@ pub(crate) fn fill_converted(
     mut out: SliceMut<'_>,
     mut piece: impl FnMut(usize, usize) -> anyhow::Result<Buffer>,
 ) -> anyhow::Result<()> {
-    const PIECE: usize = 1 << 14;
+    const STEP: usize = 1 << 18;
     let host = Device::host();
-    for offset in (0..out.len()).step_by(PIECE) {
-        let end = out.len().min(offset + PIECE);
+    for offset in (0..out.len()).step_by(STEP) {
+        let end = out.len().min(offset + STEP);
         let converted = host.cast(&piece(offset, end - offset)?, out.dtype())?;
         out.reborrow().range(offset..end).bytes().copy_from_slice(converted.host()?.bytes());
     }
     Ok(())
+}
+
+/// Shows `look` all of a parameter, a piece at a time, each with the index of its first element.
+pub(crate) fn for_each_piece(
+    source: &dyn Source,
+    spec: &ParamSpec,
+    mut look: impl FnMut(usize, Slice<'_>) -> crate::Result<()>,
+) -> crate::Result<()> {
+    let mut buffer = Device::host().zeros(spec.dtype(), spec.numel().min(PIECE))?;
+    for start in (0..spec.numel()).step_by(PIECE) {
+        let piece = 0..PIECE.min(spec.numel() - start);
+        fill(source, spec, start, buffer.host_mut()?.range(piece.clone()))?;
+        look(start, buffer.host()?.range(piece))?;
+    }
+    Ok(())
+}
+
+/// [`Source::fill`], with a failure as one of our errors.
+pub(crate) fn fill(
+    source: &dyn Source,
+    spec: &ParamSpec,
+    start: usize,
+    out: SliceMut<'_>,
+) -> crate::Result<()> {
+    source.fill(spec, start, out).map_err(Error::callback(|| format!("loading `{}`", spec.name())))
 }

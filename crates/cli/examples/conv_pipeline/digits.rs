@@ -68,6 +68,7 @@ pub fn model(folder: &Path, dtype: DType) -> Result<Chain> {
 pub struct Digits {
     images: Tensor,
     labels: Tensor,
+    /// How many there are.
     pub rows: usize,
 }
 

@@ -1,5 +1,7 @@
 //! Schedules and splits against DeepSpeed's, and pipelines of a toy model on ranks that are threads.
 
+#[cfg(feature = "cuda")]
+mod gpu;
 mod schedules;
 #[path = "../../../zero-partition/tests/toy/mod.rs"]
 mod toy;

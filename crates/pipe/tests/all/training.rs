@@ -1,5 +1,6 @@
 //! Pipelines at work. The toy model itself checks that integers and flags reach every unit unchanged.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -15,7 +16,7 @@ fn job() -> Job {
     Job::new().timeout(Duration::from_secs(60))
 }
 
-fn fp16(power: u32) -> Value {
+pub fn fp16(power: u32) -> Value {
     json!({"fp16": {"enabled": true, "initial_scale_power": power, "hysteresis": 1}})
 }
 
@@ -64,6 +65,50 @@ fn any_split_and_schedule_give_the_bits_of_one_stage() -> Result<()> {
         }
         assert_eq!(trace(6, Some(&Stages::new(6)), &changes, false)?, want);
     }
+    Ok(())
+}
+
+/// Trains up to step `last` from the newest checkpoint in `folder`, and saves there. `place` picks the device.
+pub fn continued(
+    folder: &Path,
+    place: fn(Comm) -> Result<Comm>,
+    (ranks, stages): (usize, usize),
+    changes: &Value,
+    last: usize,
+) -> Result<Vec<f32>> {
+    let config = config(changes.clone());
+    let weights = job().threads(ranks, |comm| {
+        let comm = place(comm)?;
+        let mut checkpoints = Checkpoints::open(&comm, folder)?;
+        let newest = checkpoints.newest()?;
+        let setup = newest.iter().fold(
+            Setup::new(&comm, &config).reduction(Reduction::Ordered).frozen_source("its initialiser"),
+            Setup::resume,
+        );
+        let mut pipeline = Pipeline::new(setup, Toy::tangled(), Stages::new(stages))?;
+        for step in pipeline.partition().steps() as usize..last {
+            pipeline.train_batch(&share(pipeline.partition().topology(), step, 12))?;
+        }
+        checkpoints.save(pipeline.partition(), Value::Null)?;
+        checkpoints.wait()?;
+        masters(pipeline.partition())
+    });
+    Ok(weights?.remove(0))
+}
+
+#[test]
+fn a_run_may_change_its_stages_and_offload_at_every_checkpoint() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let want = continued(&folder.path().join("unbroken"), Ok, (1, 1), &fp16(8), 8)?;
+    let (mut offloaded, nvme) = (fp16(8), json!({"device": "nvme", "nvme_path": folder.path()}));
+    offloaded["zero_optimization"] = json!({"offload_param": nvme, "offload_optimizer": nvme});
+    let mut got = Vec::new();
+    for (ranks, stages, changes, last) in
+        [(2, 1, fp16(8), 2), (4, 2, offloaded, 4), (3, 3, fp16(8), 6), (2, 1, fp16(8), 8)]
+    {
+        got = continued(&folder.path().join("broken"), Ok, (ranks, stages), &changes, last)?;
+    }
+    assert_eq!(got, want);
     Ok(())
 }
 

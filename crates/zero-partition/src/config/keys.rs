@@ -22,6 +22,18 @@ pub(super) const PARAM_PERSISTENCE: &str = "zero_optimization.param_persistence_
 pub(super) const MODEL_PERSISTENCE: &str = "zero_optimization.model_persistence_threshold";
 pub(super) const MAX_LIVE: &str = "zero_optimization.max_live_parameters";
 pub(super) const MAX_REUSE: &str = "zero_optimization.max_reuse_distance";
+/// The `device`, `nvme_path` and `buffer_count` of an offload section.
+pub(super) type OffloadKeys = [&'static str; 3];
+pub(super) const OFFLOAD_PARAM: OffloadKeys = [
+    "zero_optimization.offload_param.device",
+    "zero_optimization.offload_param.nvme_path",
+    "zero_optimization.offload_param.buffer_count",
+];
+pub(super) const OFFLOAD_OPTIMIZER: OffloadKeys = [
+    "zero_optimization.offload_optimizer.device",
+    "zero_optimization.offload_optimizer.nvme_path",
+    "zero_optimization.offload_optimizer.buffer_count",
+];
 pub(super) const OPTIMIZER: &str = "optimizer.type";
 pub(super) const LR: &str = "optimizer.params.lr";
 pub(super) const BETAS: &str = "optimizer.params.betas";
@@ -45,6 +57,9 @@ const SIZE: Kind = Kind::Count(0, usize::MAX);
 const POSITIVE: Kind = Kind::Count(1, usize::MAX);
 /// Bounded so that the product of two of them and a rank count cannot overflow.
 const BATCH: Kind = Kind::Count(1, 1 << 24);
+const TIER: Kind = Choice(&["none", "cpu", "nvme"]);
+/// Each is a thread too.
+const BUFFERS: Kind = Kind::Count(1, 256);
 
 /// The keys that take effect: name, accepted values, and DeepSpeed's default.
 pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
@@ -67,6 +82,12 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (MODEL_PERSISTENCE, SIZE, Some(Setting::Count(isize::MAX as usize))),
     (MAX_LIVE, SIZE, Some(Setting::Count(1_000_000_000))),
     (MAX_REUSE, SIZE, Some(Setting::Count(1_000_000_000))),
+    (OFFLOAD_PARAM[0], TIER, Some(Setting::Word("none"))),
+    (OFFLOAD_PARAM[1], Kind::Text, None),
+    (OFFLOAD_PARAM[2], BUFFERS, Some(Setting::Count(5))),
+    (OFFLOAD_OPTIMIZER[0], TIER, Some(Setting::Word("none"))),
+    (OFFLOAD_OPTIMIZER[1], Kind::Text, None),
+    (OFFLOAD_OPTIMIZER[2], BUFFERS, Some(Setting::Count(4))),
     (OPTIMIZER, Choice(&["Adam", "AdamW"]), Some(Setting::Word("AdamW"))),
     (LR, Number, Some(Setting::Number(1e-3))),
     (BETAS, Betas, Some(Setting::Pair(0.9, 0.999))),
@@ -160,7 +181,13 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
         "activation_checkpointing",
         Fate::Noted("whole units are recomputed when `pipeline.activation_checkpoint_interval` is above 0"),
     ),
-    ("zero_optimization", "offload_optimizer offload_param cpu_offload_use_pin_memory", OFFLOAD),
+    ("zero_optimization", "cpu_offload_use_pin_memory", OFFLOAD),
+    ("zero_optimization.offload_param", "pin_memory buffer_size max_in_cpu", OFFLOAD),
+    (
+        "zero_optimization.offload_optimizer",
+        "pin_memory pipeline_read pipeline_write fast_init ratio super_offload cpuadam_cores_perc",
+        OFFLOAD,
+    ),
     ("", "aio", OFFLOAD),
     (
         "zero_optimization",
@@ -205,7 +232,8 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
 ];
 
 const INTERNALS: Fate = Fate::Noted("it tunes DeepSpeed's own implementation");
-const OFFLOAD: Fate = Fate::Noted("weights and optimizer state stay on the training device");
+const OFFLOAD: Fate =
+    Fate::Noted("offload always moves everything, pins host memory, reads ahead and writes behind");
 const SAVING: Fate = Fate::Noted("weights are always saved whole, one at a time");
 const PRECISION: Fate = Fate::Noted("gradient sums, master weights and optimizer state are always fp32");
 const UNIMPLEMENTED: Fate = Fate::RefusedAbove(0, "it would change what is trained; remove the key");

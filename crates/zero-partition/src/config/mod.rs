@@ -42,9 +42,9 @@ use zero_device::DType;
 pub use self::error::{ConfigError, Notice};
 pub use self::fill::Fill;
 use self::resolve::Resolved;
-pub(crate) use self::sections::{AfterWarmup, LossScale, Warmup};
+pub(crate) use self::sections::{AfterWarmup, LossScale, Offload, Warmup};
 pub use self::sections::{Batch, OptimizerConfig, Zero};
-use self::walk::Settings;
+use self::walk::{Settings, Texts};
 
 /// Real configs are a few kilobytes. The limit turns a wrong path, such as a weights file, into a quick error.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -53,6 +53,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 #[derive(Clone, Debug)]
 pub struct Config {
     given: Settings,
+    texts: Texts,
     /// Whether this began as [`Config::default`], whose sizes follow the model.
     preset: bool,
     notices: Vec<Notice>,
@@ -84,15 +85,20 @@ impl Config {
     /// # Errors
     /// If a value is out of range, two keys conflict, a key is misspelt, or a feature is not supported.
     pub fn from_json(json: Value) -> Result<Self, ConfigError> {
-        let (mut given, mut notices) = walk::read(&json)?;
+        let (mut given, texts, mut notices) = walk::read(&json)?;
         resolve::complete_sections(&mut given, &mut notices)?;
-        Self::assemble(given, false, notices)
+        Self::assemble(given, texts, false, notices)
     }
 
-    fn assemble(given: Settings, preset: bool, notices: Vec<Notice>) -> Result<Self, ConfigError> {
+    fn assemble(
+        given: Settings,
+        texts: Texts,
+        preset: bool,
+        notices: Vec<Notice>,
+    ) -> Result<Self, ConfigError> {
         let resolved = Resolved::new(&given)?;
         let (zero, optimizer) = (Zero::new(&resolved), OptimizerConfig::new(&resolved));
-        Ok(Self { given, preset, notices, resolved, zero, optimizer })
+        Ok(Self { given, texts, preset, notices, resolved, zero, optimizer })
     }
 
     /// This config with the caller's values in place of `"auto"` and missing ones. It can be filled again.
@@ -100,7 +106,7 @@ impl Config {
     /// # Errors
     /// If a value is out of range or contradicts one that the config states.
     pub fn fill(&self, fill: &Fill) -> Result<Self, ConfigError> {
-        Self::assemble(fill.apply(self)?, self.preset, self.notices.clone())
+        Self::assemble(fill.apply(self)?, self.texts.clone(), self.preset, self.notices.clone())
     }
 
     /// The dtype of the enabled `fp16` or `bf16` section.
@@ -150,6 +156,14 @@ impl Config {
     /// Every key in force with its value, sorted by key. Configs with equal entries train alike.
     pub fn entries(&self) -> Vec<(String, String)> {
         self.resolved.0.iter().map(|(key, value)| ((*key).to_owned(), value.to_string())).collect()
+    }
+
+    pub(crate) fn offload_param(&self) -> Offload {
+        Offload::new(&self.resolved, &self.texts, keys::OFFLOAD_PARAM)
+    }
+
+    pub(crate) fn offload_optimizer(&self) -> Offload {
+        Offload::new(&self.resolved, &self.texts, keys::OFFLOAD_OPTIMIZER)
     }
 
     pub(crate) fn warmup(&self) -> Result<Option<Warmup>, ConfigError> {

@@ -67,6 +67,11 @@ impl Resolved {
         {
             all.0.insert(MICRO_BATCH, Setting::Count(1));
         }
+        for [device, path, _] in [OFFLOAD_PARAM, OFFLOAD_OPTIMIZER] {
+            if all.word(device) == Some("nvme") && stated(path).is_none() {
+                return Err(ConfigError::Missing { key: path, advice: "name a folder on a fast local disk" });
+            }
+        }
         all.check_precision()?;
         Ok(all)
     }

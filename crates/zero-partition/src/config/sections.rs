@@ -1,8 +1,11 @@
 //! The typed views of a config that the engine works from.
 
+use std::path::PathBuf;
+
 use super::ConfigError;
 use super::keys::*;
 use super::resolve::Resolved;
+use super::walk::Texts;
 
 macro_rules! getters {
     ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {$(
@@ -96,6 +99,23 @@ impl Zero {
         max_reuse_distance: usize,
         /// How many gradient elements may wait to be reduced together.
         reduce_bucket_size: usize,
+    }
+}
+
+/// Where an `offload_param` or `offload_optimizer` section keeps its data.
+pub(crate) enum Offload {
+    None,
+    Cpu,
+    Nvme { path: PathBuf, buffers: usize },
+}
+
+impl Offload {
+    pub(super) fn new(all: &Resolved, texts: &Texts, [device, path, buffers]: OffloadKeys) -> Self {
+        match all.word(device) {
+            Some("cpu") => Self::Cpu,
+            Some("nvme") => Self::Nvme { path: texts[path].clone().into(), buffers: all.count(buffers) },
+            _ => Self::None,
+        }
     }
 }
 

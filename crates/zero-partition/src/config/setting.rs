@@ -13,6 +13,8 @@ pub(super) enum Setting {
     Number(f64),
     Pair(f64, f64),
     Word(&'static str),
+    /// Text, such as a path, which is kept beside the settings: it may differ between ranks and runs.
+    Text,
 }
 
 impl fmt::Display for Setting {
@@ -24,6 +26,7 @@ impl fmt::Display for Setting {
             Self::Number(number) => number.fmt(f),
             Self::Pair(first, second) => write!(f, "[{first}, {second}]"),
             Self::Word(word) => f.write_str(word),
+            Self::Text => f.write_str("set"),
         }
     }
 }
@@ -40,6 +43,7 @@ pub(super) enum Kind {
     Betas,
     /// One of these names, in any letter case.
     Choice(&'static [&'static str]),
+    Text,
 }
 
 impl Kind {
@@ -51,6 +55,7 @@ impl Kind {
             Self::Flag => flag(value).map(Setting::Flag),
             Self::Count(min, max) => count(value).filter(|n| (min..=max).contains(n)).map(Setting::Count),
             Self::Number => number(value).map(Setting::Number),
+            Self::Text => value.as_str().filter(|text| !text.is_empty()).map(|_| Setting::Text),
             Self::Betas => {
                 let rate = |value| number(value).filter(|rate| *rate < 1.0);
                 let [first, second] = value.as_array()?.as_slice() else { return None };
@@ -72,6 +77,7 @@ impl fmt::Display for Kind {
             Self::Count(min, max) => write!(f, "a whole number from {min} to {max}"),
             Self::Number => f.write_str("a finite number, 0 or more"),
             Self::Betas => f.write_str("two numbers, each at least 0 and below 1"),
+            Self::Text => f.write_str("text in quotes"),
             Self::Choice(names) => write!(f, "one of {}", names.join(", ")),
         }
     }

@@ -66,7 +66,9 @@ fn every_key_of_deepspeed_is_known_and_has_its_default() {
                 );
                 assert_eq!(
                     config.notices().is_empty(),
-                    keys::HONOURED.iter().any(|row| row.0 == key),
+                    keys::HONOURED.iter().any(|row| row.0 == key)
+                        || name.starts_with("offload_")
+                        || ["cpu_offload", "cpu_offload_param"].contains(&name.as_str()),
                     "{key}"
                 );
             }
@@ -85,9 +87,14 @@ fn probes_match_deepspeed() {
             let config = result.unwrap();
             let honoured = changed.iter().filter(|(key, _)| keys::HONOURED.iter().any(|row| row.0 == *key));
             honoured.for_each(|(key, want)| assert_entry(&config, key, want));
+            for (section, want) in changed.iter().filter(|(key, _)| key.contains(".offload_")) {
+                for key in ["device", "buffer_count"] {
+                    assert_entry(&config, &format!("{section}.{key}"), &want[key]);
+                }
+            }
         } else {
-            // Offload is noted without looking inside, and a removed feature that is switched off is harmless.
-            let noted = given["zero_optimization"].get("offload_param").or(given.get("amp")).is_some();
+            // A removed feature that is switched off is harmless.
+            let noted = given.get("amp").is_some();
             assert_eq!(result.ok().map(|config| config.notices().len()), noted.then_some(1), "{given}");
         }
     }

@@ -11,11 +11,14 @@ use super::{ConfigError, Notice};
 /// Values by canonical key.
 pub(super) type Settings = BTreeMap<&'static str, Setting>;
 
+/// What each [`Setting::Text`] says.
+pub(super) type Texts = BTreeMap<&'static str, String>;
+
 /// The settings that `root` gives, and a notice for each of its other keys.
-pub(super) fn read(root: &Value) -> Result<(Settings, Vec<Notice>), ConfigError> {
+pub(super) fn read(root: &Value) -> Result<(Settings, Texts, Vec<Notice>), ConfigError> {
     let mut walk = Walk::default();
     walk.section("", "", root.as_object().ok_or(ConfigError::NotAnObject)?)?;
-    Ok((walk.settings, walk.notices))
+    Ok((walk.settings, walk.texts, walk.notices))
 }
 
 /// Converts `value` for the honoured key `name`; errors call the key `spelled`.
@@ -30,6 +33,7 @@ pub(super) fn convert(name: &str, spelled: &str, value: &Value) -> Result<Settin
 #[derive(Default)]
 struct Walk {
     settings: Settings,
+    texts: Texts,
     notices: Vec<Notice>,
     /// How the file spelled each canonical key met so far.
     spellings: BTreeMap<String, String>,
@@ -58,7 +62,11 @@ impl Walk {
 
     fn entry(&mut self, path: &str, spelled: String, value: &Value) -> Result<(), ConfigError> {
         if let Some(&(name, ..)) = HONOURED.iter().find(|row| row.0 == path) {
-            self.settings.insert(name, convert(name, &spelled, value)?);
+            let setting = convert(name, &spelled, value)?;
+            self.texts.extend(
+                value.as_str().filter(|_| setting == Setting::Text).map(|text| (name, text.to_owned())),
+            );
+            self.settings.insert(name, setting);
         } else if let Some((_, fate)) = unhonoured().find(|(name, _)| name == path) {
             let reason = match fate {
                 Fate::RefusedAbove(limit, advice) if is_on(value, limit) => {
@@ -73,6 +81,10 @@ impl Walk {
                 Value::Object(entries) => self.section(path, &spelled, entries)?,
                 Value::Bool(on) if path == "zero_optimization" => {
                     self.settings.insert(keys::STAGE, Setting::Count(usize::from(*on)));
+                }
+                // The deprecated `cpu_offload` and `cpu_offload_param`.
+                Value::Bool(on) if path.starts_with("zero_optimization.offload_") => {
+                    self.entry(&join(path, "device"), spelled, &if *on { "cpu" } else { "none" }.into())?;
                 }
                 _ => return Err(invalid(&spelled, value, "a section in braces".to_owned())),
             }

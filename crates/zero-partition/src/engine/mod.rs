@@ -30,7 +30,6 @@ pub struct Engine<M: Model> {
     placement: Placement,
     batch: Batch,
     half: Option<DType>,
-    seed: u64,
     recompute: bool,
     /// The first unit with a trainable parameter, or the number of units.
     first_trainable: usize,
@@ -52,8 +51,7 @@ pub struct Handle<M: Model> {
 
 impl<M: Model> Engine<M> {
     pub(crate) fn new(setup: Setup<'_>, mut model: M, placement: Placement) -> Result<Self> {
-        let (config, seed, recompute) =
-            (setup.config, setup.seed, setup.recompute || !model.evicts_under_tape());
+        let (config, recompute) = (setup.config, setup.recompute || !model.evicts_under_tape());
         let (units, bounds) = (model.units().len(), placement.bounds());
         if bounds.last() != Some(&units) {
             return Err(Error::Layout(format!(
@@ -62,10 +60,20 @@ impl<M: Model> Engine<M> {
         }
         let topology = setup.agree(model.params(), model.units(), &placement)?;
         let batch = config.batch(topology.data_ranks())?;
+        if let Some(checkpoint) = setup.checkpoint
+            && let Some(saved) = checkpoint.global_batch().filter(|&saved| saved != batch.global())
+        {
+            return Err(checkpoint.misfit(format!(
+                "its global batch is {saved}, but this config makes it {}; set train_batch_size to {saved}",
+                batch.global()
+            )));
+        }
         model
             .attach(setup.comm.device())
             .map_err(Error::callback(|| "attaching the model to the device".into()))?;
-        let partition = Partition::new(setup, topology, model.params().to_vec(), model.units(), &placement)?;
+        let mut partition =
+            Partition::new(setup, topology, model.params().to_vec(), model.units(), &placement)?;
+        partition.global_batch = Some(batch.global());
 
         let own =
             (0..units).filter(|&unit| placement.stage_of(unit) == partition.topology().stage()).collect();
@@ -84,7 +92,6 @@ impl<M: Model> Engine<M> {
             partition,
             residency,
             placement,
-            seed,
             recompute,
         })
     }

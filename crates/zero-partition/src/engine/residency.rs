@@ -78,7 +78,14 @@ impl Residency {
         while self.units[unit].0.iter().any(|id| self.params[id.0].state == State::Gathering) {
             self.install_oldest(partition, model)?;
         }
-        self.prefetch(partition)
+        self.prefetch(partition)?;
+        // An offloaded shard has two journeys, so its first starts one unit before its gather.
+        let mut unfetched =
+            self.itinerary.iter().take(2 * self.next_batch.len()).filter(|_| partition.offloads());
+        match unfetched.find(|&&unit| self.sharded(unit).next().is_some()) {
+            Some(&unit) => partition.read_ahead(self.sharded(unit)),
+            None => Ok(()),
+        }
     }
 
     /// Evicts the unit's parameters, except those that are needed again soon and fit the budget.

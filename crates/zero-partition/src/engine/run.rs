@@ -87,7 +87,7 @@ impl<M: Model> Engine<M> {
         let topology = self.partition.topology();
         let all = share::<Result<Vec<f64>, String>>(
             topology.world(),
-            &format!("begin a batch: {mode:?}"),
+            format!("begin a batch: {mode:?}"),
             &weights,
         )?;
         let all = all

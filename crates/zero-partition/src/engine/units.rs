@@ -81,6 +81,7 @@ impl<M: Model> Engine<M> {
     ) -> Result<Vec<Option<M::Tensor>>> {
         for unit in trail.units.rev() {
             self.residency.enter(unit, &self.partition, &mut self.model)?;
+            self.partition.expect_gradients(unit, self.model.units()[unit].params())?;
             let mut sink = GradSink(Vec::new());
             let upstream = std::mem::take(&mut gradients);
             if let Some((frame, kept)) = &mut trail.work
@@ -118,7 +119,7 @@ impl<M: Model> Engine<M> {
         records: bool,
         replay: bool,
     ) -> Result<(Values<M>, Option<M::Tape>)> {
-        let place = [self.seed, self.partition.steps(), frame.index as u64, unit as u64];
+        let place = [self.partition.seed(), self.partition.steps(), frame.index as u64, unit as u64];
         let Frame { labels, training, loss_gradient, .. } = frame;
         let seed = xxh3_64(bytemuck::bytes_of(&place));
         let context =

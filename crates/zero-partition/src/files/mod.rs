@@ -5,7 +5,7 @@ mod write;
 
 pub use read::Safetensors;
 use safetensors::Dtype;
-pub(crate) use write::Writer;
+pub(crate) use write::{Writer, widest_first};
 
 use crate::DType;
 

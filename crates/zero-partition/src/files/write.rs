@@ -7,13 +7,15 @@ use std::path::{Path, PathBuf};
 use safetensors::tensor::{Metadata, TensorInfo};
 use tempfile::NamedTempFile;
 
-use super::DTYPES;
-use crate::{DType, Error, Result};
+use super::{DTYPES, Safetensors};
+use crate::source::for_each_piece;
+use crate::{DType, Error, ParamSpec, Result, Source, param};
 
 /// A safetensors file being written beside its path. It replaces what is there only once it is whole.
 pub(crate) struct Writer {
     path: PathBuf,
     file: NamedTempFile,
+    header: Vec<u8>,
 }
 
 fn failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
@@ -41,9 +43,14 @@ impl Writer {
     pub(crate) fn create(path: &Path, tensors: &[(&str, DType, &[usize])]) -> Result<Self> {
         let folder = path.parent().unwrap_or(Path::new(""));
         let file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder);
-        let mut writer = Self { path: path.to_owned(), file: file.map_err(failed(path))? };
-        writer.append(&header(tensors).map_err(failed(path))?)?;
-        Ok(writer)
+        let (file, header) = (file.map_err(failed(path))?, header(tensors).map_err(failed(path))?);
+        file.as_file().write_all(&header).map_err(failed(path))?;
+        Ok(Self { path: path.to_owned(), file, header })
+    }
+
+    /// All that comes before the first tensor.
+    pub(crate) fn header(&self) -> &[u8] {
+        &self.header
     }
 
     pub(crate) fn append(&mut self, bytes: &[u8]) -> Result<()> {
@@ -54,4 +61,27 @@ impl Writer {
         self.file.as_file().sync_all().map_err(failed(&self.path))?;
         self.file.persist(&self.path).map(drop).map_err(|error| failed(&self.path)(error.error))
     }
+}
+
+impl Safetensors {
+    /// Writes a file of `params` with the values that `source` gives, in one process and a few megabytes of memory.
+    ///
+    /// # Errors
+    /// If two have one name, the source fails, or the file cannot be written. What was at `path` then stays.
+    pub fn write(path: impl AsRef<Path>, params: &[ParamSpec], source: &dyn Source) -> Result<()> {
+        param::check(params)?;
+        let mut params: Vec<_> = params.iter().collect();
+        params.sort_by_key(|spec| widest_first(spec.dtype()));
+        let tensors: Vec<_> = params.iter().map(|spec| (spec.name(), spec.dtype(), spec.shape())).collect();
+        let mut writer = Writer::create(path.as_ref(), &tensors)?;
+        for spec in params {
+            for_each_piece(source, spec, |_, piece| writer.append(piece.bytes()))?;
+        }
+        writer.commit()
+    }
+}
+
+/// The sort key that keeps every tensor of a file aligned, which readers that map it need.
+pub(crate) fn widest_first(dtype: DType) -> impl Ord {
+    std::cmp::Reverse(dtype.size())
 }

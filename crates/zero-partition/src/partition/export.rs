@@ -7,7 +7,7 @@ use zero_comm::{Call, Message, shard_range};
 use zero_device::Slice;
 
 use super::Partition;
-use crate::files::Writer;
+use crate::files::{Writer, widest_first};
 use crate::{Buffer, DType, Device, Error, ParamId, ParamSpec, Result};
 
 /// Which values of a parameter to export.
@@ -74,8 +74,7 @@ impl Partition {
             }
             chosen.push((ParamId(id), name, content.dtype(spec)?));
         }
-        // Wide elements first keeps every tensor aligned, which readers that map the file need.
-        chosen.sort_by_key(|(_, _, dtype)| std::cmp::Reverse(dtype.size()));
+        chosen.sort_by_key(|(_, _, dtype)| widest_first(*dtype));
         let world = &self.topology.world;
         world.barrier(Call::new("save weights").about((&chosen, content)))?;
 
@@ -135,15 +134,14 @@ impl Partition {
 
     fn copy_of(&self, id: ParamId, content: Content) -> Result<Buffer> {
         let held = self.held(id)?;
-        let master = held.training.as_ref().and_then(|training| training.master.as_ref());
-        let shard = match content {
-            Content::Weights => held.shard.buffer(),
-            Content::Master => master.unwrap_or(held.shard.buffer()),
+        let array = match content {
+            Content::Weights => &held.weight,
+            Content::Master => held.master(),
             Content::Gradient => self
                 .gradients
                 .total(id)
                 .ok_or(Error::Misuse("gradients can be read only right after a step"))?,
         };
-        Ok(self.device().cast(shard, shard.dtype())?)
+        array.copy(&self.storage)
     }
 }

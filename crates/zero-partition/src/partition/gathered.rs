@@ -1,9 +1,11 @@
 //! Whole parameters to read or edit.
 
-use zero_comm::shard_range;
+use std::iter::repeat;
+
 use zero_device::CopyJob;
 
 use super::{Held, Partition};
+use crate::storage::{Access, Row};
 use crate::{Buffer, Error, ParamId, Result};
 
 /// Whole parameters in host memory. Edits go back to the shards on [`commit`](Self::commit), or on drop.
@@ -30,21 +32,29 @@ impl Partition {
     }
 
     fn overwrite(&mut self, id: ParamId, full: Buffer) -> Result<()> {
-        let (comm, device) = (&self.topology.shards, self.topology.world.device());
-        let spec = &self.specs[id.0];
+        let (spec, range) = (&self.specs[id.0], self.range(id));
         if (full.dtype(), full.len()) != (spec.dtype(), spec.numel()) {
             return Err(spec.error("was replaced by a buffer of another dtype or length; edit it in place"));
         }
-        let Some(Held { shard, training }) = &mut self.held[id.0] else {
+        let Some(Held { weight, training, fingerprint }) = &mut self.held[id.0] else {
             return Err(Error::UnknownParam(id));
         };
-        let (full, range) = (device.upload(full)?, shard_range(spec.numel(), comm.size(), comm.rank()));
+        fingerprint.set(None);
+        self.from_source[id.0] = false;
         let master = training.as_mut().and_then(|training| training.master.as_mut());
-        let copies = [comm.edit(shard)?].into_iter().chain(master).map(|to| CopyJob {
-            from: full.view().range(range.clone()),
-            to: to.view_mut().range(0..range.len()),
-        });
-        Ok(device.copy(copies.collect())?)
+        let row = Row {
+            tag: (),
+            len: range.len(),
+            arrays: [weight].into_iter().chain(master).map(Access::Write).collect(),
+        };
+        self.storage.stream(&self.storage.host, vec![row], |pieces| {
+            let outputs = pieces
+                .into_iter()
+                .flat_map(|piece| piece.outputs.into_iter().zip(repeat(range.start + piece.start)));
+            let copies =
+                outputs.map(|(to, start)| CopyJob { from: full.view().range(start..start + to.len()), to });
+            Ok(self.storage.host.copy(copies.collect())?)
+        })
     }
 }
 

@@ -10,6 +10,7 @@ use zero_comm::{Call, Gradient, Message, Reduce, Shard, shard_len};
 use zero_device::SumJob;
 
 use super::describe;
+use crate::storage::{Access, Array, Row, Storage};
 use crate::{Buffer, DType, Device, Error, ParamId, ParamSpec, Pending, Reduction, Result, Topology};
 
 /// One use of a parameter.
@@ -21,9 +22,9 @@ pub(super) struct Site {
 
 struct Sum {
     site: Site,
-    /// Away while a reduction runs. The sum of another stage is here only from the step on.
-    buffer: Option<Buffer>,
-    /// Whether the buffer's contents are from an earlier step, and count as zero.
+    /// The sum of another stage is filled only at the step.
+    array: Array,
+    /// Whether the array's contents are from an earlier step, and count as zero.
     stale: bool,
 }
 
@@ -32,6 +33,7 @@ type Slot = (ParamId, usize);
 
 pub(super) struct Gradients {
     topology: Topology,
+    storage: Storage,
     order: Reduction,
     /// By parameter: empty for one that is frozen or not held.
     sums: Vec<Vec<Sum>>,
@@ -43,11 +45,10 @@ pub(super) struct Gradients {
     deferred: Option<BTreeMap<Slot, Option<Buffer>>>,
 }
 
-const LOST: Error = Error::Misuse("gradients were lost in an earlier failure; start the job again");
-
 impl Gradients {
     pub fn new(
         topology: &Topology,
+        storage: &Storage,
         specs: &[ParamSpec],
         sites: &[Vec<Site>],
         order: Reduction,
@@ -56,14 +57,13 @@ impl Gradients {
         let here = |site: &Site| site.stage == topology.stage();
         let sums_of = |(spec, sites): (&ParamSpec, &Vec<Site>)| {
             let needed = spec.is_trainable() && sites.iter().any(here);
-            let zeros =
-                || topology.world.device().zeros(DType::F32, shard_len(spec.numel(), topology.shards.size()));
-            let sum =
-                |&site: &Site| Ok(Sum { site, buffer: here(&site).then(zeros).transpose()?, stale: true });
+            let len = shard_len(spec.numel(), topology.shards.size());
+            let sum = |&site: &Site| Ok(Sum { site, array: storage.state(len)?, stale: true });
             sites.iter().filter(|_| needed).map(sum).collect::<Result<_>>()
         };
         Ok(Self {
             topology: topology.clone(),
+            storage: storage.clone(),
             order,
             sums: specs.iter().zip(sites).map(sums_of).collect::<Result<_>>()?,
             used: vec![false; specs.len()],
@@ -86,8 +86,16 @@ impl Gradients {
     }
 
     /// The parameter's whole gradient shard, from [`settle`](Self::settle) until the next [`add`](Self::add).
-    pub fn total(&self, id: ParamId) -> Option<&Buffer> {
-        self.sums[id.0].first()?.buffer.as_ref()
+    pub fn total(&self, id: ParamId) -> Option<&Array> {
+        Some(&self.sums[id.0].first()?.array)
+    }
+
+    /// Starts fetching the offloaded sums that the unit's next reduction will add to.
+    pub fn read_ahead(&self, unit: usize, ids: &[ParamId]) -> Result<()> {
+        let away = |slot: &Slot| self.in_flight.as_ref().is_some_and(|(slots, _)| slots.contains(slot));
+        let slots = ids.iter().filter_map(|&id| self.slot(id, unit)).filter(|slot| !away(slot));
+        let mut needed = slots.map(|(id, index)| &self.sums[id.0][index]).filter(|sum| !sum.stale);
+        needed.try_for_each(|sum| sum.array.read_ahead(&self.storage))
     }
 
     /// Adds gradients that the caller has checked.
@@ -141,7 +149,7 @@ impl Gradients {
             let (spec, sum) = (&specs[id.0], &mut self.sums[id.0][index]);
             let gradient = gradient.map_or(Gradient::Zeros(dtype(spec)), Gradient::Full);
             let fresh = std::mem::take(&mut sum.stale);
-            Ok(Reduce { gradient, numel: spec.numel(), sum: sum.buffer.take().ok_or(LOST)?, fresh })
+            Ok(Reduce { gradient, numel: spec.numel(), sum: sum.array.take(&self.storage, fresh)?, fresh })
         });
         let parts = parts.collect::<Result<_>>()?;
         let call = describe(specs, &slots.iter().map(|slot| slot.0).collect::<Vec<_>>());
@@ -153,7 +161,7 @@ impl Gradients {
     fn land(&mut self) -> Result<()> {
         if let Some((slots, pending)) = self.in_flight.take() {
             for ((id, index), buffer) in slots.into_iter().zip(pending.wait()?) {
-                self.sums[id.0][index].buffer = Some(buffer);
+                self.sums[id.0][index].array.put(&self.storage, buffer)?;
             }
         }
         Ok(())
@@ -179,9 +187,12 @@ impl Gradients {
     fn clear_untouched(&mut self) -> Result<()> {
         let stage = self.topology.stage();
         let untouched = self.sums.iter_mut().flatten().filter(|sum| sum.stale && sum.site.stage == stage);
-        let jobs = untouched.filter_map(|sum| sum.buffer.as_mut());
-        let jobs = jobs.map(|sum| SumJob { sum: sum.view_mut(), fresh: true, terms: Vec::new() });
-        Ok(self.topology.world.device().accumulate(jobs.collect())?)
+        let rows = untouched.map(|sum| Row {
+            tag: (),
+            len: sum.array.len(),
+            arrays: vec![Access::Write(&mut sum.array)],
+        });
+        add_rows(&self.storage, rows.collect(), true)
     }
 
     /// Every stage that holds a tied weight gets all its sums, and so makes the same update.
@@ -205,7 +216,7 @@ impl Gradients {
                     continue;
                 }
                 for &other in &others {
-                    let buffers = vec![self.device().cast(sum.buffer.as_ref().ok_or(LOST)?, DType::F32)?];
+                    let buffers = vec![sum.array.copy(&self.storage)?];
                     sends.push((
                         self.topology.rank_at(other),
                         call.clone(),
@@ -218,26 +229,20 @@ impl Gradients {
             for ((id, index), mut message) in
                 slots.into_iter().zip(self.topology.world.send_receive(sends, receives)?.wait()?)
             {
-                self.sums[id][index].buffer = message.buffers.pop();
+                self.sums[id][index].array.put(&self.storage, message.buffers.remove(0))?;
             }
         }
         Ok(())
     }
 
     fn add_uses(&mut self) -> Result<()> {
-        let mut jobs = Vec::new();
-        for sums in &mut self.sums {
-            if let [first, rest @ ..] = &mut sums[..]
-                && !rest.is_empty()
-            {
-                let terms = rest
-                    .iter()
-                    .map(|sum| Ok(sum.buffer.as_ref().ok_or(LOST)?.view()))
-                    .collect::<Result<_>>()?;
-                jobs.push(SumJob { sum: first.buffer.as_mut().ok_or(LOST)?.view_mut(), fresh: false, terms });
-            }
-        }
-        Ok(self.topology.world.device().accumulate(jobs)?)
+        let tied =
+            self.sums.iter_mut().filter(|sums| sums.len() > 1).filter_map(|sums| sums.split_first_mut());
+        let rows = tied.map(|(first, rest)| {
+            let (len, terms) = (first.array.len(), rest.iter().map(|sum| Access::Read(&sum.array)));
+            Row { tag: (), len, arrays: terms.chain([Access::Update(&mut first.array)]).collect() }
+        });
+        add_rows(&self.storage, rows.collect(), false)
     }
 
     /// Each replica sums a part and shares it, so all end with the same bits.
@@ -252,7 +257,7 @@ impl Gradients {
         while totals.peek().is_some() {
             let (mut ids, mut homes, mut parts, mut elements) = (Vec::new(), Vec::new(), Vec::new(), 0);
             while let Some((id, total)) = totals.next_if(|_| elements < bucket.max(1)) {
-                let full = total.buffer.take().ok_or(LOST)?;
+                let full = total.array.take(&self.storage, false)?;
                 let numel = full.len();
                 let sum = replicas.device().zeros(DType::F32, shard_len(numel, replicas.size()))?;
                 parts.push(Reduce { gradient: Gradient::Full(full), numel, sum, fresh: true });
@@ -265,8 +270,23 @@ impl Gradients {
                 sums.into_iter().zip(&homes).map(|(sum, home)| Shard::new(sum, home.1)).collect();
             let wholes =
                 replicas.all_gather(describe(specs, &ids), &shards.iter().collect::<Vec<_>>())?.wait()?;
-            homes.into_iter().zip(wholes).for_each(|(home, whole)| home.0.buffer = Some(whole));
+            homes
+                .into_iter()
+                .zip(wholes)
+                .try_for_each(|(home, whole)| home.0.array.put(&self.storage, whole))?;
         }
         Ok(())
     }
+}
+
+/// Adds the arrays that each row reads to the one that it writes.
+fn add_rows(storage: &Storage, rows: Vec<Row<'_, ()>>, fresh: bool) -> Result<()> {
+    storage.stream(storage.worker(), rows, |pieces| {
+        let jobs = pieces.into_iter().map(|mut piece| SumJob {
+            sum: piece.outputs.remove(0),
+            fresh,
+            terms: piece.inputs,
+        });
+        Ok(storage.worker().accumulate(jobs.collect())?)
+    })
 }

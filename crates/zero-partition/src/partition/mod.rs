@@ -3,9 +3,13 @@
 mod export;
 mod gathered;
 mod gradients;
+mod loading;
+mod saving;
 mod step;
 
+use std::cell::Cell;
 use std::fmt;
+use std::ops::Range;
 
 pub use export::Content;
 pub use gathered::Gathered;
@@ -17,9 +21,10 @@ use crate::lr::Schedule;
 use crate::optimizer::Adam;
 use crate::scaler::LossScaler;
 use crate::stage::Placement;
+use crate::storage::{Array, Storage};
 use crate::{
-    Buffer, Config, DType, Device, Error, Initialiser, Optimizer, ParamId, ParamSpec, Pending, Reduction,
-    Result, Setup, Source, Topology, UnitSpec, param,
+    Buffer, Config, Device, Error, Optimizer, ParamId, ParamSpec, Pending, Reduction, Result, Setup,
+    Topology, UnitSpec, param,
 };
 
 /// One rank's share of a set of parameters. The [crate's example](crate) shows a step.
@@ -28,6 +33,7 @@ use crate::{
 pub struct Partition {
     topology: Topology,
     config: Config,
+    storage: Storage,
     specs: Vec<ParamSpec>,
     /// `None` for a parameter of another pipeline stage.
     held: Vec<Option<Held>>,
@@ -41,18 +47,33 @@ pub struct Partition {
     /// Steps taken, and those among them that were not skipped.
     steps: u64,
     updates: u64,
+    seed: u64,
+    /// Set by an engine, for its checkpoints.
+    pub(crate) global_batch: Option<usize>,
+    frozen_source: Option<String>,
+    /// Which parameters a checkpoint leaves to that source.
+    from_source: Vec<bool>,
 }
 
 struct Held {
-    shard: Shard,
+    weight: Array,
     training: Option<Training>,
+    /// Of a frozen shard, once it has been needed.
+    fingerprint: Cell<Option<u64>>,
 }
 
-/// What a trainable parameter adds to its shard. The buffers are fp32, and as long as the shard.
+impl Held {
+    /// The most precise copy of the shard.
+    fn master(&self) -> &Array {
+        self.training.as_ref().and_then(|training| training.master.as_ref()).unwrap_or(&self.weight)
+    }
+}
+
+/// What a trainable parameter adds to its shard. The arrays are fp32, and as long as the shard.
 struct Training {
-    /// `None` for an fp32 parameter, whose shard is its master.
-    master: Option<Buffer>,
-    state: Vec<Buffer>,
+    /// `None` for an fp32 parameter, whose shard is its master unless something is offloaded.
+    master: Option<Array>,
+    state: Vec<Array>,
     updates: u64,
     lr: f64,
     weight_decay: f64,
@@ -92,67 +113,32 @@ impl Partition {
         let mine: Vec<ParamId> = (0..specs.len()).map(ParamId).filter(here).collect();
         // Below stage 2 a rank may keep whole gradients, so it need not reduce until the step.
         let defer = setup.reduction == Reduction::Local && config.zero().stage() < 2;
+        let storage = Storage::new(&config, topology.world.device())?;
 
         let mut partition = Self {
             held: specs.iter().map(|_| None).collect(),
             homes: sites.iter().map(|sites| sites[0].stage).collect(),
             persistent: persistent(&config, &specs, &mine),
-            gradients: Gradients::new(&topology, &specs, &sites, setup.reduction, defer)?,
+            gradients: Gradients::new(&topology, &storage, &specs, &sites, setup.reduction, defer)?,
             optimizer: setup.optimizer.take().unwrap_or_else(|| Box::new(Adam(config.optimizer().clone()))),
             schedule: Schedule::new(&config)?,
             scaler: LossScaler::new(&config),
             steps: 0,
             updates: 0,
+            seed: setup.checkpoint.map_or(setup.seed, |checkpoint| checkpoint.seed()),
+            global_batch: None,
+            from_source: specs
+                .iter()
+                .map(|spec| setup.frozen_source.is_some() && !spec.is_trainable())
+                .collect(),
+            frozen_source: setup.frozen_source.take(),
+            storage,
             topology,
             config,
             specs,
         };
         partition.load(&setup, &mine)?;
         Ok(partition)
-    }
-
-    fn load(&mut self, setup: &Setup<'_>, ids: &[ParamId]) -> Result<()> {
-        let (comm, device) = (&self.topology.shards, self.topology.world.device());
-        let initialiser = Initialiser::new(setup.seed);
-        let source: &dyn Source = setup.source.unwrap_or(&initialiser);
-        let tensors: Vec<_> =
-            ids.iter().map(|id| (self.specs[id.0].dtype(), self.specs[id.0].numel())).collect();
-        for (id, mut shard) in ids.iter().zip(comm.alloc_shards(&tensors)?) {
-            let spec = &self.specs[id.0];
-            let range = shard_range(spec.numel(), comm.size(), comm.rank());
-            device.write(comm.edit(&mut shard)?.view_mut().range(0..range.len()), |out| {
-                source
-                    .fill(spec, range.start, out)
-                    .map_err(Error::callback(|| format!("loading `{}`", spec.name())))
-            })?;
-            let training =
-                spec.is_trainable().then(|| self.training(setup, spec, shard.buffer())).transpose()?;
-            self.held[id.0] = Some(Held { shard, training });
-        }
-        Ok(())
-    }
-
-    fn training(&self, setup: &Setup<'_>, spec: &ParamSpec, shard: &Buffer) -> Result<Training> {
-        let undefined =
-            |name| spec.error(format!("is in optimizer group `{name}`; define it with `Setup::group`"));
-        let group = spec.group.as_ref().map(|name| setup.groups.get(name).ok_or_else(|| undefined(name)));
-        let group = group.transpose()?.copied().unwrap_or_default();
-        let lr = group.lr.unwrap_or(self.config.optimizer().lr());
-        let weight_decay = group.weight_decay.unwrap_or(self.config.optimizer().weight_decay());
-        if ![lr, weight_decay].iter().all(|value| value.is_finite() && *value >= 0.0) {
-            return Err(spec.error(format!(
-                "has rate {lr} and weight decay {weight_decay}; use finite values from 0 up"
-            )));
-        }
-        let device = self.device();
-        let state = self.optimizer.state().iter().map(|_| device.zeros(DType::F32, shard.len()));
-        Ok(Training {
-            master: (spec.dtype() != DType::F32).then(|| device.cast(shard, DType::F32)).transpose()?,
-            state: state.collect::<Result<_, _>>()?,
-            updates: 0,
-            lr,
-            weight_decay,
-        })
     }
 
     /// The declarations, in the order of their ids.
@@ -191,6 +177,24 @@ impl Partition {
         self.steps
     }
 
+    pub(crate) fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// The elements of the parameter that are in this rank's shard.
+    fn range(&self, id: ParamId) -> Range<usize> {
+        shard_range(self.specs[id.0].numel(), self.topology.shards.size(), self.topology.shards.rank())
+    }
+
+    /// The shards that this rank answers for, in the norm and in checkpoints, so that each counts once in the job.
+    fn first_copies(&self) -> impl Iterator<Item = (ParamId, &Held)> {
+        let first = |id: usize| self.topology.replicas.rank() == 0 && self.homes[id] == self.topology.stage();
+        self.held
+            .iter()
+            .enumerate()
+            .filter_map(move |(id, held)| Some((ParamId(id), held.as_ref().filter(|_| first(id))?)))
+    }
+
     fn spec(&self, id: ParamId) -> Result<&ParamSpec> {
         self.specs.get(id.0).ok_or(Error::UnknownParam(id))
     }
@@ -203,9 +207,10 @@ impl Partition {
     /// This rank's slice of the flattened parameter: `ceil(numel / ranks)` elements, padded with zeros.
     ///
     /// # Errors
-    /// If the id is unknown, or another pipeline stage holds the parameter.
+    /// If the id is unknown, another pipeline stage holds the parameter, or the shard is offloaded.
     pub fn ds_tensor(&self, id: ParamId) -> Result<&Buffer> {
-        Ok(self.held(id)?.shard.buffer())
+        let offloaded = || Error::Offloaded { param: self.specs[id.0].name().to_owned() };
+        Ok(self.held(id)?.weight.shard().ok_or_else(offloaded)?.buffer())
     }
 
     /// Collective: starts gathering `ids` in one collective, whatever their dtypes.
@@ -214,11 +219,35 @@ impl Partition {
     /// releases it to the pool. Wait for the handle, or drop it, before the next step.
     ///
     /// # Errors
-    /// As for [`ds_tensor`](Self::ds_tensor), and if the job has failed.
+    /// If an id is unknown, another pipeline stage holds the parameter, or the job has failed.
     #[doc(alias = "_allgather_params_coalesced")]
     pub fn allgather_params_coalesced(&self, ids: &[ParamId]) -> Result<Pending<Vec<Buffer>>> {
-        let shards = ids.iter().map(|&id| Ok(&self.held(id)?.shard)).collect::<Result<Vec<_>>>()?;
+        let weights = ids.iter().map(|&id| Ok(&self.held(id)?.weight)).collect::<Result<Vec<_>>>()?;
+        let mut fetched = Vec::new();
+        if self.storage.offloads() {
+            self.read_ahead(ids.iter().copied())?;
+            for (weight, id) in weights.iter().zip(ids).filter(|(weight, _)| weight.shard().is_none()) {
+                fetched.push(Shard::new(weight.copy(&self.storage)?, self.specs[id.0].numel()));
+            }
+        }
+        let mut fetched = fetched.iter();
+        let shards: Vec<_> =
+            weights.iter().filter_map(|weight| weight.shard().or_else(|| fetched.next())).collect();
         Ok(self.topology.shards.all_gather(describe(&self.specs, ids), &shards)?)
+    }
+
+    pub(crate) fn offloads(&self) -> bool {
+        self.storage.offloads()
+    }
+
+    /// Starts fetching offloaded shards that will soon be gathered.
+    pub(crate) fn read_ahead(&self, mut ids: impl Iterator<Item = ParamId>) -> Result<()> {
+        ids.try_for_each(|id| self.held(id)?.weight.read_ahead(&self.storage))
+    }
+
+    /// Starts fetching the offloaded sums that the unit's gradients will soon be added to.
+    pub(crate) fn expect_gradients(&self, unit: usize, ids: &[ParamId]) -> Result<()> {
+        if self.offloads() { self.gradients.read_ahead(unit, ids) } else { Ok(()) }
     }
 
     /// Collective: starts adding whole gradients, from every rank, to this rank's fp32 shard of their sums.

@@ -1,11 +1,11 @@
 //! The optimizer step: one verdict for all ranks and stages, then one pass over each shard.
 
 use serde::{Deserialize, Serialize};
-use zero_comm::shard_range;
-use zero_device::{CopyJob, SquareSum, View};
+use zero_device::{CopyJob, SquareSum, View, ViewMut};
 
 use super::{Held, Partition};
 use crate::agreement::share;
+use crate::storage::{Access, Row};
 use crate::{Error, ParamId, Result, Update};
 
 /// What a step did. It is the same on every rank.
@@ -77,18 +77,17 @@ impl Partition {
     ) -> Result<(StepReport, Vec<Vec<f32>>)> {
         // First, so that a gather in flight refuses the step before any gradient is spent.
         for held in self.held.iter_mut().flatten().filter(|held| held.training.is_some()) {
-            self.topology.shards.edit(&mut held.shard)?;
+            held.weight.reclaim()?;
         }
         let used = self.gradients.settle(&self.specs, self.config.zero().reduce_bucket_size())?;
-        let counted: Vec<_> = self.counted().map(|(_, gradient)| gradient).collect();
-        let survey = self.device().survey(&counted, scalars)?;
+        let (squares, scalars) = self.survey(self.first_copies().map(|(id, _)| id), scalars)?;
         let findings = Findings {
-            squares: survey.squares.to_bytes().into(),
+            squares: squares.to_bytes().into(),
             used: used
                 .chunks(64)
                 .map(|bits| bits.iter().rfold(0, |word, &bit| word << 1 | u64::from(bit)))
                 .collect(),
-            scalars: survey.scalars.iter().map(|scalar| scalar.to_bits()).collect(),
+            scalars: scalars.iter().map(|scalar| scalar.to_bits()).collect(),
         };
         let all = share(&self.topology.world, "optimizer step", &findings)?;
 
@@ -125,21 +124,36 @@ impl Partition {
         Ok((StepReport { step: self.steps, grad_norm, lr, loss_scale, skipped: applied.is_none() }, scalars))
     }
 
-    /// The gradient shards that this rank adds to the norm, so that each element counts once in the job.
-    fn counted(&self) -> impl Iterator<Item = (ParamId, View<'_>)> {
-        let first_copy =
-            |id: &ParamId| self.topology.replicas.rank() == 0 && self.homes[id.0] == self.topology.stage();
-        (0..self.specs.len())
-            .map(ParamId)
-            .filter(first_copy)
-            .filter_map(|id| Some((id, self.gradients.total(id)?.view())))
+    /// The squares of these parameters' gradients, and `scalars`: in one read if nothing is offloaded.
+    fn survey(
+        &self,
+        ids: impl Iterator<Item = ParamId>,
+        scalars: &[View<'_>],
+    ) -> Result<(SquareSum, Vec<f32>)> {
+        let totals = ids.filter_map(|id| self.gradients.total(id));
+        let rows = totals.map(|total| Row { tag: (), len: total.len(), arrays: vec![Access::Read(total)] });
+        let (worker, mut squares, mut values) = (self.storage.worker(), SquareSum::default(), Vec::new());
+        let mut unread = scalars;
+        self.storage.stream(worker, rows.collect(), |pieces| {
+            let gradients: Vec<_> = pieces.iter().map(|piece| piece.inputs[0]).collect();
+            let along =
+                if worker.is_host() == self.device().is_host() { std::mem::take(&mut unread) } else { &[] };
+            let survey = worker.survey(&gradients, along)?;
+            squares = squares.merge(survey.squares);
+            values.extend(survey.scalars);
+            Ok(())
+        })?;
+        if !unread.is_empty() {
+            values = self.device().survey(&[], unread)?.scalars;
+        }
+        Ok((squares, values))
     }
 
     /// Collective: the name of the first parameter with a gradient that is not finite.
     fn first_non_finite(&self) -> Result<String> {
         let mut first = None;
-        for (id, gradient) in self.counted() {
-            if self.device().survey(&[gradient], &[])?.squares.norm().is_none() {
+        for (id, _) in self.first_copies() {
+            if self.survey([id].into_iter(), &[])?.0.norm().is_none() {
                 first = Some(id.0);
                 break;
             }
@@ -149,47 +163,45 @@ impl Partition {
     }
 
     fn update(&mut self, used: &[bool], gradient_scale: f64) -> Result<()> {
-        let (comm, device) = (&self.topology.shards, self.topology.world.device());
-        let fused = self.optimizer.writes_weights();
-        let mut shards = Vec::new();
+        let lens: Vec<_> = (0..used.len()).map(|id| self.range(ParamId(id)).len()).collect();
+        let mut rows = Vec::new();
         for (id, held) in self.held.iter_mut().enumerate().filter(|(id, _)| used[*id]) {
-            if let (Some(Held { shard, training: Some(training) }), Some(gradient)) =
-                (held, self.gradients.total(ParamId(id)))
-            {
-                let valid = 0..shard_range(shard.numel(), comm.size(), comm.rank()).len();
-                shards.push((ParamId(id), comm.edit(shard)?, training, gradient, valid));
-            }
-        }
-
-        let updates = shards.iter_mut().map(|(id, weight, training, gradient, valid)| {
-            training.updates += 1;
-            let weight = weight.view_mut().range(valid.clone());
-            let (master, weight) = match &mut training.master {
-                Some(master) => (master.view_mut().range(valid.clone()), fused.then_some(weight)),
-                None => (weight, None),
+            let total = self.gradients.total(ParamId(id));
+            let (Some(Held { weight, training: Some(training), .. }), Some(total)) = (held, total) else {
+                continue;
             };
-            Update {
-                id: *id,
-                count: training.updates,
-                lr: self.schedule.lr(training.lr, self.updates),
-                weight_decay: training.weight_decay,
-                gradient_scale,
-                gradient: gradient.view().range(valid.clone()),
-                master,
-                state: training.state.iter_mut().map(|state| state.view_mut().range(valid.clone())).collect(),
-                weight,
+            training.updates += 1;
+            let lr = self.schedule.lr(training.lr, self.updates);
+            let tag = (ParamId(id), training.updates, lr, training.weight_decay);
+            let mut arrays = vec![Access::Read(total)];
+            arrays.extend(training.state.iter_mut().map(Access::Update));
+            match &mut training.master {
+                Some(master) => arrays.extend([Access::Update(master), Access::Write(weight)]),
+                None => arrays.push(Access::Update(weight)),
             }
-        });
-        self.optimizer
-            .update(device, updates.collect())
-            .map_err(Error::callback(|| "the optimizer".into()))?;
-
-        if !fused {
-            let casts = shards.iter_mut().filter_map(|(_, weight, training, ..)| {
-                Some(CopyJob { from: training.master.as_ref()?.view(), to: weight.view_mut() })
-            });
-            device.copy(casts.collect())?;
+            rows.push(Row { tag, len: lens[id], arrays });
         }
-        Ok(())
+
+        let (worker, optimizer) = (self.storage.worker(), &mut self.optimizer);
+        let (states, fused) = (optimizer.state().len(), optimizer.writes_weights());
+        self.storage.stream(worker, rows, |mut pieces| {
+            let updates = pieces.iter_mut().map(|piece| {
+                let &(id, count, lr, weight_decay) = piece.tag;
+                let mut outputs = piece.outputs.iter_mut().map(ViewMut::reborrow);
+                let state = outputs.by_ref().take(states).collect();
+                let master = outputs.next().expect("the master follows the state");
+                let (gradient, weight) = (piece.inputs[0], outputs.next().filter(|_| fused));
+                Update { id, count, lr, weight_decay, gradient_scale, gradient, master, state, weight }
+            });
+            optimizer
+                .update(worker, updates.collect())
+                .map_err(Error::callback(|| "the optimizer".into()))?;
+
+            let casts = pieces.iter_mut().filter_map(|piece| match &mut piece.outputs[states..] {
+                [master, weight] if !fused => Some(CopyJob { from: master.as_view(), to: weight.reborrow() }),
+                _ => None,
+            });
+            Ok(worker.copy(casts.collect())?)
+        })
     }
 }

@@ -7,10 +7,10 @@ use zero_partition::*;
 use crate::job;
 use crate::toy::{Toy, config, masters, micro_batch, share, tensor};
 
-type Trace = (Vec<(Loss, StepReport)>, Vec<f32>);
+pub type Trace = (Vec<(Loss, StepReport)>, Vec<f32>);
 
 /// Full batches, then ones that leave ranks dry.
-fn train(ranks: usize, changes: Value, choose: impl Fn(Setup<'_>) -> Setup<'_> + Sync) -> Result<Trace> {
+pub fn train(ranks: usize, changes: Value, choose: impl Fn(Setup<'_>) -> Setup<'_> + Sync) -> Result<Trace> {
     let config = config(changes);
     let mut traces = job().threads(ranks, |comm| {
         let mut engine = choose(Setup::new(&comm, &config)).engine(Toy::tangled())?;

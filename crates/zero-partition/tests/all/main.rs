@@ -1,7 +1,9 @@
 //! Both levels of the API, on ranks that are threads.
 
+mod checkpoints;
 mod engine;
 mod files;
+mod offload;
 mod partition;
 #[path = "../toy/mod.rs"]
 mod toy;

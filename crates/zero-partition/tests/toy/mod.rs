@@ -158,7 +158,7 @@ impl Model for Toy {
 
     fn install(&mut self, id: ParamId, full: Buffer) -> Result<()> {
         assert_eq!(full.dtype(), self.params[id.index()].dtype());
-        assert!(self.weights[id.index()].replace(floats(&full)?).is_none());
+        assert!(self.weights[id.index()].replace(floats(&Device::host().download(full)?)?).is_none());
         self.installs += 1;
         self.most_live = self.most_live.max(self.live());
         Ok(())
@@ -258,6 +258,6 @@ impl Model for Toy {
     }
 
     fn import(&self, tensor: Shaped) -> Result<Tensor> {
-        Ok(Rc::new(tensor))
+        Ok(Rc::new(Shaped::new(Device::host().download(tensor.buffer)?, tensor.shape, tensor.differentiable)))
     }
 }

@@ -1,0 +1,289 @@
+//! A checkpoint, opened: any range of any field, checked as it is read.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use zero_device::{Device, SliceMut};
+
+use super::fingerprint;
+use super::manifest::{self, BLOCK, Checksum, Chunk, Fault, MASTER, Manifest, Param, WEIGHT};
+use crate::source::for_each_piece;
+use crate::{DType, Error, ParamSpec, Result, Source};
+
+/// Far above that of any real model, and small enough to read.
+const MOST_MANIFEST_BYTES: u64 = 1 << 30;
+
+/// A saved training state. It can be [resumed](crate::Setup::resume) on any layout, and is a [`Source`] of the
+/// weights that it holds.
+#[derive(Debug)]
+pub struct Checkpoint {
+    path: PathBuf,
+    pub(crate) manifest: Manifest,
+    specs: Vec<ParamSpec>,
+    by_name: HashMap<String, usize>,
+}
+
+impl Checkpoint {
+    /// Opens a checkpoint's folder, and checks its manifest and its files' sizes. Data is checked as it is read.
+    ///
+    /// # Errors
+    /// If it is damaged, or has a newer format than this version reads.
+    pub fn open(path: impl Into<PathBuf>) -> Result<Self> {
+        let path = path.into();
+        let damaged = |problem| Error::Damaged { path: path.clone(), problem };
+        let file = path.join(manifest::FILE);
+        let read = || match fs::metadata(&file)? {
+            found if found.is_file() && found.len() <= MOST_MANIFEST_BYTES => fs::read(&file),
+            _ => Err(io::Error::other("it is not a file of at most 1 GiB")),
+        };
+        let bytes = read().map_err(|cause| damaged(format!("cannot read {}: {cause}", manifest::FILE)))?;
+        let (manifest, specs) = Manifest::parse(&bytes).map_err(|fault| match fault {
+            Fault::Newer(version) => {
+                Error::NewerFormat { path: path.clone(), version, known: manifest::VERSION }
+            }
+            Fault::Damaged(problem) => damaged(problem),
+        })?;
+        for (name, entry) in &manifest.files {
+            let size = fs::metadata(path.join(name))
+                .map_err(|cause| damaged(format!("cannot read {name}: {cause}")))?
+                .len();
+            if size != entry.size {
+                let how = if size < entry.size { "truncated" } else { "too long" };
+                return Err(damaged(format!(
+                    "{name} is {how}: {size} bytes where {} were written",
+                    entry.size
+                )));
+            }
+        }
+        let by_name = specs.iter().enumerate().map(|(index, spec)| (spec.name().to_owned(), index)).collect();
+        Ok(Self { path, manifest, specs, by_name })
+    }
+
+    /// Its folder.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The number of steps that had been taken.
+    pub fn step(&self) -> u64 {
+        self.manifest.steps
+    }
+
+    /// The job's seed.
+    pub fn seed(&self) -> u64 {
+        self.manifest.seed
+    }
+
+    /// Samples in a step, if an engine saved it. A resumed engine must have the same.
+    pub fn global_batch(&self) -> Option<usize> {
+        self.manifest.global_batch
+    }
+
+    /// The config's [entries](crate::Config::entries) when it was saved.
+    pub fn config(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.manifest.config.iter().map(|(key, value)| (key.as_str(), value.as_str()))
+    }
+
+    /// What the caller saved with it, such as its place in the data.
+    pub fn state(&self) -> &Value {
+        &self.manifest.state
+    }
+
+    /// The [name](crate::Setup::frozen_source) of the source that frozen weights were left to.
+    pub fn frozen_source(&self) -> Option<&str> {
+        self.manifest.frozen_source.as_deref()
+    }
+
+    /// The names, shapes, dtypes and trainability of the model's parameters.
+    pub fn params(&self) -> &[ParamSpec] {
+        &self.specs
+    }
+
+    /// Whether it holds this parameter's values, and has not left them to their source.
+    pub fn holds(&self, name: &str) -> bool {
+        self.param(name).is_some_and(|param| param.fingerprint.is_none())
+    }
+
+    /// Reads all the data against its checksums.
+    ///
+    /// # Errors
+    /// If any of it is damaged.
+    pub fn verify(&self) -> Result<()> {
+        self.verify_share(0, 1)
+    }
+
+    /// Checks that `source` gives the frozen weights that the checkpoint left to it.
+    ///
+    /// # Errors
+    /// If one differs or cannot be loaded.
+    pub fn verify_source(&self, source: &dyn Source) -> Result<()> {
+        for spec in self.specs.iter().filter(|spec| !self.holds(spec.name())) {
+            let mut found = 0u64;
+            for_each_piece(source, spec, |start, piece| {
+                found = found.wrapping_add(fingerprint(piece, start));
+                Ok(())
+            })?;
+            self.check_fingerprint(spec.name(), found)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_fingerprint(&self, name: &str, found: u64) -> Result<()> {
+        if self.param(name).and_then(|param| param.fingerprint) == Some(Checksum(found)) {
+            return Ok(());
+        }
+        let source = self.frozen_source().unwrap_or_default();
+        Err(self.misfit(format!(
+            "the frozen `{name}` has other values than it had; load the model from `{source}` as it was"
+        )))
+    }
+
+    pub(crate) fn param(&self, name: &str) -> Option<&Param> {
+        Some(&self.manifest.params[*self.by_name.get(name)?])
+    }
+
+    pub(crate) fn misfit(&self, problem: String) -> Error {
+        Error::Misfit { path: self.path.clone(), problem }
+    }
+
+    /// Checks that the checkpoint is of a model with these parameters, in any order, and this optimizer state.
+    pub(crate) fn check_fit(&self, specs: &[ParamSpec], state: &[&str]) -> Result<()> {
+        let changed = |what: String| {
+            Err(self.misfit(format!("{what}; resume with the model and settings that saved it")))
+        };
+        let show = |spec: &ParamSpec| {
+            format!(
+                "{:?} {} and {}",
+                spec.shape(),
+                spec.dtype(),
+                if spec.is_trainable() { "trainable" } else { "frozen" }
+            )
+        };
+        for spec in specs {
+            let name = spec.name();
+            match self.by_name.get(name).map(|&index| show(&self.specs[index])) {
+                None => return changed(format!("it has no `{name}`")),
+                Some(saved) if saved != show(spec) => {
+                    return changed(format!("`{name}` is {saved} there, but {} here", show(spec)));
+                }
+                Some(_) => {}
+            }
+        }
+        if specs.len() != self.specs.len()
+            && let Some(extra) =
+                self.specs.iter().find(|saved| specs.iter().all(|spec| spec.name() != saved.name()))
+        {
+            return changed(format!("the model has no `{}`", extra.name()));
+        }
+        if self.manifest.optimizer_state != state {
+            return changed(format!(
+                "its optimizer keeps {:?}, but this one keeps {state:?}",
+                self.manifest.optimizer_state
+            ));
+        }
+        Ok(())
+    }
+
+    /// Verifies every `count`th header and chunk from the `index`th, so that `count` ranks read each byte once.
+    pub(super) fn verify_share(&self, index: usize, count: usize) -> Result<()> {
+        let mut bytes = Vec::new();
+        for (name, entry) in self.manifest.files.iter().skip(index).step_by(count) {
+            bytes.resize(entry.header_size as usize, 0);
+            self.read_checked(name, 0, &mut bytes, entry.header_checksum)?;
+        }
+        let chunks = self.manifest.params.iter().zip(&self.specs).flat_map(|(param, spec)| {
+            param.fields.values().flatten().map(|chunk| (chunk, param.field_dtype(spec).size()))
+        });
+        for (chunk, size) in chunks.skip(index).step_by(count) {
+            for (block, elements) in blocks(chunk) {
+                bytes.resize(elements.len() * size, 0);
+                self.read_block(chunk, block, size, &mut bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads a field's elements from `start` on into `out`, which has the field's dtype.
+    pub(crate) fn read(&self, name: &str, field: &str, start: usize, mut out: SliceMut<'_>) -> Result<()> {
+        let chunks = self.param(name).and_then(|param| param.fields.get(field));
+        let chunks = chunks.ok_or_else(|| {
+            self.misfit(format!("it does not hold `{name}`; load that from the base model"))
+        })?;
+        let (wanted, size) = (start..start + out.len(), out.dtype().size());
+        let mut whole = Vec::new();
+        for chunk in
+            chunks.iter().filter(|chunk| chunk.offset < wanted.end && wanted.start < chunk.offset + chunk.len)
+        {
+            for (block, elements) in blocks(chunk) {
+                let shared = elements.start.max(wanted.start)..elements.end.min(wanted.end);
+                if shared.is_empty() {
+                    continue;
+                }
+                let to = out.reborrow().range(shared.start - start..shared.end - start).bytes();
+                if shared == elements {
+                    self.read_block(chunk, block, size, to)?;
+                } else {
+                    whole.resize(elements.len() * size, 0);
+                    self.read_block(chunk, block, size, &mut whole)?;
+                    to.copy_from_slice(&whole[(shared.start - elements.start) * size..][..to.len()]);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn read_block(&self, chunk: &Chunk, block: usize, size: usize, to: &mut [u8]) -> Result<()> {
+        self.read_checked(
+            &chunk.file,
+            chunk.position + (block * BLOCK * size) as u64,
+            to,
+            chunk.checksums[block],
+        )
+    }
+
+    /// Files are opened for each read, since a large job leaves more of them than a process may keep open.
+    fn read_checked(&self, name: &str, at: u64, to: &mut [u8], checksum: Checksum) -> Result<()> {
+        let problem = match File::open(self.path.join(name)).and_then(|file| file.read_exact_at(to, at)) {
+            Ok(()) if Checksum::of(to) == checksum => return Ok(()),
+            Ok(()) => format!("bytes {at} to {} of {name} do not match their checksum", at + to.len() as u64),
+            Err(cause) => format!("cannot read {name}: {cause}"),
+        };
+        Err(Error::Damaged { path: self.path.clone(), problem })
+    }
+}
+
+/// A chunk's blocks, each with its elements' places in the parameter.
+fn blocks(chunk: &Chunk) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let end = chunk.offset + chunk.len;
+    (chunk.offset..end).step_by(BLOCK).map(move |start| start..end.min(start + BLOCK)).enumerate()
+}
+
+/// Gives the master weights, or a frozen parameter's own, rounded to the dtype asked for.
+impl Source for Checkpoint {
+    fn fill(&self, spec: &ParamSpec, start: usize, out: SliceMut<'_>) -> anyhow::Result<()> {
+        let name = spec.name();
+        let saved = self
+            .by_name
+            .get(name)
+            .map(|&index| &self.specs[index])
+            .filter(|saved| saved.shape() == spec.shape());
+        let saved =
+            saved.ok_or_else(|| self.misfit(format!("it has no `{name}` of shape {:?}", spec.shape())))?;
+        anyhow::ensure!(start + out.len() <= spec.numel(), "the range asked for is outside `{name}`");
+        let (field, dtype) =
+            if saved.is_trainable() { (MASTER, DType::F32) } else { (WEIGHT, saved.dtype()) };
+        if dtype == out.dtype() {
+            return Ok(self.read(name, field, start, out)?);
+        }
+        crate::source::fill_converted(out, |offset, len| {
+            let mut piece = Device::host().zeros(dtype, len)?;
+            self.read(name, field, start + offset, piece.host_mut()?)?;
+            Ok(piece)
+        })
+    }
+}

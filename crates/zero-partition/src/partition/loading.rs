@@ -1,0 +1,114 @@
+//! Filling a new partition's arrays: from a source, or from a checkpoint.
+
+use std::cell::Cell;
+
+use zero_device::{CopyJob, ViewMut};
+
+use super::{Held, Partition, Training};
+use crate::checkpoint::manifest::{MASTER, WEIGHT};
+use crate::storage::{Access, Piece, Row};
+use crate::{Checkpoint, DType, Device, Initialiser, ParamId, ParamSpec, Result, Setup, source};
+
+impl Partition {
+    /// Collective.
+    pub(super) fn load(&mut self, setup: &Setup<'_>, ids: &[ParamId]) -> Result<()> {
+        if let Some(checkpoint) = setup.checkpoint {
+            checkpoint.check_fit(&self.specs, self.optimizer.state())?;
+        }
+        let tensors: Vec<_> =
+            ids.iter().map(|id| (self.specs[id.0].dtype(), self.specs[id.0].numel())).collect();
+        for (id, weight) in ids.iter().zip(self.storage.shards(&self.topology.shards, &tensors)?) {
+            let spec = &self.specs[id.0];
+            let training =
+                spec.is_trainable().then(|| self.training(setup, spec, weight.len())).transpose()?;
+            self.held[id.0] = Some(Held { weight, training, fingerprint: Cell::new(None) });
+        }
+        self.fill(setup)?;
+        setup.checkpoint.map_or(Ok(()), |checkpoint| self.take_up(checkpoint))
+    }
+
+    fn training(&self, setup: &Setup<'_>, spec: &ParamSpec, len: usize) -> Result<Training> {
+        let undefined =
+            |name| spec.error(format!("is in optimizer group `{name}`; define it with `Setup::group`"));
+        let group = spec.group.as_ref().map(|name| setup.groups.get(name).ok_or_else(|| undefined(name)));
+        let group = group.transpose()?.copied().unwrap_or_default();
+        let lr = group.lr.unwrap_or(self.config.optimizer().lr());
+        let weight_decay = group.weight_decay.unwrap_or(self.config.optimizer().weight_decay());
+        if ![lr, weight_decay].iter().all(|value| value.is_finite() && *value >= 0.0) {
+            return Err(spec.error(format!(
+                "has rate {lr} and weight decay {weight_decay}; use finite values from 0 up"
+            )));
+        }
+        let own_master = spec.dtype() != DType::F32 || self.storage.offloads();
+        Ok(Training {
+            master: own_master.then(|| self.storage.state(len)).transpose()?,
+            state: self.optimizer.state().iter().map(|_| self.storage.state(len)).collect::<Result<_>>()?,
+            updates: setup
+                .checkpoint
+                .and_then(|checkpoint| checkpoint.param(spec.name()))
+                .map_or(0, |saved| saved.updates),
+            lr,
+            weight_decay,
+        })
+    }
+
+    /// Each rank reads only its own ranges. Master weights start from the rounded weights, as in DeepSpeed.
+    fn fill(&mut self, setup: &Setup<'_>) -> Result<()> {
+        let ranges: Vec<_> = (0..self.specs.len()).map(|id| self.range(ParamId(id))).collect();
+        let mut rows = Vec::new();
+        for ((spec, range), held) in self.specs.iter().zip(ranges).zip(&mut self.held) {
+            let Some(Held { weight, training, .. }) = held else { continue };
+            let saved = setup.checkpoint.filter(|checkpoint| checkpoint.holds(spec.name()));
+            let (master, state) =
+                training.as_mut().map(|training| (training.master.as_mut(), &mut training.state)).unzip();
+            let master = master.flatten();
+            let tag = (spec, range.start, saved, master.is_some());
+            let state = state.filter(|_| saved.is_some()).into_iter().flatten();
+            let arrays = [weight].into_iter().chain(master).chain(state).map(Access::Write).collect();
+            rows.push(Row { tag, len: range.len(), arrays });
+        }
+
+        let initialiser = Initialiser::new(self.seed);
+        let (source, host, state) =
+            (setup.source.unwrap_or(&initialiser), &self.storage.host, self.optimizer.state());
+        let fill = |piece: Piece<'_, (&ParamSpec, usize, Option<&Checkpoint>, bool)>| {
+            let &(spec, first, saved, own_master) = piece.tag;
+            let (start, mut outputs) = (first + piece.start, piece.outputs.into_iter());
+            let mut weight = outputs.next().expect("every row starts with the weight");
+            let mut master = own_master.then(|| outputs.next()).flatten();
+            let Some(checkpoint) = saved else {
+                source::fill(source, spec, start, weight.reborrow().host()?)?;
+                return master.map_or(Ok(()), |master| cast(host, &weight, master));
+            };
+            let read = |field, out: ViewMut<'_>| checkpoint.read(spec.name(), field, start, out.host()?);
+            read(
+                if spec.is_trainable() { MASTER } else { WEIGHT },
+                master.as_mut().map_or(weight.reborrow(), ViewMut::reborrow),
+            )?;
+            state.iter().zip(outputs).try_for_each(|(field, out)| read(field, out))?;
+            master.map_or(Ok(()), |master| cast(host, &master, weight))
+        };
+        self.storage.stream(host, rows, |pieces| pieces.into_iter().try_for_each(fill))?;
+        self.storage.flush()
+    }
+
+    /// Collective: takes over the counters, and checks the frozen weights that came from their source.
+    fn take_up(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let saved = &checkpoint.manifest;
+        (self.steps, self.updates) = (saved.steps, saved.updates);
+        self.scaler.restore(saved.loss_scaler);
+        let left_out = |id: ParamId| !checkpoint.holds(self.specs[id.0].name());
+        for (id, found) in self.tallies(left_out)?.into_iter().enumerate() {
+            if left_out(ParamId(id)) {
+                checkpoint.check_fingerprint(self.specs[id].name(), found)?;
+            } else {
+                self.from_source[id] = false;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn cast(host: &Device, from: &ViewMut<'_>, to: ViewMut<'_>) -> Result<()> {
+    Ok(host.copy(vec![CopyJob { from: from.as_view(), to }])?)
+}

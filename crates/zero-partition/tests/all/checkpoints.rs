@@ -1,0 +1,341 @@
+//! Saving, resuming, and every way in which a checkpoint can be unusable.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tempfile::tempdir;
+use zero_partition::*;
+
+use crate::job;
+use crate::offload::offloads;
+use crate::toy::{Toy, config, masters, share};
+
+/// A scale that starts too high and grows often, so that steps overflow before and after any checkpoint.
+fn fp16() -> Value {
+    json!({
+        "fp16": {"enabled": true, "initial_scale_power": 21, "loss_scale_window": 1},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 20}},
+    })
+}
+
+/// Trains up to step `last` from the newest checkpoint in `folder`, saving after every step.
+fn train(folder: &Path, ranks: usize, changes: &Value, last: u64) -> Result<(Vec<StepReport>, Vec<f32>)> {
+    let config = config(changes.clone());
+    let results = job().threads(ranks, |comm| {
+        let mut checkpoints = Checkpoints::open(&comm, folder)?;
+        let newest = checkpoints.newest()?;
+        // A resumed job takes its seed from the checkpoint.
+        let setup = Setup::new(&comm, &config).seed(if newest.is_some() { 99 } else { 7 });
+        let mut engine = newest.iter().fold(setup, Setup::resume).engine(Toy::tangled())?;
+        let mut reports = Vec::new();
+        for step in engine.partition().steps()..last {
+            reports.push(engine.train_batch(&share(engine.partition().topology(), step as usize, 12))?.1);
+            checkpoints.poll()?;
+            checkpoints.save(engine.partition(), json!({"next": step + 1}))?;
+        }
+        while !checkpoints.poll()? {}
+        anyhow::Ok((reports, masters(engine.partition())?))
+    });
+    Ok(results?.remove(0))
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let mut names: Vec<_> = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
+    names.sort();
+    names
+}
+
+fn copy(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    names(from).iter().for_each(|name| assert!(fs::copy(from.join(name), to.join(name)).is_ok()));
+}
+
+#[test]
+fn any_ranks_stage_and_offload_resume_to_the_same_bits() -> Result<()> {
+    let scratch = tempdir()?;
+    let at = |name: &str| scratch.path().join(name);
+    let (reports, weights) = train(&at("unbroken"), 2, &fp16(), 12)?;
+    for half in [&reports[..5], &reports[5..]] {
+        assert!(half.iter().any(StepReport::skipped) && !half.iter().all(StepReport::skipped), "{reports:?}");
+    }
+    assert_eq!(names(&at("unbroken")), ["step-11", "step-12"]);
+
+    train(&at("stopped"), 2, &fp16(), 5)?;
+    let zero = [json!({}), json!({"stage": 1}), offloads(scratch.path())[0]["zero_optimization"].clone()];
+    for (ranks, zero) in [1, 4, 3].into_iter().zip(zero) {
+        let (folder, mut changes) = (at(&ranks.to_string()), fp16());
+        changes["zero_optimization"] = zero;
+        copy(&at("stopped/step-5"), &folder.join("step-5"));
+        assert_eq!(train(&folder, ranks, &changes, 9)?.0, reports[5..9]);
+        assert_eq!(train(&folder, 2, &fp16(), 12)?, (reports[9..].to_vec(), weights.clone()));
+    }
+    Ok(())
+}
+
+fn fixture() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/checkpoint-v1")
+}
+
+fn fixture_specs() -> Vec<ParamSpec> {
+    let random = |name, shape: &[usize], dtype| {
+        ParamSpec::new(name, shape, dtype).init(Init::Uniform { low: -1.0, high: 1.0 })
+    };
+    vec![
+        random("half", &[2, 3], DType::F16),
+        random("single", &[1], DType::F32),
+        random("empty", &[0], DType::F32),
+        random("base", &[5], DType::BF16).frozen(),
+        ParamSpec::new("edited", [3], DType::U8).frozen(),
+    ]
+}
+
+/// Steps with gradients that depend on nothing but the step's number and the loss scale.
+fn fixture_steps(partition: &mut Partition, last: u64) -> Result<Vec<f32>> {
+    for step in partition.steps()..last {
+        let leads = partition.topology().world().rank() == 0;
+        let value = if step == 1 {
+            f32::INFINITY
+        } else {
+            (step as f32 - 2.5) / 64.0 * partition.loss_scale() as f32
+        };
+        let half = Buffer::from_vec((1..7).map(|index| f16::from_f32(value * index as f32)).collect());
+        let single = Some(Buffer::from_vec(vec![value])).filter(|_| leads && step != 2);
+        partition
+            .reduce_scatter(vec![(ParamId::new(0), leads.then_some(half)), (ParamId::new(1), single)])?;
+        partition.step()?;
+    }
+    let mut all = vec![partition.loss_scale() as f32];
+    for (id, name) in ["half", "single", "empty", "base", "edited"].into_iter().enumerate() {
+        all.extend(match partition.read(ParamId::new(id), Content::Master)? {
+            Some(bytes) if name == "edited" => bytes.to_vec::<u8>()?.into_iter().map(f32::from).collect(),
+            Some(values) => Device::host().cast(&values, DType::F32)?.into_vec()?,
+            None => Vec::new(),
+        });
+    }
+    Ok(all)
+}
+
+/// The frozen weight that the fixture leaves to its source, which is seed 3.
+fn base(seed: u64) -> impl Source + Sync {
+    move |_: &ParamSpec, start: usize, out: device::SliceMut<'_>| {
+        Initialiser::new(seed).fill(&fixture_specs()[3], start, out)
+    }
+}
+
+fn fixture_config() -> Config {
+    let mut changes = fp16();
+    changes["fp16"] = json!({"enabled": true, "initial_scale_power": 4, "loss_scale_window": 3});
+    config(changes)
+}
+
+/// The fixture's run from its start: 4 steps on 2 ranks, a save, and 3 more.
+fn fixture_run(folder: &Path) -> Result<Vec<f32>> {
+    let all = job().threads(2, |comm| {
+        let config = fixture_config();
+        let mut partition =
+            Setup::new(&comm, &config).seed(3).frozen_source("seed 3").partition(fixture_specs())?;
+        let edited = ParamId::new(4);
+        partition
+            .gathered(&[edited])?
+            .get_mut(edited)
+            .unwrap()
+            .as_mut_slice::<u8>()?
+            .copy_from_slice(&[4, 5, 6]);
+        fixture_steps(&mut partition, 4)?;
+        let mut checkpoints = Checkpoints::open(&comm, folder)?;
+        checkpoints.save(&partition, json!({"epoch": 1}))?;
+        // The snapshot is already taken, so training may go on while it is written.
+        let result = fixture_steps(&mut partition, 7);
+        checkpoints.wait()?;
+        result
+    });
+    Ok(all?.remove(0))
+}
+
+fn resume(path: &Path, specs: Vec<ParamSpec>, source: Option<&(dyn Source + Sync)>) -> Result<Vec<f32>> {
+    let (checkpoint, config) = (Checkpoint::open(path)?, fixture_config());
+    let all = job().threads(3, |comm| {
+        let setup =
+            source.into_iter().fold(Setup::new(&comm, &config), |setup, source| setup.weights(source));
+        fixture_steps(&mut setup.resume(&checkpoint).partition(specs.clone())?, 7)
+    });
+    Ok(all?.remove(0))
+}
+
+/// The fixture's files never change: they are what users have on disk.
+#[test]
+fn the_version_1_fixture_resumes_whole() -> Result<()> {
+    let folder = tempdir()?;
+    let want = fixture_run(folder.path())?;
+    assert_eq!(want[want.len() - 3..], [4.0, 5.0, 6.0]);
+    for path in [fixture(), folder.path().join("step-4")] {
+        assert_eq!(resume(&path, fixture_specs(), None)?, want);
+        let checkpoint = Checkpoint::open(&path)?;
+        assert_eq!((checkpoint.step(), checkpoint.seed(), checkpoint.state()), (4, 3, &json!({"epoch": 1})));
+        assert_eq!(
+            (checkpoint.frozen_source(), checkpoint.holds("base"), checkpoint.holds("edited")),
+            (Some("seed 3"), false, true)
+        );
+        checkpoint.verify_source(&base(3))?;
+        let file = fs::read(path.join("rank-00001.safetensors"))?;
+        assert_eq!(safetensors::SafeTensors::deserialize(&file)?.tensor("half/exp_avg@3")?.shape(), [3]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_changed_model_base_or_batch_is_refused() -> Result<()> {
+    let refused = |change: fn(&mut Vec<ParamSpec>), fault: &str| {
+        let mut specs = fixture_specs();
+        change(&mut specs);
+        let text = resume(&fixture(), specs, None).unwrap_err().to_string();
+        assert!(text.contains("does not fit") && text.contains(fault), "{text}");
+    };
+    refused(
+        |specs| specs[0] = ParamSpec::new("half", [3, 2], DType::F16),
+        "[2, 3] fp16 and trainable there, but [3, 2]",
+    );
+    refused(|specs| specs[0] = ParamSpec::new("half", [2, 3], DType::BF16), "bf16");
+    refused(|specs| specs[1] = specs[1].clone().frozen(), "frozen here");
+    refused(|specs| specs.push(ParamSpec::new("new", [1], DType::F32)), "it has no `new`");
+    refused(|specs| drop(specs.remove(2)), "the model has no `empty`");
+
+    let other = base(4);
+    for error in [
+        resume(&fixture(), fixture_specs(), Some(&other)).unwrap_err(),
+        Checkpoint::open(fixture())?.verify_source(&other).unwrap_err().into(),
+    ] {
+        assert!(
+            error.to_string().contains("`base` has other values than it had; load the model from `seed 3`"),
+            "{error}"
+        );
+    }
+
+    let folder = tempdir()?;
+    train(folder.path(), 2, &json!({}), 1)?;
+    let text = train(folder.path(), 2, &json!({"train_batch_size": 24}), 2).unwrap_err().to_string();
+    assert!(text.contains("set train_batch_size to 12"), "{text}");
+    Ok(())
+}
+
+#[test]
+fn any_flipped_byte_or_cut_file_is_found() -> Result<()> {
+    let folder = tempdir()?;
+    copy(&fixture(), folder.path());
+    let fault = || Checkpoint::open(folder.path()).and_then(|checkpoint| checkpoint.verify()).unwrap_err();
+    let mut rng = fastrand::Rng::with_seed(6);
+    for name in names(folder.path()) {
+        let (path, whole) = (folder.path().join(&name), fs::read(folder.path().join(&name))?);
+        for at in 0..whole.len() {
+            let mut bytes = whole.clone();
+            bytes[at] ^= 1 << rng.u8(..8);
+            fs::write(&path, bytes)?;
+            assert!(fault().is_bad_input(), "{name} at {at}");
+        }
+        fs::write(&path, &whole[..whole.len() - 2])?;
+        assert!(fault().to_string().contains(&name));
+        fs::remove_file(&path)?;
+        assert!(fault().to_string().contains(&format!("cannot read {name}")));
+        fs::write(&path, whole)?;
+    }
+
+    let manifest = fs::read_to_string(folder.path().join("manifest.json"))?;
+    let edits = [
+        ("\"version\":1", "\"version\":2", "format version 2, but this build reads up to 1"),
+        ("rank-00001", "../rank-00001", "points outside its folder"),
+        ("\"file\":\"rank", "\"file\":\"/rank", "points outside its folder"),
+        ("\"offset\":3", "\"offset\":4", "does not account for all of `half`"),
+    ];
+    for (from, to, problem) in edits {
+        fs::write(folder.path().join("manifest.json"), manifest.replace(from, to))?;
+        assert!(fault().to_string().contains(problem), "{}", fault());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_damaged_checkpoint_is_passed_over_and_replaced() -> Result<()> {
+    let (folder, plain) = (tempdir()?, json!({}));
+    let damage = |step: u64| {
+        let path = folder.path().join(format!("step-{step}/rank-00001.safetensors"));
+        let mut bytes = fs::read(&path).unwrap();
+        *bytes.last_mut().unwrap() ^= 1;
+        fs::write(path, bytes).unwrap();
+    };
+    let (reports, weights) = train(folder.path(), 2, &plain, 3)?;
+    damage(3);
+    fs::create_dir_all(folder.path().join("step-9.partial/left by a kill"))?;
+    assert_eq!(train(folder.path(), 2, &plain, 3)?, (reports[2..].to_vec(), weights));
+    assert_eq!(names(folder.path()), ["step-2", "step-3"]);
+    Checkpoint::open(folder.path().join("step-3"))?.verify()?;
+
+    damage(2);
+    damage(3);
+    let text = train(folder.path(), 2, &plain, 4).unwrap_err().to_string();
+    assert!(text.contains("step-3 is damaged") && text.contains("do not match their checksum"), "{text}");
+    Ok(())
+}
+
+#[test]
+fn a_failed_save_fails_on_every_rank_and_harms_nothing() -> Result<()> {
+    let folder = tempdir()?;
+    job().threads(2, |comm| {
+        let mut partition = Setup::new(&comm, &fixture_config()).partition(fixture_specs())?;
+        let mut checkpoints = Checkpoints::open(&comm, folder.path())?.keep(1.try_into()?);
+        checkpoints.save(&partition, Value::Null)?;
+        fixture_steps(&mut partition, 1)?;
+        checkpoints.save(&partition, Value::Null)?;
+        if comm.rank() == 0 {
+            fs::create_dir(folder.path().join("step-1.partial/manifest.json"))?;
+        }
+        assert!(matches!(checkpoints.wait(), Err(Error::Checkpointing { rank: 0, .. })));
+        assert_eq!(checkpoints.newest()?.unwrap().step(), 0);
+        checkpoints.save(&partition, Value::Null)?;
+        Ok::<_, anyhow::Error>(checkpoints.wait()?)
+    })?;
+    assert_eq!(names(folder.path()), ["step-1"]);
+    Ok(())
+}
+
+#[test]
+fn ranks_must_share_the_folder() -> Result<()> {
+    let folder = tempdir()?;
+    let opened = job().threads(3, |comm| {
+        Checkpoints::open(&comm, folder.path().join((comm.rank() / 2).to_string())).map(drop)
+    });
+    assert!(matches!(opened, Err(Error::FolderNotShared { rank: 2, .. })));
+    Ok(())
+}
+
+#[test]
+fn ranges_across_blocks_export_in_any_dtype() -> Result<()> {
+    let folder = tempdir()?;
+    let spec = |dtype| ParamSpec::new("w", [700_001], dtype).init(Init::Uniform { low: -1.0, high: 1.0 });
+    let want = job().threads(2, |comm| {
+        let partition = Setup::new(&comm, &Config::default()).partition(vec![spec(DType::F32)])?;
+        let mut checkpoints = Checkpoints::open(&comm, folder.path())?;
+        checkpoints.save(&partition, Value::Null)?;
+        checkpoints.wait()?;
+        masters(&partition)
+    })?;
+    let (checkpoint, path) =
+        (Checkpoint::open(folder.path().join("step-0"))?, folder.path().join("w.safetensors"));
+    let resumed = |comm| {
+        masters(&Setup::new(&comm, &Config::default()).resume(&checkpoint).partition(vec![spec(DType::F32)])?)
+    };
+    assert!(job().threads(3, resumed)?[0] == want[0]);
+
+    Safetensors::write(&path, &[spec(DType::BF16)], &checkpoint)?;
+    let (file, rounded) =
+        (fs::read(path)?, want[0].iter().map(|&value| bf16::from_f32(value)).collect::<Vec<_>>());
+    assert!(
+        safetensors::SafeTensors::deserialize(&file)?.tensor("w")?.data()
+            == bytemuck::cast_slice::<_, u8>(&rounded)
+    );
+    Ok(())
+}
