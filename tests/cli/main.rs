@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod data;
+mod doctor;
 mod hub;
 mod job;
 mod layouts;

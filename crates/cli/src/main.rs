@@ -1,6 +1,7 @@
 //! The `zero` command.
 
 mod data;
+mod doctor;
 mod hub;
 mod ranks;
 mod report;
@@ -16,7 +17,9 @@ use clap::Parser;
 #[command(name = "zero", version)]
 enum Command {
     /// Fine-tune a Llama model, whole or with LoRA
-    Train(train::Args),
+    Train(Box<train::Args>),
+    /// Check and time the kernels and transports that a job here would use
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -24,5 +27,6 @@ fn main() -> ExitCode {
     report::start_log();
     match command {
         Command::Train(args) => args.ranks.run(|comm| train::run(&args, comm)),
+        Command::Doctor(args) => args.ranks.run(|comm| doctor::run(&args, comm)),
     }
 }

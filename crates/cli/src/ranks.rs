@@ -74,7 +74,7 @@ impl Ranks {
         }))
     }
 
-    fn job(&self) -> Result<Job> {
+    pub fn job(&self) -> Result<Job> {
         if self.device == Device::Cpu && self.transport == Some(Transport::Nccl) {
             refuse!("NCCL connects GPUs; add --device cuda, or use --transport shm or mpi");
         }

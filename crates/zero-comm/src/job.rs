@@ -60,6 +60,11 @@ impl Job {
         self
     }
 
+    /// What [`transport`](Self::transport) was given.
+    pub fn chosen_transport(&self) -> TransportKind {
+        self.transport
+    }
+
     /// The most bytes in one MPI message, 1 GiB unless set. More are sent in pieces.
     ///
     /// It is held between 1 and what MPI can count, and the smallest value among the ranks applies.

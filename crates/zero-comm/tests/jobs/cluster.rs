@@ -119,6 +119,13 @@ impl Drop for Hosts {
     }
 }
 
+/// On one of the [`Hosts`], the bytes that have come in from the others.
+#[cfg(feature = "mpi")]
+pub fn bytes_received() -> Option<f64> {
+    let table = fs::read_to_string("/proc/self/net/dev").ok()?;
+    table.lines().find_map(|line| line.trim().strip_prefix("eth0:"))?.split_whitespace().next()?.parse().ok()
+}
+
 /// A job's launcher, with its output going to a file.
 pub struct Running {
     pub launcher: Child,

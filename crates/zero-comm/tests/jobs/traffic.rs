@@ -4,15 +4,12 @@ use zero_comm::TransportKind::{Auto, Mpi};
 use zero_comm::{Comm, Gradient, Reduce, Reduction, Result, shard_len};
 use zero_device::{Buffer, DType};
 
+use crate::cluster::bytes_received;
 use crate::stage::{Start, play, role, succeeds};
 
 /// The bytes that come into this host while all ranks run `work`, in units of `bytes`.
 fn received(comm: &Comm, bytes: usize, work: impl FnOnce() -> Result<Vec<Buffer>>) -> Result<f64> {
-    let counter = || {
-        let table = std::fs::read_to_string("/proc/self/net/dev").unwrap();
-        let line = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")).unwrap();
-        line.split_whitespace().next().unwrap().parse::<f64>().unwrap()
-    };
+    let counter = || bytes_received().unwrap();
     let before = counter();
     comm.barrier("counted")?;
     work()?;

@@ -1,0 +1,83 @@
+//! `zero doctor`: checks and times the kernels and transports that a job here would use.
+
+mod kernels;
+mod transports;
+
+use std::io::{self, Write};
+use std::time::Instant;
+
+use anyhow::Result;
+use zero_partition::comm::{self, TransportKind};
+use zero_partition::{Comm, Job};
+
+use crate::ranks::Ranks;
+
+#[derive(Debug, clap::Args)]
+#[command(mut_arg("ranks", two_by_default))]
+pub struct Args {
+    #[command(flatten)]
+    pub ranks: Ranks,
+}
+
+/// One rank would have nobody to talk to.
+fn two_by_default(ranks: clap::Arg) -> clap::Arg {
+    let ranks = ranks.help("Processes to start on this machine; under mpirun or srun, leave it out");
+    if Job::is_launched() { ranks } else { ranks.default_value("2") }
+}
+
+/// Collective.
+pub fn run(args: &Args, comm: &Comm) -> Result<()> {
+    let machines = comm.exchange("count machines", &[(comm.local_rank() == 0).into()])?.concat();
+    let machines = machines.into_iter().filter(|&first| first == 1).count();
+    say(comm, format!("ranks: {}, machines: {machines}", comm.size()));
+    kernels::check(comm)?;
+
+    let job = args.ranks.job()?;
+    let name = match (comm.device().is_host(), job.chosen_transport(), machines) {
+        (false, ..) => "between GPUs",
+        (_, TransportKind::Mpi, _) => "MPI",
+        (.., 1) => "shared memory",
+        _ => "shared memory within machines, MPI between them",
+    };
+    transports::check(comm, name)?;
+    if comm.device().is_host() && job.chosen_transport() == TransportKind::Auto && comm.size() > 1 {
+        match job.transport(TransportKind::Mpi).join() {
+            Ok(plain) => transports::check(&plain, "MPI").inspect_err(|error| _ = plain.abort(error))?,
+            // Under our own launcher every rank is refused alike, at once.
+            Err(comm::Error::Join(why)) if machines == 1 => {
+                say(comm, format!("\ntransport: MPI\n  not checked: {why}"))
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    say(comm, "\nall results are right");
+    Ok(())
+}
+
+/// Prints a line of the report, once for the job.
+fn say(comm: &Comm, line: impl std::fmt::Display) {
+    if comm.rank() == 0 {
+        // A closed pipe is no fault of the machine's.
+        let _ = writeln!(io::stdout(), "{line}");
+    }
+}
+
+/// Collective: the seconds that `work` takes while all ranks do it: the median of `runs`, on the slowest rank.
+fn seconds(comm: &Comm, runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    let time = |_| {
+        comm.barrier("time")?;
+        let start = Instant::now();
+        work()?;
+        comm.device().synchronize()?;
+        Ok(start.elapsed().as_secs_f64())
+    };
+    // The first run finds memory and makes connections.
+    let mut times = (0..=runs).map(time).collect::<Result<Vec<_>>>()?.split_off(1);
+    times.sort_by(f64::total_cmp);
+    let medians = comm.exchange("compare times", &times[runs / 2].to_le_bytes())?.concat();
+    Ok(medians.as_chunks().0.iter().map(|&median| f64::from_le_bytes(median)).fold(0.0, f64::max))
+}
+
+fn gigabytes_a_second(bytes: usize, seconds: f64) -> String {
+    format!("{:7.2} GB/s", bytes as f64 / seconds / 1e9)
+}

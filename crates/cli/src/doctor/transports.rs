@@ -1,0 +1,58 @@
+//! One transport, on any device: the conformance suite, and then its latency and bandwidth.
+
+use anyhow::Result;
+use zero_partition::comm::{Gradient, Message, Reduce, conformance, shard_len};
+use zero_partition::{Comm, DType, Reduction};
+
+use super::{gigabytes_a_second, say, seconds};
+
+/// Elements of a bf16 tensor about as large as a block of a small model.
+const ELEMENTS: usize = 8 << 20;
+const BYTES: usize = ELEMENTS * DType::BF16.size();
+const LATENCY_RUNS: usize = 101;
+const BANDWIDTH_RUNS: usize = 7;
+
+/// Collective.
+pub fn check(comm: &Comm, name: &str) -> Result<()> {
+    let row = |what: &str, value: String| say(comm, format!("  {what:<30} {value}"));
+    say(comm, format!("\ntransport: {name}"));
+    conformance::check(comm, 0)?;
+    row("every operation", "  right".into());
+
+    let (device, rank, size) = (comm.device(), comm.rank(), comm.size());
+    let shards = comm.alloc_shards(&[(DType::F32, size), (DType::BF16, ELEMENTS)])?;
+    let gather = |shard| anyhow::Ok(comm.all_gather("doctor", &[shard])?.wait()?.remove(0));
+    let latency = seconds(comm, LATENCY_RUNS, || gather(&shards[0]).map(drop))?;
+    row("latency of a gather", format!("{:7.1} µs", latency * 1e6));
+    let bandwidth = |what: &str, work: &mut dyn FnMut() -> Result<()>| {
+        row(
+            &format!("{what}, {} MiB", BYTES >> 20),
+            gigabytes_a_second(BYTES, seconds(comm, BANDWIDTH_RUNS, work)?),
+        );
+        anyhow::Ok(())
+    };
+    bandwidth("gather", &mut || gather(&shards[1]).map(drop))?;
+
+    // What the pool hands out here is the gather's zeros, in pages that have been written to.
+    let tensor = || device.scratch(DType::BF16, ELEMENTS);
+    for (what, order) in [("ordered reduction", Reduction::Ordered), ("local reduction", Reduction::Local)] {
+        bandwidth(what, &mut || {
+            let sum = device.scratch(DType::F32, shard_len(ELEMENTS, size))?;
+            let part = Reduce { gradient: Gradient::Full(tensor()?), numel: ELEMENTS, sum, fresh: true };
+            comm.reduce_scatter("doctor", vec![part], order)?.wait()?;
+            Ok(())
+        })?;
+    }
+    if size > 1 {
+        bandwidth("message to the next", &mut || {
+            let send = (
+                (rank + 1) % size,
+                "doctor".into(),
+                Message { header: Vec::new(), buffers: vec![tensor()?] },
+            );
+            comm.send_receive(vec![send], vec![((rank + size - 1) % size, "doctor".into())])?.wait()?;
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
