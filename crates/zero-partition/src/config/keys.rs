@@ -52,6 +52,12 @@ pub(super) const MIN_RATIO: &str = "scheduler.params.warmup_min_ratio";
 pub(super) const COS_MIN_RATIO: &str = "scheduler.params.cos_min_ratio";
 pub(super) const STAGES: &str = "pipeline.stages";
 pub(super) const CHECKPOINT_INTERVAL: &str = "pipeline.activation_checkpoint_interval";
+/// The `enabled`, `output_path` and `job_name` of a monitor's section.
+pub(super) type MonitorKeys = [&'static str; 3];
+pub(super) const TENSORBOARD: MonitorKeys =
+    ["tensorboard.enabled", "tensorboard.output_path", "tensorboard.job_name"];
+pub(super) const CSV_MONITOR: MonitorKeys =
+    ["csv_monitor.enabled", "csv_monitor.output_path", "csv_monitor.job_name"];
 
 const SIZE: Kind = Kind::Count(0, usize::MAX);
 const POSITIVE: Kind = Kind::Count(1, usize::MAX);
@@ -106,6 +112,12 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (COS_MIN_RATIO, Number, Some(Setting::Number(1e-4))),
     (STAGES, POSITIVE, None),
     (CHECKPOINT_INTERVAL, SIZE, Some(Setting::Count(0))),
+    (TENSORBOARD[0], Flag, None),
+    (TENSORBOARD[1], Kind::Text, None),
+    (TENSORBOARD[2], Kind::Text, None),
+    (CSV_MONITOR[0], Flag, None),
+    (CSV_MONITOR[1], Kind::Text, None),
+    (CSV_MONITOR[2], Kind::Text, None),
 ];
 
 /// The parameters that each scheduler reads.
@@ -202,9 +214,8 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
     ("fp16", "auto_cast", Fate::Noted("floating inputs are always cast to the compute dtype")),
     (
         "",
-        "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger tensorboard \
-         wandb comet csv_monitor",
-        Fate::Noted("DeepSpeed's logs and monitors are not written"),
+        "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger wandb comet",
+        Fate::Noted("the only monitors are `tensorboard` and `csv_monitor`"),
     ),
     ("", "amp", Fate::RefusedAbove(0, "use `fp16` or `bf16`")),
     ("tensor_parallel", "autotp_size tp_size", Fate::RefusedAbove(1, "use ZeRO stage 3 or pipeline stages")),

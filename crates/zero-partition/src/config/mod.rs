@@ -33,7 +33,7 @@ mod walk;
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde_json::{Value, json};
@@ -146,6 +146,23 @@ impl Config {
     /// `pipeline.stages`, if it is set.
     pub fn pipeline_stages(&self) -> Option<usize> {
         self.resolved.optional_count(keys::STAGES)
+    }
+
+    /// Where an enabled `tensorboard` section wants its files: `output_path/job_name`.
+    pub fn tensorboard(&self) -> Option<PathBuf> {
+        self.monitor(keys::TENSORBOARD)
+    }
+
+    /// Where an enabled `csv_monitor` section wants its files: `output_path/job_name`.
+    pub fn csv_monitor(&self) -> Option<PathBuf> {
+        self.monitor(keys::CSV_MONITOR)
+    }
+
+    fn monitor(&self, [enabled, output_path, job_name]: keys::MonitorKeys) -> Option<PathBuf> {
+        let text = |key, default| self.texts.get(key).map_or(default, String::as_str);
+        let folder = Path::new(text(output_path, "")).join(text(job_name, "DeepSpeedJobName"));
+        // Both may be empty, which DeepSpeed takes for the working folder.
+        self.resolved.flag(enabled).then(|| if folder.as_os_str().is_empty() { ".".into() } else { folder })
     }
 
     /// The keys that were read and have no effect, in the file's order.

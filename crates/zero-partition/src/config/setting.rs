@@ -55,7 +55,7 @@ impl Kind {
             Self::Flag => flag(value).map(Setting::Flag),
             Self::Count(min, max) => count(value).filter(|n| (min..=max).contains(n)).map(Setting::Count),
             Self::Number => number(value).map(Setting::Number),
-            Self::Text => value.as_str().filter(|text| !text.is_empty()).map(|_| Setting::Text),
+            Self::Text => value.as_str().map(|_| Setting::Text),
             Self::Betas => {
                 let rate = |value| number(value).filter(|rate| *rate < 1.0);
                 let [first, second] = value.as_array()?.as_slice() else { return None };

@@ -1,5 +1,3 @@
-use std::path::PathBuf;
-
 use super::*;
 
 fn from_root(path: &str) -> PathBuf {
@@ -226,5 +224,19 @@ fn real_configs_load_or_are_refused_for_their_reason() {
             (Err(error), Some(reason)) if error.to_string().contains(reason) => {}
             (result, _) => panic!("{}: {:?}", path.display(), result.err()),
         }
+    }
+}
+
+#[test]
+fn an_enabled_monitor_has_a_folder() {
+    for (section, want) in [
+        (json!({"enabled": true, "output_path": "logs/", "job_name": "a"}), Some("logs/a")),
+        (json!({"enabled": "true", "output_path": ""}), Some("DeepSpeedJobName")),
+        (json!({"enabled": true, "job_name": ""}), Some(".")),
+        (json!({"output_path": "logs"}), None),
+    ] {
+        let config = Config::from_json(json!({"tensorboard": section, "csv_monitor": section})).unwrap();
+        let want = want.map(PathBuf::from);
+        assert_eq!([config.tensorboard(), config.csv_monitor()], [want.clone(), want]);
     }
 }

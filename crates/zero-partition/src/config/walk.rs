@@ -66,7 +66,9 @@ impl Walk {
             self.texts.extend(
                 value.as_str().filter(|_| setting == Setting::Text).map(|text| (name, text.to_owned())),
             );
-            self.settings.insert(name, setting);
+            if setting != Setting::Text || value != "" {
+                self.settings.insert(name, setting);
+            }
         } else if let Some((_, fate)) = unhonoured().find(|(name, _)| name == path) {
             let reason = match fate {
                 Fate::RefusedAbove(limit, advice) if is_on(value, limit) => {
