@@ -5,6 +5,7 @@ mod doctor;
 mod hub;
 mod ranks;
 mod report;
+mod settings;
 mod status;
 mod train;
 

@@ -4,11 +4,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{ValueEnum, value_parser};
-use zero_partition::DType;
-use zero_partition::config::Fill;
 use zero_pipe::ScheduleKind;
 
 use crate::ranks::Ranks;
+use crate::settings::Settings;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -72,54 +71,10 @@ pub struct Args {
     pub ranks: Ranks,
 }
 
-// Each of these fills a key that the config leaves out or sets to "auto".
-#[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Settings that a config may also give")]
-pub struct Settings {
-    /// The learning rate [default: 2e-4 with LoRA, else 5e-5]
-    #[arg(long, value_name = "RATE")]
-    lr: Option<f64>,
-    /// Samples in one rank's micro-batch [default: 1]
-    #[arg(long, value_name = "N")]
-    micro_batch: Option<usize>,
-    /// Micro-batches that each rank runs in a step [default: 1]
-    #[arg(long, value_name = "N")]
-    accumulation: Option<usize>,
-    /// Samples in a step, over all ranks
-    #[arg(long, value_name = "N")]
-    batch_size: Option<usize>,
-    /// The model's dtype [default: the config's; with no config, its file's]
-    #[arg(long, value_enum)]
-    precision: Option<Precision>,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Precision {
-    Fp32,
-    Bf16,
-    Fp16,
-}
-
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Reduction {
     /// In micro-batch order: the same bits on any number of ranks
     Ordered,
     /// Within each rank and machine first: less traffic
     Local,
-}
-
-impl Settings {
-    /// The values that were given, with `dtype` for a missing `--precision`.
-    pub fn fill(&self, dtype: Option<DType>) -> Fill {
-        let precision = self.precision.map(|precision| match precision {
-            Precision::Fp32 => DType::F32,
-            Precision::Bf16 => DType::BF16,
-            Precision::Fp16 => DType::F16,
-        });
-        let fill = self.lr.into_iter().fold(Fill::new(), Fill::lr);
-        let fill = self.micro_batch.into_iter().fold(fill, Fill::micro_batch);
-        let fill = self.accumulation.into_iter().fold(fill, Fill::accumulation);
-        let fill = self.batch_size.into_iter().fold(fill, Fill::global_batch);
-        precision.or(dtype).into_iter().fold(fill, Fill::precision)
-    }
 }

@@ -1,24 +1,23 @@
 //! From flags to a checked model, data set and config, which are the same on every rank.
 
-use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use zero_models::Llama;
 use zero_models::files::TOKENIZER;
-use zero_partition::config::{Batch, ConfigError, Fill};
+use zero_partition::config::Batch;
 use zero_partition::{Comm, Config, agree};
 
 use super::Args;
 use super::start::{gather, off_the_clock, same_files};
 use crate::data::{Dataset, Dealer};
 use crate::hub::{self, Repository};
+use crate::settings;
 use crate::status::{bad_input, refuse};
 
 /// Longer samples are rare in fine-tuning data, and one of them can exhaust the memory that all others fit in.
 const LONGEST_DEFAULT_SEQUENCE: usize = 2048;
-const LORA_LR: f64 = 2e-4;
 
 pub struct Inputs {
     pub llama: Llama,
@@ -35,9 +34,10 @@ pub struct Inputs {
 impl Inputs {
     /// Collective. The quick checks come first, so that a slip is not found only after a download.
     pub fn read(args: &Args, comm: &Comm) -> Result<Self> {
-        let (config, batch) = read_config(args, comm.size()).map_err(bad_input)?;
+        let adapts = args.lora.is_some() || args.adapter.is_some();
+        let (config, batch) = args.settings.read(args.config.as_deref(), args.stages, adapts, comm.size())?;
         if comm.rank() == 0 {
-            note_unused_keys(&config);
+            settings::note_unused_keys(&config);
         }
         Dataset::check_path(&args.data).map_err(bad_input)?;
 
@@ -73,44 +73,6 @@ impl Inputs {
             [("--steps", steps), ("--seq-len", seq_len as u64), ("--no-shuffle", args.no_shuffle.into())];
         agree(comm, flags.map(|(flag, value)| (flag.to_owned(), value.to_string())).into())?;
         Ok(Self { llama, model_name, data, dealer, config, batch, steps, seq_len })
-    }
-}
-
-/// The config with all that the flags can fill, and its batch sizes on `ranks` ranks.
-fn read_config(args: &Args, ranks: usize) -> Result<(Config, Batch)> {
-    let config = match &args.config {
-        Some(path) => Config::read(path).map_err(|error| match error {
-            ConfigError::Read { .. } => error.into(),
-            _ => anyhow::Error::from(error).context(path.display().to_string()),
-        })?,
-        None => Config::default(),
-    };
-    let mut fill =
-        args.stages.map(NonZeroUsize::get).into_iter().fold(args.settings.fill(None), Fill::pipeline_stages);
-    if args.lora.is_some() || args.adapter.is_some() {
-        fill = fill.default_lr(LORA_LR);
-    }
-    let mut config = config.fill(&fill)?;
-    let stages = config.pipeline_stages().unwrap_or(1);
-    ensure!(
-        ranks.is_multiple_of(stages),
-        "{stages} stages cannot share {ranks} rank(s); make --ranks a multiple of {stages}"
-    );
-    let data_ranks = ranks / stages;
-    if let Err(ConfigError::Missing { .. }) = config.batch(data_ranks) {
-        config = config.fill(&Fill::new().micro_batch(1))?;
-    }
-    let batch = config.batch(data_ranks)?;
-    Ok((config, batch))
-}
-
-fn note_unused_keys(config: &Config) {
-    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
-    for notice in config.notices() {
-        by_reason.entry(notice.reason()).or_default().push(notice.key().escape_debug().to_string());
-    }
-    for (reason, keys) in by_reason {
-        tracing::info!("config: no effect from {} ({reason})", keys.join(", "));
     }
 }
 

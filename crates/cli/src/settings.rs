@@ -1,0 +1,100 @@
+//! The flags that complete a `ds_config.json`, and how the two are put together.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use zero_partition::config::{Batch, ConfigError, Fill};
+use zero_partition::{Config, DType};
+
+use crate::status::{bad_input, refuse};
+
+const LORA_LR: f64 = 2e-4;
+
+// Each of these fills a key that the config leaves out or sets to "auto".
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Settings that a config may also give")]
+pub struct Settings {
+    /// The learning rate [default: 2e-4 with LoRA, else 5e-5]
+    #[arg(long, value_name = "RATE")]
+    lr: Option<f64>,
+    /// Samples in one rank's micro-batch [default: 1]
+    #[arg(long, value_name = "N")]
+    micro_batch: Option<usize>,
+    /// Micro-batches that each rank runs in a step [default: 1]
+    #[arg(long, value_name = "N")]
+    accumulation: Option<usize>,
+    /// Samples in a step, over all ranks
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// The model's dtype [default: the config's; with no config, its file's]
+    #[arg(long, value_enum)]
+    precision: Option<Precision>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Precision {
+    Fp32,
+    Bf16,
+    Fp16,
+}
+
+impl Settings {
+    /// The values that were given, with `dtype` for a missing `--precision`.
+    pub fn fill(&self, dtype: Option<DType>) -> Fill {
+        let precision = self.precision.map(|precision| match precision {
+            Precision::Fp32 => DType::F32,
+            Precision::Bf16 => DType::BF16,
+            Precision::Fp16 => DType::F16,
+        });
+        let fill = self.lr.into_iter().fold(Fill::new(), Fill::lr);
+        let fill = self.micro_batch.into_iter().fold(fill, Fill::micro_batch);
+        let fill = self.accumulation.into_iter().fold(fill, Fill::accumulation);
+        let fill = self.batch_size.into_iter().fold(fill, Fill::global_batch);
+        precision.or(dtype).into_iter().fold(fill, Fill::precision)
+    }
+
+    /// The config at `path` with all that the flags can fill, and its batch sizes on `ranks` ranks.
+    /// `adapts` says that only a LoRA adapter trains.
+    pub fn read(
+        &self,
+        path: Option<&Path>,
+        stages: Option<NonZeroUsize>,
+        adapts: bool,
+        ranks: usize,
+    ) -> Result<(Config, Batch)> {
+        let config = match path {
+            Some(path) => Config::read(path).map_err(|error| match error {
+                ConfigError::Read { .. } => bad_input(error),
+                _ => bad_input(anyhow::Error::from(error).context(path.display().to_string())),
+            })?,
+            None => Config::default(),
+        };
+        let fill = stages.map(NonZeroUsize::get).into_iter().fold(self.fill(None), Fill::pipeline_stages);
+        let fill = if adapts { fill.default_lr(LORA_LR) } else { fill };
+        let mut config = config.fill(&fill).map_err(bad_input)?;
+        let stages = config.pipeline_stages().unwrap_or(1);
+        if !ranks.is_multiple_of(stages) {
+            refuse!("{stages} stages cannot share {ranks} rank(s); make --ranks a multiple of {stages}");
+        }
+        let data_ranks = ranks / stages;
+        if let Err(ConfigError::Missing { .. }) = config.batch(data_ranks) {
+            config = config.fill(&Fill::new().micro_batch(1))?;
+        }
+        let batch = config.batch(data_ranks).map_err(bad_input)?;
+        Ok((config, batch))
+    }
+}
+
+/// Logs the keys that have no effect.
+pub fn note_unused_keys(config: &Config) {
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    for notice in config.notices() {
+        by_reason.entry(notice.reason()).or_default().push(notice.key().escape_debug().to_string());
+    }
+    for (reason, keys) in by_reason {
+        tracing::info!("config: no effect from {} ({reason})", keys.join(", "));
+    }
+}
