@@ -1,50 +1,12 @@
 //! A run's life: its output folder, and how it ends when something goes wrong.
 
 use std::fs;
-use std::process::{Child, Stdio};
-use std::thread::sleep;
-use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
+use crate::endless::Endless;
 use crate::support::*;
-
-/// A run that goes on until it is stopped, at the latest when this is dropped.
-struct Endless(Option<Child>);
-
-impl Endless {
-    /// Returns once the first step is recorded.
-    fn start(train: &Train) -> Self {
-        let mut endless = Self(Some(train.command().stderr(Stdio::piped()).spawn().unwrap()));
-        while !train.out().join("metrics.jsonl").metadata().is_ok_and(|file| file.len() > 0) {
-            assert_eq!(endless.0.as_mut().unwrap().try_wait().unwrap(), None);
-            sleep(Duration::from_millis(10));
-        }
-        endless
-    }
-
-    /// The launcher's children, in the order that it started them.
-    fn ranks(&self) -> Vec<Pid> {
-        let launcher = self.0.as_ref().unwrap().id();
-        let children = fs::read_to_string(format!("/proc/{launcher}/task/{launcher}/children")).unwrap();
-        children.split_whitespace().map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap()).collect()
-    }
-
-    /// Waits for every process of the job, since each holds the log open.
-    fn ended(mut self, train: &Train) -> Run {
-        let output = self.0.take().unwrap().wait_with_output().unwrap();
-        Run { out: train.out(), status: output.status.code(), log: String::from_utf8(output.stderr).unwrap() }
-    }
-}
-
-impl Drop for Endless {
-    fn drop(&mut self) {
-        if let Some(mut launcher) = self.0.take() {
-            let _ = launcher.kill().and_then(|()| launcher.wait());
-        }
-    }
-}
 
 #[test]
 fn a_killed_rank_ends_the_job_and_is_named() {

@@ -1,11 +1,20 @@
 //! Drives the `zero` binary as a user would.
 
 mod bad_input;
+#[cfg(feature = "mpi")]
+#[path = "../../crates/zero-comm/tests/jobs/cluster.rs"]
+#[allow(dead_code, reason = "only `mpirun` is needed")]
+mod cluster;
+mod damage;
 mod data;
 mod doctor;
+mod endless;
+mod export;
 mod hub;
 mod job;
 mod layouts;
 mod models;
 mod reference;
+mod resume;
+mod signals;
 mod support;

@@ -2,11 +2,13 @@
 
 mod data;
 mod doctor;
+mod export;
 mod hub;
 mod ranks;
 mod report;
 mod settings;
 mod status;
+mod stop;
 mod train;
 
 use std::process::ExitCode;
@@ -21,13 +23,16 @@ enum Command {
     Train(Box<train::Args>),
     /// Check and time the kernels and transports that a job here would use
     Doctor(doctor::Args),
+    /// Turn a checkpoint into a Hugging Face model or a PEFT adapter
+    Export(export::Args),
 }
 
 fn main() -> ExitCode {
     let command = Command::parse();
     report::start_log();
     match command {
-        Command::Train(args) => args.ranks.run(|comm| train::run(&args, comm)),
+        Command::Train(args) => train::main(&args),
         Command::Doctor(args) => args.ranks.run(|comm| doctor::run(&args, comm)),
+        Command::Export(args) => report::exit(export::run(&args).map(|()| 0)),
     }
 }

@@ -11,9 +11,10 @@ use zero_partition::comm::{self, Comm, CudaOptions, CudaTransport, Job, Transpor
 
 use crate::report;
 use crate::status::{self, bad_input, refuse};
+use crate::stop::{self, Stopped};
 
 /// The flags that say where a command runs.
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Ranks")]
 pub struct Ranks {
     /// Processes to start on this machine; under mpirun or srun, leave it out [default: 1]
@@ -63,15 +64,16 @@ impl Ranks {
                 let comm = job.join().map_err(unusable)?;
                 match self.prepare(&comm).and_then(|comm| rank(&comm)) {
                     Ok(()) => Ok(0),
+                    Err(error) if error.is::<Stopped>() => {
+                        (comm.rank() == 0).then(|| tracing::info!("{error}"));
+                        Ok(Job::STOPPED)
+                    }
                     Err(error) if comm.abort(&error) => Err(error),
                     Err(error) => Ok(status::of(&error)),
                 }
             }
         });
-        ExitCode::from(outcome.unwrap_or_else(|error| {
-            report::line(format_args!("error: {error:#}"));
-            status::of(&error)
-        }))
+        report::exit(outcome)
     }
 
     pub fn job(&self) -> Result<Job> {
@@ -103,7 +105,11 @@ impl Ranks {
                 .env("CANDLE_NUM_THREADS", &threads);
             command
         };
-        Job::launch(ranks, command).map_err(unusable)
+        match stop::flag() {
+            Some(stop) => Job::launch_stoppable(ranks, command, stop),
+            None => Job::launch(ranks, command),
+        }
+        .map_err(unusable)
     }
 
     /// Collective: starts the rank's threads, and moves it to its device.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, Write};
+use std::process::ExitCode;
 
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
@@ -9,6 +10,8 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
+
+use crate::status;
 
 /// Prints the program's own notes, and its libraries' warnings, as plain lines.
 pub fn start_log() {
@@ -22,6 +25,14 @@ pub fn start_log() {
 pub fn line(text: fmt::Arguments<'_>) {
     // A closed log is no reason to lose the run.
     let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
+}
+
+/// A command's exit status, after printing its error if it has one.
+pub fn exit(outcome: anyhow::Result<u8>) -> ExitCode {
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        line(format_args!("error: {error:#}"));
+        status::of(&error)
+    }))
 }
 
 struct Plain;

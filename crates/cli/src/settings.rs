@@ -14,7 +14,7 @@ use crate::status::{bad_input, refuse};
 const LORA_LR: f64 = 2e-4;
 
 // Each of these fills a key that the config leaves out or sets to "auto".
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Settings that a config may also give")]
 pub struct Settings {
     /// The learning rate [default: 2e-4 with LoRA, else 5e-5]
@@ -32,28 +32,43 @@ pub struct Settings {
     /// The model's dtype [default: the config's; with no config, its file's]
     #[arg(long, value_enum)]
     precision: Option<Precision>,
+    /// The global batch and the micro-batch of the run that is resumed.
+    #[arg(skip)]
+    resumed: Option<(usize, usize)>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Precision {
+pub enum Precision {
     Fp32,
     Bf16,
     Fp16,
 }
 
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::Fp32 => Self::F32,
+            Precision::Bf16 => Self::BF16,
+            Precision::Fp16 => Self::F16,
+        }
+    }
+}
+
 impl Settings {
+    /// These flags for going on with a run whose steps had `global` samples in micro-batches of `micro`.
+    pub fn resuming(&self, global: usize, micro: usize) -> Self {
+        // As in a config, it follows the number of ranks once the global batch is given.
+        let accumulation = self.accumulation.filter(|_| self.batch_size.is_none());
+        Self { accumulation, resumed: Some((global, micro)), ..self.clone() }
+    }
+
     /// The values that were given, with `dtype` for a missing `--precision`.
     pub fn fill(&self, dtype: Option<DType>) -> Fill {
-        let precision = self.precision.map(|precision| match precision {
-            Precision::Fp32 => DType::F32,
-            Precision::Bf16 => DType::BF16,
-            Precision::Fp16 => DType::F16,
-        });
         let fill = self.lr.into_iter().fold(Fill::new(), Fill::lr);
         let fill = self.micro_batch.into_iter().fold(fill, Fill::micro_batch);
         let fill = self.accumulation.into_iter().fold(fill, Fill::accumulation);
         let fill = self.batch_size.into_iter().fold(fill, Fill::global_batch);
-        precision.or(dtype).into_iter().fold(fill, Fill::precision)
+        self.precision.map(DType::from).or(dtype).into_iter().fold(fill, Fill::precision)
     }
 
     /// The config at `path` with all that the flags can fill, and its batch sizes on `ranks` ranks.
@@ -80,6 +95,9 @@ impl Settings {
             refuse!("{stages} stages cannot share {ranks} rank(s); make --ranks a multiple of {stages}");
         }
         let data_ranks = ranks / stages;
+        if let Some((global, micro)) = self.resumed {
+            config = config.keep_batch(global, micro, data_ranks).map_err(bad_input)?;
+        }
         if let Err(ConfigError::Missing { .. }) = config.batch(data_ranks) {
             config = config.fill(&Fill::new().micro_batch(1))?;
         }

@@ -146,7 +146,7 @@ impl Job {
     /// # Errors
     /// If a process cannot be started, or if the first failure is a rank that ended without saying why.
     pub fn launch(ranks: usize, command: impl FnMut() -> Command) -> Result<u8> {
-        launch::run(ranks, command)
+        launch::run(ranks, command, None)
     }
 
     /// Runs `rank` on `ranks` threads of this process, and returns their results in rank order.

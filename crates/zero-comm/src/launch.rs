@@ -4,14 +4,15 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
 
 use crate::shm::Board;
 use crate::watch::Party;
-use crate::{Error, Result};
+use crate::{Error, Job, Result};
 
 /// The path of the job's shared file.
 pub(crate) const JOB_VARIABLE: &str = "ZERO_JOB";
@@ -46,12 +47,34 @@ fn spawn(mut command: Command, board: &Board, rank: usize) -> Result<Process> {
     command.spawn().map(Process).map_err(Error::system(action))
 }
 
-pub(crate) fn run(ranks: usize, mut command: impl FnMut() -> Command) -> Result<u8> {
+impl Job {
+    /// The exit status of a job whose ranks agreed to stop early: `EX_TEMPFAIL`, which says to run it again.
+    pub const STOPPED: u8 = 75;
+
+    /// Like [`launch`](Self::launch), for ranks that handle SIGUSR1 from before they [`join`](Self::join).
+    ///
+    /// Once `stop` is set, as by a signal handler, each rank is sent that signal. A rank that exits with
+    /// [`STOPPED`](Self::STOPPED) has not failed, so the others have all the time they need, and that is the result.
+    ///
+    /// # Errors
+    /// As for [`launch`](Self::launch).
+    pub fn launch_stoppable(ranks: usize, command: impl FnMut() -> Command, stop: &AtomicBool) -> Result<u8> {
+        run(ranks, command, Some(stop))
+    }
+}
+
+pub(crate) fn run(
+    ranks: usize,
+    mut command: impl FnMut() -> Command,
+    stop: Option<&AtomicBool>,
+) -> Result<u8> {
     let board = Board::create(ranks)?;
     let mut processes = (0..ranks).map(|rank| spawn(command(), &board, rank)).collect::<Result<Vec<_>>>()?;
     let mut statuses: Vec<Option<ExitStatus>> = vec![None; ranks];
     let mut unexplained = None;
     let mut deadline = None;
+    let mut told = vec![false; ranks];
+    let stopped = |status: &ExitStatus| stop.is_some() && status.code() == Some(Job::STOPPED.into());
 
     while statuses.contains(&None) && deadline.is_none_or(|deadline| Instant::now() < deadline) {
         thread::sleep(POLL);
@@ -59,10 +82,15 @@ pub(crate) fn run(ranks: usize, mut command: impl FnMut() -> Command) -> Result<
             if statuses[rank].is_some() {
                 continue;
             }
+            // Before it has joined, a rank may have no handler yet, and would die of the signal.
+            if !told[rank] && stop.is_some_and(|stop| stop.load(Ordering::Relaxed)) && board.has_joined(rank)
+            {
+                told[rank] = kill_process(Pid::from_child(&process.0), Signal::USR1).is_ok();
+            }
             statuses[rank] = process.0.try_wait().map_err(Error::system("wait for a rank"))?;
             let Some(status) = statuses[rank] else { continue };
             let error = Error::Exited { rank, status };
-            if !status.success() && board.fail(Party::Launcher, &error.to_string()) {
+            if !status.success() && !stopped(&status) && board.fail(Party::Launcher, &error.to_string()) {
                 unexplained.get_or_insert(error);
             }
             board.leave(rank);
@@ -78,6 +106,7 @@ pub(crate) fn run(ranks: usize, mut command: impl FnMut() -> Command) -> Result<
             let code = statuses[rank].and_then(|status| status.code()).filter(|&code| code != 0);
             Ok(code.map_or(1, |code| code as u8))
         }
+        (None, _) if statuses.iter().flatten().any(stopped) => Ok(Job::STOPPED),
         (None, _) => Ok(0),
     }
 }

@@ -26,7 +26,7 @@ pub struct LlamaConfig {
     /// The embedding row that gets no gradient from look-ups.
     pub(crate) padding_token: Option<u32>,
     /// The whole file, which is written out again beside trained weights.
-    entries: Map<String, Value>,
+    pub(crate) entries: Map<String, Value>,
 }
 
 impl LlamaConfig {

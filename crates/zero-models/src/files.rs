@@ -1,6 +1,7 @@
 //! The files of a Hugging Face model folder and of a PEFT adapter folder.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::path::Path;
 
 use crate::json::JsonFile;
@@ -50,4 +51,17 @@ pub fn weight_names(folder: &Path) -> Result<Vec<String>> {
         None if names.is_empty() => Err(index.invalid("`weight_map` is missing or empty")),
         None => Ok(names.into_iter().collect()),
     }
+}
+
+/// Copies those of the [`COMPANIONS`] that the model's folder has into `folder`.
+pub(crate) fn copy_companions(model: &Path, folder: &Path) -> Result<()> {
+    for companion in COMPANIONS {
+        let (from, to) = (model.join(companion), folder.join(companion));
+        if from.exists() {
+            // Not `fs::copy`, which would carry a read-only cache's permissions over.
+            fs::write(&to, fs::read(&from).map_err(Error::io("read", &from))?)
+                .map_err(Error::io("write", &to))?;
+        }
+    }
+    Ok(())
 }

@@ -28,6 +28,7 @@
 mod batch;
 mod config;
 mod error;
+mod export;
 pub mod files;
 mod json;
 mod llama;
@@ -37,4 +38,5 @@ mod units;
 pub use batch::{Sample, micro_batch};
 pub use config::LlamaConfig;
 pub use error::{Error, Result};
+pub use export::{Export, Recipe};
 pub use llama::Llama;

@@ -1,7 +1,6 @@
 //! A model on disk, with or without an adapter: checking it, loading it into shards, and saving it again.
 
 use std::collections::HashSet;
-use std::fs;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
@@ -9,13 +8,13 @@ use zero_candle::Chain;
 use zero_partition::device::SliceMut;
 use zero_partition::{Content, DType, Initialiser, Model, ParamSpec, Partition, Safetensors, Source};
 
-use crate::files::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, CONFIG, WEIGHTS};
+use crate::files::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS};
 use crate::lora::LoraConfig;
 use crate::units::{self, EMBEDDING, HEAD, is_adapter};
 use crate::{Error, LlamaConfig, Result};
 
 /// What PEFT puts before a module's name.
-const PEFT_PREFIX: &str = "base_model.model.";
+pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
 
 /// A Hugging Face Llama model. Every weight trains, unless it is given an adapter: then only the adapter does.
 ///
@@ -91,6 +90,15 @@ impl Llama {
         stored.flat_map(|stored| stored.paths.iter().chain([&stored.settings])).map(PathBuf::as_path)
     }
 
+    /// The folder that it was opened in.
+    pub fn folder(&self) -> &Path {
+        self.base.settings.parent().unwrap_or(Path::new(""))
+    }
+
+    pub(crate) fn adapter_config(&self) -> Option<&LoraConfig> {
+        self.adapter.as_ref().map(|(config, _)| config)
+    }
+
     fn stored_adapter(&self) -> Option<&Stored> {
         if let Some((_, Start::Stored(stored))) = &self.adapter { Some(stored) } else { None }
     }
@@ -154,15 +162,7 @@ impl Llama {
                 self.config.write(folder, partition.params().first().map_or(DType::F32, ParamSpec::dtype))?
             }
         }
-        for companion in COMPANIONS {
-            let (from, to) = (self.base.settings.with_file_name(companion), folder.join(companion));
-            if from.exists() {
-                // Not `fs::copy`, which would carry a read-only cache's permissions over.
-                fs::write(&to, fs::read(&from).map_err(Error::io("read", &from))?)
-                    .map_err(Error::io("write", &to))?;
-            }
-        }
-        Ok(())
+        files::copy_companions(self.folder(), folder)
     }
 }
 

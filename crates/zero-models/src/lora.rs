@@ -41,7 +41,7 @@ pub(crate) struct LoraConfig {
     pub(crate) dropout: f64,
     /// Names of modules, or their last components.
     targets: Vec<String>,
-    entries: Map<String, Value>,
+    pub(crate) entries: Map<String, Value>,
 }
 
 impl LoraConfig {

@@ -2,14 +2,16 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{ValueEnum, value_parser};
+use serde::{Deserialize, Serialize};
 use zero_pipe::ScheduleKind;
 
 use crate::ranks::Ranks;
 use crate::settings::Settings;
 
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub struct Args {
     /// A folder with a Hugging Face model, or a model's name on the Hub
     #[arg(long, value_name = "HUB_ID|DIR")]
@@ -20,11 +22,11 @@ pub struct Args {
     /// JSON Lines of {"text"} or {"input_ids"}, one sample a line
     #[arg(long, value_name = "FILE")]
     pub data: PathBuf,
-    /// The folder for metrics.jsonl and final/
+    /// The folder for metrics.jsonl, checkpoints/ and final/
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
-    /// Replace the run that --out holds
-    #[arg(long)]
+    /// Replace the run that --out holds, and remove its checkpoints
+    #[arg(long, conflicts_with = "resume")]
     pub overwrite: bool,
     /// A DeepSpeed ds_config.json [default: ZeRO-3 with AdamW]
     #[arg(long, value_name = "FILE")]
@@ -45,9 +47,9 @@ pub struct Args {
     /// Take the samples in the file's order
     #[arg(long, help_heading = "Training")]
     pub no_shuffle: bool,
-    /// Seeds the shuffle, new adapters and dropout
-    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Training")]
-    pub seed: u64,
+    /// Seeds the shuffle, new adapters and dropout [default: 0, or the resumed run's]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    seed: Option<u64>,
     #[command(flatten)]
     pub settings: Settings,
 
@@ -67,8 +69,48 @@ pub struct Args {
     #[arg(long, help_heading = "Layout")]
     pub recompute: bool,
 
+    /// Save a checkpoint every N steps
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), help_heading = "Checkpoints")]
+    pub save_every: Option<u64>,
+    /// How many of the newest checkpoints to keep
+    #[arg(long, value_name = "N", default_value = "3", help_heading = "Checkpoints")]
+    pub keep: NonZeroUsize,
+    /// Go on from the newest whole checkpoint in --out, or start afresh if there is none
+    #[arg(long, help_heading = "Checkpoints")]
+    pub resume: bool,
+    /// Save and exit with status 75 after this long: seconds, or a time such as 90m or "3h 50m"
+    #[arg(long, value_name = "TIME", value_parser = time, help_heading = "Checkpoints")]
+    pub max_time: Option<Duration>,
+
     #[command(flatten)]
     pub ranks: Ranks,
+}
+
+/// What a resumed run takes from its checkpoint where the flags and the config leave it open.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Inherited {
+    pub global_batch: usize,
+    pub micro_batch: usize,
+    pub seed: u64,
+}
+
+impl Args {
+    pub fn seed(&self) -> u64 {
+        self.seed.unwrap_or(0)
+    }
+
+    /// These flags for a run that goes on from a checkpoint.
+    pub fn resuming(&self, saved: Inherited) -> Self {
+        let settings = self.settings.resuming(saved.global_batch, saved.micro_batch);
+        Self { seed: self.seed.or(Some(saved.seed)), settings, ..self.clone() }
+    }
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds
+        .or_else(|| humantime::parse_duration(text).ok())
+        .ok_or("give seconds, or a time such as 90m or \"3h 50m\"")
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]

@@ -49,7 +49,7 @@ impl Inputs {
         let data = off_the_clock(comm, "checking the data", open)?;
 
         let shape = llama.config();
-        let dealer = Dealer::new(data.len(), batch, (!args.no_shuffle).then_some(args.seed));
+        let dealer = Dealer::new(data.len(), batch, (!args.no_shuffle).then_some(args.seed()));
         let steps = args.steps.unwrap_or(dealer.steps_per_epoch());
         let default_len = shape.max_positions().clamp(2, LONGEST_DEFAULT_SEQUENCE);
         let seq_len = args.seq_len.map_or(default_len, |len| len as usize);
@@ -109,7 +109,7 @@ fn open_model(args: &Args, folder: &Path) -> zero_models::Result<Llama> {
     let llama = Llama::open(folder)?;
     match (&args.adapter, args.lora.and_then(|rank| NonZeroUsize::new(rank.into()))) {
         (Some(adapter), _) => llama.with_adapter(adapter),
-        (None, Some(rank)) => Ok(llama.with_new_adapter(rank, args.seed)),
+        (None, Some(rank)) => Ok(llama.with_new_adapter(rank, args.seed())),
         (None, None) => Ok(llama),
     }
 }

@@ -4,8 +4,11 @@ mod args;
 mod inputs;
 mod output;
 mod progress;
+mod saving;
 mod start;
+mod state;
 
+use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -13,14 +16,20 @@ use candle_core::{Device, Tensor};
 use indicatif::HumanCount;
 use serde::{Deserialize, Serialize};
 use zero_candle::{Chain, compute_device, compute_dtype};
-use zero_partition::{Comm, DType, MicroBatch, ParamSpec, Reduction, Setup};
+use zero_partition::comm::Call;
+use zero_partition::{Checkpoint, Comm, DType, MicroBatch, ParamSpec, Reduction, Setup};
 use zero_pipe::{Pipeline, Stages};
 
 pub use self::args::Args;
 use self::inputs::Inputs;
+pub use self::output::{CHECKPOINTS, METRICS, checkpoints};
 use self::output::{Metrics, Output};
 use self::progress::Progress;
+use self::saving::Saver;
+pub use self::state::{State, changes};
+use crate::report;
 use crate::status::bad_input;
+use crate::stop::{self, Stopped};
 
 /// Counts of what was fed to the model.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -40,42 +49,70 @@ impl Fed {
     }
 }
 
-pub fn run(args: &Args, comm: &Comm) -> Result<()> {
+pub fn main(args: &Args) -> ExitCode {
+    let began = Instant::now();
+    match stop::listen() {
+        Ok(()) => args.ranks.run(|comm| run(args, comm, began)),
+        Err(error) => report::exit(Err(error)),
+    }
+}
+
+fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
     let leads = comm.rank() == 0;
     if leads {
-        output::check(&args.out, args.overwrite)?;
+        output::check(args)?;
     }
+    let (mut saver, checkpoint) = Saver::open(args, comm, began)?;
+    let saved = checkpoint.as_ref().map(State::of).transpose()?;
+    let args = &saved.as_ref().map_or_else(|| args.clone(), |saved| args.resuming(saved.inherited));
     let mut inputs = Inputs::read(args, comm)?;
+    let mut state = State::new(args, comm, &inputs)?;
+    if let Some((checkpoint, saved)) = checkpoint.as_ref().zip(saved) {
+        state.take_up(saved, checkpoint, &inputs, leads)?;
+    }
     let device = compute_device(comm.device())?;
     if leads && device.is_cpu() && !comm.device().is_host() {
         tracing::warn!("the layers compute on the CPU, which is slow; rebuild with `--features candle-cuda`");
     }
-    let mut pipeline = load(args, comm, &inputs, &device)?;
+    let mut pipeline = load(args, comm, &inputs, checkpoint.as_ref(), &device)?;
     // Some ranks may still be loading, and may yet find that the input is bad.
     comm.barrier("finishing the load")?;
 
-    let mut output = leads.then(|| Output::claim(&args.out, args.overwrite)).transpose()?;
+    let mut output = leads.then(|| Output::claim(args, pipeline.partition().steps())).transpose()?;
     if leads {
         describe(&inputs, &pipeline);
+        match &checkpoint {
+            Some(checkpoint) => tracing::info!("resuming from {}", checkpoint.path().display()),
+            None if args.resume => tracing::info!("no checkpoint in {}; starting afresh", args.out.display()),
+            None => {}
+        }
     }
-    train(&mut inputs, &mut pipeline, &device, output.as_mut())?;
+    train(&mut inputs, &mut pipeline, &device, output.as_mut(), &mut saver, state)?;
 
     output.iter().try_for_each(Output::stage)?;
     inputs.llama.save(pipeline.partition(), &output::staging(&args.out), &inputs.model_name)?;
-    let saved =
-        start::off_the_clock(comm, "publishing the result", || output.map(Output::publish).transpose())?;
+    let saved = output.map(Output::publish).transpose()?;
+    comm.barrier(Call::new("publishing the result").patient())?;
     saved.inspect(|folder| tracing::info!("saved {}", folder.display()));
     Ok(())
 }
 
 /// Collective. Without `--stages`, the pipeline has one stage.
-fn load(args: &Args, comm: &Comm, inputs: &Inputs, device: &Device) -> Result<Pipeline<Chain>> {
+fn load(
+    args: &Args,
+    comm: &Comm,
+    inputs: &Inputs,
+    checkpoint: Option<&Checkpoint>,
+    device: &Device,
+) -> Result<Pipeline<Chain>> {
     let Inputs { llama, config, .. } = inputs;
     let chain = llama.chain(compute_dtype(config), device).map_err(bad_input)?;
     let setup = Setup::new(comm, config)
         .weights(llama)
-        .seed(args.seed)
+        .frozen_source(&inputs.model_name)
+        .seed(args.seed())
         .recompute(args.recompute || config.recompute());
+    let setup = checkpoint.into_iter().fold(setup, Setup::resume);
     let setup = args.shard_ranks.into_iter().fold(setup, |setup, ranks| setup.shard_ranks(ranks.get()));
     let setup = setup.reduction(match args.reduction {
         Some(args::Reduction::Ordered) => Reduction::Ordered,
@@ -111,30 +148,35 @@ fn describe(inputs: &Inputs, pipeline: &Pipeline<Chain>) {
     );
 }
 
-/// Collective: runs all the steps. The rank that has the `output` reports them.
+/// Collective: runs the steps that are left, or fails with [`Stopped`]. The rank that has the `output` reports them.
 fn train(
     inputs: &mut Inputs,
     pipeline: &mut Pipeline<Chain>,
     device: &Device,
     output: Option<&mut Output>,
+    saver: &mut Saver,
+    mut state: State,
 ) -> Result<()> {
     let topology = pipeline.partition().topology().clone();
-    let mut reporter = output.map(|output| (output, Progress::new(inputs.steps)));
-    let (mut total, mut skipped) = (Fed::default(), 0);
-    for step in 1..=inputs.steps {
+    let done = pipeline.partition().steps();
+    let mut reporter = output.map(|output| (output, Progress::new(done, inputs.steps)));
+    for step in done + 1..=inputs.steps {
         let began = Instant::now();
         let (batches, fed) = feed(inputs, step, topology.data_rank(), device)?;
         let (loss, report) = pipeline.train_batch(&batches)?;
+        let (all, reasons): (Vec<_>, Vec<_>) =
+            start::gather(topology.world(), "ending a step", &(fed, saver.reason_to_stop()))?
+                .into_iter()
+                .unzip();
         // Every stage reads the same samples, so the first stage's ranks speak for all.
-        let all = start::gather(topology.world(), "counting tokens", &fed)?;
         let fed = all.into_iter().take(topology.data_ranks()).fold(Fed::default(), Fed::and);
-        total = total.and(fed);
-        skipped += u64::from(report.skipped());
+        state.fed = state.fed.and(fed);
+        state.skipped += u64::from(report.skipped());
 
         if let Some((output, progress)) = &mut reporter {
             let metrics = Metrics {
                 step,
-                loss: loss.mean(),
+                loss: Some(loss.mean()).filter(|loss| loss.is_finite()),
                 grad_norm: report.grad_norm(),
                 lr: report.lr(),
                 loss_scale: report.loss_scale(),
@@ -145,9 +187,24 @@ fn train(
             output.record(&metrics)?;
             progress.show(&metrics);
         }
+
+        let is_last = step == inputs.steps;
+        let reason = reasons.into_iter().flatten().next().filter(|_| !is_last);
+        if reason.is_some() || saver.is_due(step, is_last) {
+            reporter.iter().try_for_each(|(output, _)| output.prepare_save())?;
+            saver.checkpoints.save(pipeline.partition(), serde_json::to_value(&state)?)?;
+        }
+        if reason.is_some() || is_last {
+            saver.checkpoints.wait()?;
+        }
+        saver.checkpoints.poll()?;
+        if let Some(reason) = reason {
+            return Err(Stopped::Saved { step, reason }.into());
+        }
     }
 
     // Taking the reporter ends its bar, which must not be drawn over the warnings.
+    let State { fed: total, skipped, .. } = state;
     let reports = reporter.take().is_some();
     if reports && total.cut > 0 {
         let Fed { cut, samples, .. } = total;

@@ -17,16 +17,20 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(steps: u64) -> Self {
+    /// For a run of `steps` steps, of which `done` were taken before it was resumed.
+    pub fn new(done: u64, steps: u64) -> Self {
         let style =
             ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}").expect("the template is valid");
         let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::Abandon);
+        let bar = bar.with_position(done);
+        bar.reset_eta();
         bar.tick();
         Self { bar, steps, last_line: None }
     }
 
     pub fn show(&mut self, metrics: &Metrics) {
         let Metrics { step, loss, lr, tokens, seconds, .. } = *metrics;
+        let loss = loss.unwrap_or(f64::NAN);
         self.bar.set_position(step);
         let skipped = if metrics.skipped { " (skipped)" } else { "" };
         let (speed, left) = (tokens as f64 / seconds, HumanDuration(self.bar.eta()));

@@ -16,6 +16,7 @@ use xxhash_rust::xxh3::Xxh3;
 use zero_partition::{Comm, agree};
 
 use crate::status::bad_input;
+use crate::stop::{self, Stopped};
 
 /// How often a busy rank tells the others that it is alive.
 const HEARTBEAT: Duration = Duration::from_millis(50);
@@ -27,7 +28,7 @@ pub fn gather<T: Serialize + DeserializeOwned>(comm: &Comm, call: &'static str, 
 }
 
 /// Collective: runs `work` on each rank, for however long it takes. The ranks keep meeting meanwhile, so no call
-/// reaches the timeout, and one that dies is still noticed at once.
+/// reaches the timeout, and one that dies is still noticed at once. So is a request to stop.
 pub fn off_the_clock<T: Send + 'static>(
     comm: &Comm,
     call: &'static str,
@@ -45,7 +46,12 @@ pub fn off_the_clock<T: Send + 'static>(
                 Err(RecvTimeoutError::Disconnected) => bail!("panicked while {call}"),
             }
         }
-        let all_done = !gather(comm, call, &result.is_some())?.contains(&false);
+        let (done, asked): (Vec<_>, Vec<_>) =
+            gather(comm, call, &(result.is_some(), stop::is_asked()))?.into_iter().unzip();
+        let all_done = !done.contains(&false);
+        if !all_done && asked.contains(&true) {
+            return Err(Stopped::BeforeTraining.into());
+        }
         if let Some(value) = result.take_if(|_| all_done) {
             return Ok(value);
         }
@@ -78,7 +84,8 @@ pub fn same_files(comm: &Comm, lists: Vec<(&'static str, Vec<PathBuf>)>) -> Resu
     Ok(agree(comm, fingerprints)?)
 }
 
-fn fingerprint(paths: &[PathBuf]) -> Result<String> {
+/// A hash of the files' contents.
+pub fn fingerprint(paths: &[PathBuf]) -> Result<String> {
     let mut hasher = Xxh3::new();
     for path in paths {
         hash(path, &mut hasher)

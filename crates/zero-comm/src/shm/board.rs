@@ -177,6 +177,10 @@ impl Board {
             [self.seat(rank).presence.load(Acquire) as usize]
     }
 
+    pub(crate) fn has_joined(&self, rank: usize) -> bool {
+        matches!(self.presence(rank), Presence::Joined)
+    }
+
     pub(super) fn enter(&self, rank: usize) {
         self.seat(rank).presence.store(Presence::Joined as u32, Release);
     }

@@ -116,3 +116,29 @@ impl Fill {
         Ok(given)
     }
 }
+
+impl Config {
+    /// This config for resuming, on `data_ranks` ranks, a run whose steps had `global` samples in micro-batches
+    /// of `micro`. Sizes that it leaves open become the run's, and the accumulation follows the ranks.
+    ///
+    /// A config that states another global batch, or implies one by its accumulation, comes back unchanged.
+    ///
+    /// # Errors
+    /// If a size is zero.
+    pub fn keep_batch(&self, global: usize, micro: usize, data_ranks: usize) -> Result<Self, ConfigError> {
+        let stated =
+            |key| if let Some(Setting::Count(size)) = self.given.get(key) { Some(*size) } else { None };
+        let sizes = [GLOBAL_BATCH, MICRO_BATCH, ACCUMULATION].map(stated);
+        let share = global / data_ranks.max(1);
+        let micro = match sizes {
+            [Some(other), ..] if other != global => return Ok(self.clone()),
+            [None, _, Some(_)] => return Ok(self.clone()),
+            [_, Some(stated), _] => stated,
+            // A larger one might not fit in memory.
+            _ => (1..=micro.min(share)).rfind(|size| share.is_multiple_of(*size)).unwrap_or(1),
+        };
+        let mut open = self.clone();
+        open.given.remove(ACCUMULATION);
+        open.fill(&Fill::new().global_batch(global).micro_batch(micro))
+    }
+}
