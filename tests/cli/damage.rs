@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
-use serde_json::json;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::export::export;
 use crate::resume::{names, short};
@@ -64,8 +64,15 @@ fn a_newer_format_is_not_passed_over() {
     let scratch = Scratch::new();
     let train = short(&scratch).with("--lora 2 --save-every 1 --resume");
     let folder = train.succeeds().out.join("checkpoints");
-    edit_json(&folder.join("step-2").join(MANIFEST), json!({"version": 2}));
+    let manifest = folder.join("step-2").join(MANIFEST);
+    replace(&manifest, "\"version\":1", "\"version\":2");
+    // As its writer would have, since a manifest that fails its checksum is merely damaged.
+    edit(&manifest, |bytes| {
+        let (checksum, rest) = bytes[r#"{"checksum":""#.len()..].split_at_mut(16);
+        checksum.copy_from_slice(format!("{:016x}", xxh3_64(rest)).as_bytes());
+    });
     train.run().failed(2, &["format version 2", "upgrade"]);
+    export(&scratch, &folder, &[]).failed(2, &["format version 2", "upgrade"]);
     assert_eq!(names(folder), ["step-1", "step-2"]);
 }
 

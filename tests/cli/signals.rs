@@ -25,6 +25,16 @@ fn assert_saved(run: Run) -> usize {
     step
 }
 
+/// Asserts that `run` was saved, and that one rank continues it as if it had never stopped.
+#[track_caller]
+fn assert_goes_on(scratch: &Scratch, run: Run) {
+    let out = run.out.clone();
+    let last = (assert_saved(run) + 2).to_string();
+    let train = || endless(scratch).set("--steps", &last);
+    let resumed = train().set("--out", out).with("--resume").succeeds().said("resuming from");
+    resumed.assert_is(&train().succeeds(), "resumed");
+}
+
 #[test]
 fn a_signal_to_the_launcher_or_to_any_rank_saves_and_stops_all() {
     let scratch = Scratch::new();
@@ -44,14 +54,7 @@ fn ctrl_c_at_a_terminal_saves_a_run_that_then_goes_on_unbroken() {
     let train = endless(&scratch).with("--ranks 2 --stages 2");
     let job = Endless::start(&train);
     kill_process_group(job.launcher(), Signal::INT).unwrap();
-    let last = (assert_saved(job.ended(&train)) + 2).to_string();
-    let unbroken = endless(&scratch).set("--steps", &last).succeeds();
-    train
-        .without("--stages")
-        .set("--steps", &last)
-        .with("--resume")
-        .succeeds()
-        .assert_is(&unbroken, "resumed");
+    assert_goes_on(&scratch, job.ended(&train));
 }
 
 #[test]
@@ -83,13 +86,15 @@ fn max_time_lets_each_job_take_a_step_and_the_last_one_finish() {
 
 #[cfg(feature = "mpi")]
 #[test]
-fn sigusr1_to_mpirun_saves_and_stops_all() {
+fn under_mpirun_a_signal_saves_a_run_that_goes_on_without_it() {
     let scratch = Scratch::new();
-    let (train, files) = (endless(&scratch), tempfile::tempdir().unwrap());
-    let (zero, mut mpirun) = (train.command(), crate::cluster::mpirun(2, files.path()));
-    let job = Endless::start_as(&train, mpirun.arg(zero.get_program()).args(zero.get_args()));
-    kill_process(job.launcher(), Signal::USR1).unwrap();
-    assert_saved(job.ended(&train));
+    for (transport, signal, target) in [("shm", Signal::USR1, None), ("mpi", Signal::TERM, Some(1))] {
+        let (train, files) = (endless(&scratch).set("--transport", transport), tempfile::tempdir().unwrap());
+        let (zero, mut mpirun) = (train.command(), crate::cluster::mpirun(2, files.path()));
+        let job = Endless::start_as(&train, mpirun.arg(zero.get_program()).args(zero.get_args()));
+        kill_process(target.map_or(job.launcher(), |rank| job.ranks()[rank]), signal).unwrap();
+        assert_goes_on(&scratch, job.ended(&train));
+    }
 }
 
 #[test]

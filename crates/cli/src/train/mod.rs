@@ -8,6 +8,7 @@ mod saving;
 mod start;
 mod state;
 
+use std::mem;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -160,8 +161,9 @@ fn train(
     let topology = pipeline.partition().topology().clone();
     let done = pipeline.partition().steps();
     let mut reporter = output.map(|output| (output, Progress::new(done, inputs.steps)));
+    // A step begins where the last one's line was written, so that a wait for a save is counted too.
+    let mut began = Instant::now();
     for step in done + 1..=inputs.steps {
-        let began = Instant::now();
         let (batches, fed) = feed(inputs, step, topology.data_rank(), device)?;
         let (loss, report) = pipeline.train_batch(&batches)?;
         let (all, reasons): (Vec<_>, Vec<_>) =
@@ -182,7 +184,7 @@ fn train(
                 loss_scale: report.loss_scale(),
                 skipped: report.skipped(),
                 tokens: fed.tokens,
-                seconds: began.elapsed().as_secs_f64(),
+                seconds: mem::replace(&mut began, Instant::now()).elapsed().as_secs_f64(),
             };
             output.record(&metrics)?;
             progress.show(&metrics);
