@@ -5,8 +5,6 @@
 struct AdamStep {
     float gradient_scale, l2, shrink, betas[2], complements[2], step_size, deviation_scale, eps;
 
-    static __device__ float flush(float moment) { return fabsf(moment) < 0x1p-126f ? 0.0f : moment; }
-
     // Compiled with --fmad=false, so it rounds as the host does.
     __device__ void apply(float gradient, float& master, float& mean, float& variance) const {
         gradient = gradient * gradient_scale + master * l2;

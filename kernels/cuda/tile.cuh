@@ -132,3 +132,6 @@ __device__ __forceinline__ void store(Operand to, Quad quad, Values values) {
             if (quad.has(lane)) at<u16>(address)[lane] = halves[lane];
     }
 }
+
+// Zero for a subnormal moment, as on the host.
+__device__ __forceinline__ float flush(float moment) { return fabsf(moment) < 0x1p-126f ? 0.0f : moment; }

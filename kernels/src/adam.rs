@@ -30,14 +30,18 @@ impl AdamStep {
     /// The update of one element. No product is fused into a sum, so that every device rounds alike.
     #[inline(always)]
     pub(crate) fn apply(&self, gradient: f32, master: &mut f32, mean: &mut f32, variance: &mut f32) {
-        // A moment that gets no gradient decays into subnormals, on which CPUs are many times slower.
-        let flush = |moment: f32| if moment.abs() < f32::MIN_POSITIVE { 0.0 } else { moment };
         let gradient = gradient * self.gradient_scale + *master * self.l2;
         *mean = flush(*mean * self.betas[0] + gradient * self.complements[0]);
         *variance = flush(*variance * self.betas[1] + gradient * gradient * self.complements[1]);
         let denominator = variance.sqrt() * self.deviation_scale + self.eps;
         *master = *master * self.shrink - self.step_size * (*mean / denominator);
     }
+}
+
+/// A moment that gets no gradient decays into subnormals, on which CPUs are many times slower.
+#[inline(always)]
+pub(crate) fn flush(moment: f32) -> f32 {
+    if moment.abs() < f32::MIN_POSITIVE { 0.0 } else { moment }
 }
 
 /// The memory of one update. All parts have the same length.

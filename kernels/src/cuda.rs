@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{AdamStep, DType, SquareSum};
+use crate::{AdamStep, DType, MomentumStep, SquareSum};
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
@@ -32,11 +32,13 @@ pub enum Kernel {
     SquareSum,
     /// Runs [`Adam`] rows.
     Adam,
+    /// Runs [`Momentum`] rows.
+    Momentum,
 }
 
 impl Kernel {
     /// Every kernel, each at the index of its discriminant.
-    pub const ALL: [Self; 5] = [Self::Pack, Self::Cast, Self::Accumulate, Self::SquareSum, Self::Adam];
+    pub const ALL: [Self; 6] = [Self::Pack, Self::Cast, Self::Accumulate, Self::SquareSum, Self::Adam, Self::Momentum];
 
     /// The name of its entry point, and the PTX that has it.
     pub fn code(self) -> (&'static str, &'static str) {
@@ -46,6 +48,7 @@ impl Kernel {
             Self::Accumulate => ("accumulate", include_str!("../cuda/ptx/accumulate.ptx")),
             Self::SquareSum => ("square_sum", include_str!("../cuda/ptx/norm.ptx")),
             Self::Adam => ("adam", include_str!("../cuda/ptx/adam.ptx")),
+            Self::Momentum => ("momentum", include_str!("../cuda/ptx/momentum.ptx")),
         }
     }
 }
@@ -125,6 +128,15 @@ rows! {
         pub weight: Operand,
         pub len: usize,
         pub step: AdamStep,
+    }
+    /// As [`momentum`](crate::momentum()). The moment may be zero, and the weight [`Operand::NONE`].
+    Momentum for Momentum {
+        pub gradient: u64,
+        pub master: u64,
+        pub moment: u64,
+        pub weight: Operand,
+        pub len: usize,
+        pub step: MomentumStep,
     }
 }
 

@@ -5,7 +5,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
-use crate::{AdamShard, AdamStep, DType, Slice, SliceMut, SquareSum};
+use crate::{AdamShard, AdamStep, DType, MomentumShard, MomentumStep, Slice, SliceMut, SquareSum};
 
 /// The element at `index`, as fp32.
 pub fn get(values: Slice<'_>, index: usize) -> f32 {
@@ -49,6 +49,17 @@ pub fn square_sum(values: &[f32]) -> SquareSum {
 pub fn adam(step: AdamStep, shard: AdamShard<'_>) {
     for (i, &gradient) in shard.gradient.iter().enumerate() {
         step.apply(gradient, &mut shard.master[i], &mut shard.mean[i], &mut shard.variance[i]);
+    }
+    if let Some(weight) = shard.weight {
+        cast(Slice::new(shard.master), weight);
+    }
+}
+
+/// The twin of [`momentum`](crate::momentum()).
+pub fn momentum(step: MomentumStep, mut shard: MomentumShard<'_>) {
+    for (i, &gradient) in shard.gradient.iter().enumerate() {
+        let mut zero = 0.0;
+        step.apply(gradient, &mut shard.master[i], shard.moment.as_mut().map_or(&mut zero, |all| &mut all[i]));
     }
     if let Some(weight) = shard.weight {
         cast(Slice::new(shard.master), weight);

@@ -167,3 +167,29 @@ fn adam_follows_the_formula_and_flushes_subnormal_moments() {
     assert!((f64::from(master[0]) - want).abs() <= 3e-7, "{} against {want}", master[0]);
     assert_eq!([master[1], mean[1], variance[1]], [0.0; 3]);
 }
+
+#[test]
+fn momentum_matches_its_twin() {
+    for (isa, len, mut rng) in cases() {
+        for (signed, keeps_moment) in [(0, false), (0, true), (1, true)] {
+            let (direction, carry) = ([0.9, 0.1], [0.99, 0.01]);
+            let step =
+                MomentumStep { gradient_scale: 0.25, l2: 0.02, shrink: 0.999, lr: 0.03, direction, carry, signed };
+            let [gradient, master, moment] = [(); 3].map(|()| moderate(&mut rng, len));
+            let run = |kernel: &dyn Fn(MomentumShard<'_>)| {
+                let (mut master, mut moment, mut half) = (master.clone(), moment.clone(), vec![bf16::ZERO; len]);
+                kernel(MomentumShard {
+                    gradient: &gradient,
+                    master: &mut master,
+                    moment: keeps_moment.then_some(&mut moment[..]),
+                    weight: Some(SliceMut::new(&mut half)),
+                });
+                ([master, moment].concat(), half)
+            };
+            let got = run(&|shard| momentum(isa, step, shard));
+            let want = run(&|shard| twin::momentum(step, shard));
+            assert_same(&got.0, &want.0);
+            assert_same(&got.1, &want.1);
+        }
+    }
+}

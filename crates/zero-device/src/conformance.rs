@@ -8,10 +8,10 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use zero_kernels::{AdamShard, twin};
+use zero_kernels::{AdamShard, MomentumShard, twin};
 
 use crate::{
-    AdamJob, AdamStep, Buffer, CopyJob, DType, Device, Error, Result, SquareSum, SumJob, View, ViewMut,
+    AdamJob, AdamStep, Buffer, CopyJob, DType, Device, Error, MomentumJob, MomentumStep, Result, SquareSum, SumJob, View, ViewMut,
 };
 
 /// Around a vector, a round of a block's threads, and a tile.
@@ -26,8 +26,8 @@ type Check = fn(&mut Trial<'_>) -> Result<()>;
 /// [`Error::WrongResult`] if a result differs from the twin's in anything but a NaN's payload, or if a kernel
 /// wrote beside its output. Also if the device fails.
 pub fn check(device: &Device, seed: u64) -> Result<()> {
-    let checks: [(&str, Check); 5] =
-        [("pack", pack), ("cast", cast), ("accumulate", accumulate), ("norm", norm), ("Adam", adam)];
+    let checks: [(&str, Check); 6] =
+        [("pack", pack), ("cast", cast), ("accumulate", accumulate), ("norm", norm), ("Adam", adam), ("SGD and Lion", momentum)];
     let mut rng = Rng::with_seed(seed);
     for (kernel, check) in checks {
         for skew in [Some(0), Some(rng.usize(1..4)), None] {
@@ -146,6 +146,40 @@ fn adam(trial: &mut Trial<'_>) -> Result<()> {
         };
         twin::adam(*step, shard);
         [master, mean, variance].into_iter().chain(weight).try_for_each(|output| trial.compare(output))?;
+    }
+    Ok(())
+}
+
+fn momentum(trial: &mut Trial<'_>) -> Result<()> {
+    let mut cases = Vec::new();
+    for len in LENGTHS {
+        let [gradient_scale, l2, shrink, lr, a, b, c, d] = std::array::from_fn(|_| trial.rng.f32());
+        let signed = trial.rng.u64(..2);
+        let step = MomentumStep { gradient_scale, l2, shrink, lr, direction: [a, b], carry: [c, d], signed };
+        // In the second range moments are flushed, and some directions round to zero.
+        let exponents = if trial.rng.bool() { -12..8 } else { -152..-120 };
+        let (has_moment, dtype) = (trial.rng.usize(..3) > 0, TRAINABLE.get(trial.rng.usize(..4)));
+        let mut numbers = || trial.numbers(DType::F32, len, exponents.clone());
+        let (gradient, master, moment) = (numbers()?, numbers()?, has_moment.then(numbers).transpose()?);
+        cases.push((step, gradient, master, moment, dtype.map(|&dtype| trial.any_bits(dtype, len)).transpose()?));
+    }
+    let jobs = cases.iter_mut().map(|(step, gradient, master, moment, weight)| MomentumJob {
+        step: *step,
+        gradient: gradient.ours(),
+        master: master.ours_mut(),
+        moment: moment.as_mut().map(Operand::ours_mut),
+        weight: weight.as_mut().map(Operand::ours_mut),
+    });
+    trial.device.momentum(jobs.collect())?;
+    for (step, gradient, master, moment, weight) in &mut cases {
+        let shard = MomentumShard {
+            gradient: gradient.twins().typed()?,
+            master: master.twins_mut().typed()?,
+            moment: moment.as_mut().map(|moment| moment.twins_mut().typed()).transpose()?,
+            weight: weight.as_mut().map(|weight| weight.twins_mut().host()).transpose()?,
+        };
+        twin::momentum(*step, shard);
+        moment.iter().chain(&*weight).chain([&*master]).try_for_each(|output| trial.compare(output))?;
     }
     Ok(())
 }

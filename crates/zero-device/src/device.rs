@@ -6,7 +6,7 @@ use std::sync::Arc;
 #[cfg(feature = "cuda")]
 use crate::cuda::{self, Gpu};
 use crate::pool::Pool;
-use crate::{AdamJob, Buffer, CopyJob, DType, Result, SliceMut, SumJob, Survey, View, ViewMut, host, memory};
+use crate::{AdamJob, Buffer, CopyJob, DType, MomentumJob, Result, SliceMut, SumJob, Survey, View, ViewMut, host, memory};
 
 /// A place to keep buffers and compute on them. Clones share one pool.
 ///
@@ -180,6 +180,13 @@ impl Device {
         jobs.iter().try_for_each(AdamJob::check)?;
         on_gpu!(self, gpu => cuda::jobs::adam(gpu, jobs));
         host::adam(jobs)
+    }
+
+    /// As [`adam`](Self::adam), for SGD and Lion.
+    pub fn momentum(&self, jobs: Vec<MomentumJob<'_>>) -> Result<()> {
+        jobs.iter().try_for_each(MomentumJob::check)?;
+        on_gpu!(self, gpu => cuda::jobs::momentum(gpu, jobs));
+        host::momentum(jobs)
     }
 }
 

@@ -1,9 +1,9 @@
 //! Jobs on the CPU: cut into pieces, and shared among rayon's threads when there are several.
 
 use rayon::prelude::*;
-use zero_kernels::{AdamShard, Isa};
+use zero_kernels::{AdamShard, Isa, MomentumShard};
 
-use crate::{AdamJob, CopyJob, Result, SquareSum, SumJob, Survey, View};
+use crate::{AdamJob, CopyJob, MomentumJob, Result, SquareSum, SumJob, Survey, View};
 
 /// Elements in a piece: enough to repay waking a thread. Kernels give the same bits wherever they are cut.
 const PIECE: usize = 1 << 18;
@@ -72,5 +72,21 @@ pub(crate) fn adam(jobs: Vec<AdamJob<'_>>) -> Result<()> {
         }
     }
     run(pieces, |(step, shard)| zero_kernels::adam(Isa::detect(), step, shard));
+    Ok(())
+}
+
+pub(crate) fn momentum(jobs: Vec<MomentumJob<'_>>) -> Result<()> {
+    let mut pieces = Vec::with_capacity(jobs.len());
+    for job in jobs {
+        let mut rest = job.weight.map(|weight| weight.host()).transpose()?;
+        let mut moments = job.moment.map(|moment| moment.typed()).transpose()?.map(|all| all.chunks_mut(PIECE));
+        for (gradient, master) in job.gradient.typed()?.chunks(PIECE).zip(job.master.typed()?.chunks_mut(PIECE)) {
+            let weight;
+            (weight, rest) = rest.map(|rest| rest.split_at(gradient.len())).unzip();
+            let moment = moments.as_mut().and_then(Iterator::next);
+            pieces.push((gradient.len(), (job.step, MomentumShard { gradient, master, moment, weight })));
+        }
+    }
+    run(pieces, |(step, shard)| zero_kernels::momentum(Isa::detect(), step, shard));
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! What a device is asked to compute, and the checks that every device shares.
 
-use crate::{AdamStep, DType, Error, Result, SquareSum, View, ViewMut};
+use crate::{AdamStep, DType, Error, MomentumStep, Result, SquareSum, View, ViewMut};
 
 /// A copy, which rounds to nearest even where the dtypes differ.
 #[derive(Debug)]
@@ -35,6 +35,21 @@ pub struct AdamJob<'a> {
     pub mean: ViewMut<'a>,
     /// The second moment.
     pub variance: ViewMut<'a>,
+    /// The half-precision weights, which receive the rounded master.
+    pub weight: Option<ViewMut<'a>>,
+}
+
+/// One update by SGD or Lion. All views have the same length, and all but `weight` are fp32.
+#[derive(Debug)]
+pub struct MomentumJob<'a> {
+    /// The coefficients.
+    pub step: MomentumStep,
+    /// The summed gradient, still scaled.
+    pub gradient: View<'a>,
+    /// The master weights.
+    pub master: ViewMut<'a>,
+    /// The moment, if the rule keeps one.
+    pub moment: Option<ViewMut<'a>>,
     /// The half-precision weights, which receive the rounded master.
     pub weight: Option<ViewMut<'a>>,
 }
@@ -80,16 +95,27 @@ impl SumJob<'_> {
     }
 }
 
+fn check_update<'a, 'b: 'a>(
+    gradient: View<'_>,
+    parts: impl IntoIterator<Item = &'a ViewMut<'b>>,
+    weight: Option<&ViewMut<'_>>,
+) -> Result<()> {
+    fp32(gradient.dtype())?;
+    for part in parts {
+        fp32(part.dtype()).and(same_length(gradient.len(), part.len()))?;
+    }
+    weight.map_or(Ok(()), |weight| trainable(weight.dtype()).and(same_length(gradient.len(), weight.len())))
+}
+
 impl AdamJob<'_> {
     pub(crate) fn check(&self) -> Result<()> {
-        let len = self.gradient.len();
-        fp32(self.gradient.dtype())?;
-        for part in [&self.master, &self.mean, &self.variance] {
-            fp32(part.dtype()).and(same_length(len, part.len()))?;
-        }
-        self.weight
-            .iter()
-            .try_for_each(|weight| trainable(weight.dtype()).and(same_length(len, weight.len())))
+        check_update(self.gradient, [&self.master, &self.mean, &self.variance], self.weight.as_ref())
+    }
+}
+
+impl MomentumJob<'_> {
+    pub(crate) fn check(&self) -> Result<()> {
+        check_update(self.gradient, self.moment.iter().chain([&self.master]), self.weight.as_ref())
     }
 }
 

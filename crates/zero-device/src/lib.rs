@@ -27,6 +27,6 @@ mod pool;
 pub use buffer::{Buffer, View, ViewMut};
 pub use device::Device;
 pub use error::{Error, Result};
-pub use jobs::{AdamJob, CopyJob, SumJob, Survey};
+pub use jobs::{AdamJob, CopyJob, MomentumJob, SumJob, Survey};
 pub use offloaded::{Offloaded, Transfer};
-pub use zero_kernels::{AdamStep, Bool, DType, Element, Slice, SliceMut, SquareSum, bf16, f16, with_element};
+pub use zero_kernels::{AdamStep, Bool, DType, Element, MomentumStep, Slice, SliceMut, SquareSum, bf16, f16, with_element};

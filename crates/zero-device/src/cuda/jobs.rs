@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
-use zero_kernels::cuda::{Adam, BlockSum, Operand, SUMS_PER_MULTIPROCESSOR, Squares, Table};
+use zero_kernels::cuda::{Adam, BlockSum, Momentum, Operand, SUMS_PER_MULTIPROCESSOR, Squares, Table};
 
 use super::{Gpu, Span, transfer};
-use crate::{AdamJob, CopyJob, DType, Error, Result, SquareSum, SumJob, Survey, View, ViewMut, host};
+use crate::{AdamJob, CopyJob, DType, Error, MomentumJob, Result, SquareSum, SumJob, Survey, View, ViewMut, host};
 
 fn spans(gpu: &Gpu, views: &[View<'_>]) -> Result<Vec<Span>> {
     views.iter().map(|&view| gpu.span(view)).collect()
@@ -87,5 +87,22 @@ pub(crate) fn adam(gpu: &Gpu, jobs: Vec<AdamJob<'_>>) -> Result<()> {
     };
     let table = jobs.iter().map(row).collect::<Result<Table<_>>>()?;
     // SAFETY: `AdamJob::check` compared the lengths and dtypes. See the module's documentation for the rest.
+    unsafe { gpu.compute().launch(&table, u64::MAX, None) }
+}
+
+pub(crate) fn momentum(gpu: &Gpu, jobs: Vec<MomentumJob<'_>>) -> Result<()> {
+    let span = |view: &ViewMut<'_>| gpu.span(view.as_view());
+    let row = |job: &MomentumJob<'_>| {
+        Ok(Momentum {
+            gradient: gpu.span(job.gradient)?.address(),
+            master: span(&job.master)?.address(),
+            moment: job.moment.as_ref().map(span).transpose()?.map_or(0, |moment| moment.address()),
+            weight: job.weight.as_ref().map(span).transpose()?.map_or(Operand::NONE, Span::operand),
+            len: job.gradient.len(),
+            step: job.step,
+        })
+    };
+    let table = jobs.iter().map(row).collect::<Result<Table<_>>>()?;
+    // SAFETY: `MomentumJob::check` compared the lengths and dtypes. See the module's documentation for the rest.
     unsafe { gpu.compute().launch(&table, u64::MAX, None) }
 }
