@@ -38,7 +38,8 @@ pub enum Kernel {
 
 impl Kernel {
     /// Every kernel, each at the index of its discriminant.
-    pub const ALL: [Self; 6] = [Self::Pack, Self::Cast, Self::Accumulate, Self::SquareSum, Self::Adam, Self::Momentum];
+    pub const ALL: [Self; 6] =
+        [Self::Pack, Self::Cast, Self::Accumulate, Self::SquareSum, Self::Adam, Self::Momentum];
 
     /// The name of its entry point, and the PTX that has it.
     pub fn code(self) -> (&'static str, &'static str) {

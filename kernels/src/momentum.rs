@@ -41,7 +41,13 @@ impl MomentumStep {
         let gradient = gradient * self.gradient_scale + *master * self.l2;
         let blend = *moment * self.direction[0] + gradient * self.direction[1];
         // The sign of zero is zero, so that an element that never had a gradient does not drift.
-        let sign = if blend > 0.0 { 1.0 } else if blend < 0.0 { -1.0 } else { blend };
+        let sign = if blend > 0.0 {
+            1.0
+        } else if blend < 0.0 {
+            -1.0
+        } else {
+            blend
+        };
         *moment = flush(*moment * self.carry[0] + gradient * self.carry[1]);
         *master = *master * self.shrink - self.lr * if self.signed != 0 { sign } else { blend };
     }

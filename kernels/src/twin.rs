@@ -59,7 +59,11 @@ pub fn adam(step: AdamStep, shard: AdamShard<'_>) {
 pub fn momentum(step: MomentumStep, mut shard: MomentumShard<'_>) {
     for (i, &gradient) in shard.gradient.iter().enumerate() {
         let mut zero = 0.0;
-        step.apply(gradient, &mut shard.master[i], shard.moment.as_mut().map_or(&mut zero, |all| &mut all[i]));
+        step.apply(
+            gradient,
+            &mut shard.master[i],
+            shard.moment.as_mut().map_or(&mut zero, |all| &mut all[i]),
+        );
     }
     if let Some(weight) = shard.weight {
         cast(Slice::new(shard.master), weight);

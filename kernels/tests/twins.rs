@@ -173,11 +173,19 @@ fn momentum_matches_its_twin() {
     for (isa, len, mut rng) in cases() {
         for (signed, keeps_moment) in [(0, false), (0, true), (1, true)] {
             let (direction, carry) = ([0.9, 0.1], [0.99, 0.01]);
-            let step =
-                MomentumStep { gradient_scale: 0.25, l2: 0.02, shrink: 0.999, lr: 0.03, direction, carry, signed };
+            let step = MomentumStep {
+                gradient_scale: 0.25,
+                l2: 0.02,
+                shrink: 0.999,
+                lr: 0.03,
+                direction,
+                carry,
+                signed,
+            };
             let [gradient, master, moment] = [(); 3].map(|()| moderate(&mut rng, len));
             let run = |kernel: &dyn Fn(MomentumShard<'_>)| {
-                let (mut master, mut moment, mut half) = (master.clone(), moment.clone(), vec![bf16::ZERO; len]);
+                let (mut master, mut moment, mut half) =
+                    (master.clone(), moment.clone(), vec![bf16::ZERO; len]);
                 kernel(MomentumShard {
                     gradient: &gradient,
                     master: &mut master,

@@ -5,6 +5,7 @@ mod bad_input;
 #[path = "../../crates/zero-comm/tests/jobs/cluster.rs"]
 #[allow(dead_code, reason = "only `mpirun` is needed")]
 mod cluster;
+mod configs;
 mod damage;
 mod data;
 mod doctor;

@@ -8,6 +8,7 @@
 #[allow(dead_code, reason = "only `mpirun` is needed")]
 mod cluster;
 mod engine;
+mod optimizers;
 mod regressions;
 #[path = "../cli/support.rs"]
 #[allow(dead_code, reason = "it serves all of the command's tests")]

@@ -1,5 +1,6 @@
 //! The `zero` command.
 
+mod config;
 mod data;
 mod doctor;
 mod export;
@@ -21,6 +22,8 @@ use clap::Parser;
 enum Command {
     /// Fine-tune a Llama model, whole or with LoRA
     Train(Box<train::Args>),
+    /// Show what a ds_config.json resolves to, and what it ignores
+    Config(Box<config::Args>),
     /// Check and time the kernels and transports that a job here would use
     Doctor(doctor::Args),
     /// Turn a checkpoint into a Hugging Face model or a PEFT adapter
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
     report::start_log();
     match command {
         Command::Train(args) => train::main(&args),
+        Command::Config(args) => report::exit(config::run(&args).map(|()| 0)),
         Command::Doctor(args) => args.ranks.run(|comm| doctor::run(&args, comm)),
         Command::Export(args) => report::exit(export::run(&args).map(|()| 0)),
     }

@@ -11,7 +11,8 @@ use fastrand::Rng;
 use zero_kernels::{AdamShard, MomentumShard, twin};
 
 use crate::{
-    AdamJob, AdamStep, Buffer, CopyJob, DType, Device, Error, MomentumJob, MomentumStep, Result, SquareSum, SumJob, View, ViewMut,
+    AdamJob, AdamStep, Buffer, CopyJob, DType, Device, Error, MomentumJob, MomentumStep, Result, SquareSum,
+    SumJob, View, ViewMut,
 };
 
 /// Around a vector, a round of a block's threads, and a tile.
@@ -26,8 +27,14 @@ type Check = fn(&mut Trial<'_>) -> Result<()>;
 /// [`Error::WrongResult`] if a result differs from the twin's in anything but a NaN's payload, or if a kernel
 /// wrote beside its output. Also if the device fails.
 pub fn check(device: &Device, seed: u64) -> Result<()> {
-    let checks: [(&str, Check); 6] =
-        [("pack", pack), ("cast", cast), ("accumulate", accumulate), ("norm", norm), ("Adam", adam), ("SGD and Lion", momentum)];
+    let checks: [(&str, Check); 6] = [
+        ("pack", pack),
+        ("cast", cast),
+        ("accumulate", accumulate),
+        ("norm", norm),
+        ("Adam", adam),
+        ("SGD and Lion", momentum),
+    ];
     let mut rng = Rng::with_seed(seed);
     for (kernel, check) in checks {
         for skew in [Some(0), Some(rng.usize(1..4)), None] {
@@ -161,7 +168,13 @@ fn momentum(trial: &mut Trial<'_>) -> Result<()> {
         let (has_moment, dtype) = (trial.rng.usize(..3) > 0, TRAINABLE.get(trial.rng.usize(..4)));
         let mut numbers = || trial.numbers(DType::F32, len, exponents.clone());
         let (gradient, master, moment) = (numbers()?, numbers()?, has_moment.then(numbers).transpose()?);
-        cases.push((step, gradient, master, moment, dtype.map(|&dtype| trial.any_bits(dtype, len)).transpose()?));
+        cases.push((
+            step,
+            gradient,
+            master,
+            moment,
+            dtype.map(|&dtype| trial.any_bits(dtype, len)).transpose()?,
+        ));
     }
     let jobs = cases.iter_mut().map(|(step, gradient, master, moment, weight)| MomentumJob {
         step: *step,

@@ -6,7 +6,10 @@ use std::sync::Arc;
 #[cfg(feature = "cuda")]
 use crate::cuda::{self, Gpu};
 use crate::pool::Pool;
-use crate::{AdamJob, Buffer, CopyJob, DType, MomentumJob, Result, SliceMut, SumJob, Survey, View, ViewMut, host, memory};
+use crate::{
+    AdamJob, Buffer, CopyJob, DType, MomentumJob, Result, SliceMut, SumJob, Survey, View, ViewMut, host,
+    memory,
+};
 
 /// A place to keep buffers and compute on them. Clones share one pool.
 ///

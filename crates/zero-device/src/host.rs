@@ -79,8 +79,11 @@ pub(crate) fn momentum(jobs: Vec<MomentumJob<'_>>) -> Result<()> {
     let mut pieces = Vec::with_capacity(jobs.len());
     for job in jobs {
         let mut rest = job.weight.map(|weight| weight.host()).transpose()?;
-        let mut moments = job.moment.map(|moment| moment.typed()).transpose()?.map(|all| all.chunks_mut(PIECE));
-        for (gradient, master) in job.gradient.typed()?.chunks(PIECE).zip(job.master.typed()?.chunks_mut(PIECE)) {
+        let mut moments =
+            job.moment.map(|moment| moment.typed()).transpose()?.map(|all| all.chunks_mut(PIECE));
+        for (gradient, master) in
+            job.gradient.typed()?.chunks(PIECE).zip(job.master.typed()?.chunks_mut(PIECE))
+        {
             let weight;
             (weight, rest) = rest.map(|rest| rest.split_at(gradient.len())).unzip();
             let moment = moments.as_mut().and_then(Iterator::next);

@@ -29,4 +29,6 @@ pub use device::Device;
 pub use error::{Error, Result};
 pub use jobs::{AdamJob, CopyJob, MomentumJob, SumJob, Survey};
 pub use offloaded::{Offloaded, Transfer};
-pub use zero_kernels::{AdamStep, Bool, DType, Element, MomentumStep, Slice, SliceMut, SquareSum, bf16, f16, with_element};
+pub use zero_kernels::{
+    AdamStep, Bool, DType, Element, MomentumStep, Slice, SliceMut, SquareSum, bf16, f16, with_element,
+};

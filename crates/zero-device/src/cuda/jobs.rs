@@ -8,7 +8,9 @@ use std::sync::Arc;
 use zero_kernels::cuda::{Adam, BlockSum, Momentum, Operand, SUMS_PER_MULTIPROCESSOR, Squares, Table};
 
 use super::{Gpu, Span, transfer};
-use crate::{AdamJob, CopyJob, DType, Error, MomentumJob, Result, SquareSum, SumJob, Survey, View, ViewMut, host};
+use crate::{
+    AdamJob, CopyJob, DType, Error, MomentumJob, Result, SquareSum, SumJob, Survey, View, ViewMut, host,
+};
 
 fn spans(gpu: &Gpu, views: &[View<'_>]) -> Result<Vec<Span>> {
     views.iter().map(|&view| gpu.span(view)).collect()

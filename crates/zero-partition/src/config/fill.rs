@@ -4,12 +4,25 @@ use serde_json::Value;
 use zero_device::DType;
 
 use super::keys::*;
+use super::resolve::why_unread;
 use super::setting::Setting;
 use super::walk::{self, Settings};
 use super::{Config, ConfigError};
 
 /// Values for [`Config::fill`]. Each applies where the config says `"auto"` or nothing; unless its method says
 /// otherwise, one that differs from the config's own is an error.
+///
+/// ```
+/// use zero_partition::config::{Config, Fill};
+///
+/// let config: Config = "{train_batch_size: 8}".parse()?;
+/// let filled = config.fill(&Fill::new().optimizer("Lion").lr(1e-4).scheduler("WarmupCosineLR").steps(500))?;
+/// assert_eq!(filled.optimizer().lr(), 1e-4);
+///
+/// let error = config.fill(&Fill::new().global_batch(16)).unwrap_err();
+/// assert!(error.to_string().contains("is 8 in the config, but 16 was asked for"));
+/// # Ok::<(), zero_partition::config::ConfigError>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Fill {
@@ -20,6 +33,8 @@ pub struct Fill {
 enum Rule {
     /// Sets the key, which must be open or agree.
     Insist,
+    /// As `Insist`, but the key may be one that the scheduler does not read.
+    IfRead,
     /// Sets the key if it is `"auto"` or missing.
     IfOpen,
     /// Sets the key if it is `"auto"`.
@@ -52,16 +67,66 @@ impl Fill {
             .with(PREFETCH, block, Rule::IfPreset)
     }
 
-    /// The run's number of steps, over which a schedule decays. A length that the config states is kept, since
+    /// The run's number of steps, over which a schedule decays or cycles. A length that the config states is kept, since
     /// a run may cover part of a schedule.
     pub fn steps(self, steps: u64) -> Self {
-        self.with(TOTAL_STEPS, steps, Rule::IfOpen)
+        self.with(TOTAL_STEPS, steps, Rule::IfOpen).with(
+            CYCLE_FIRST_STEPS,
+            steps.div_ceil(2).max(1),
+            Rule::IfAuto,
+        )
     }
 
-    /// The learning rate, which is also the peak of a warm-up.
+    /// The optimizer, by its name in a config: `Adam`, `AdamW`, `SGD` or `Lion`.
+    pub fn optimizer(self, name: &str) -> Self {
+        self.with(OPTIMIZER, name, Rule::Insist)
+    }
+
+    /// The scheduler, by its name in a config, such as `WarmupCosineLR`. If the config names none, the parameters
+    /// that it leaves out count as `"auto"`.
+    pub fn scheduler(self, name: &str) -> Self {
+        self.with(SCHEDULER, name, Rule::Insist)
+    }
+
+    /// Insists on a number. It goes as text, so that NaN and infinity reach the check instead of becoming null.
+    fn number(self, key: &'static str, value: f64) -> Self {
+        self.with(key, value.to_string(), Rule::Insist)
+    }
+
+    /// The learning rate, which is also the peak of a warm-up or a cycle, and the start of a range test.
     pub fn lr(self, lr: f64) -> Self {
-        // As text, so that NaN and infinity reach the check instead of becoming JSON's null.
-        self.with(LR, lr.to_string(), Rule::Insist).with(MAX_LR, lr.to_string(), Rule::Insist)
+        let scheduled = SCHEDULED_LRS.into_iter();
+        scheduled.fold(self.number(LR, lr), |fill, key| fill.with(key, lr.to_string(), Rule::IfRead))
+    }
+
+    /// The steps of a warm-up.
+    pub fn warmup_steps(self, steps: u64) -> Self {
+        self.with(WARMUP_STEPS, steps, Rule::Insist)
+    }
+
+    /// The weight decay.
+    pub fn weight_decay(self, decay: f64) -> Self {
+        self.number(WEIGHT_DECAY, decay)
+    }
+
+    /// The betas of Adam or Lion.
+    pub fn betas(self, (first, second): (f64, f64)) -> Self {
+        self.with(BETAS, vec![first.to_string(), second.to_string()], Rule::Insist)
+    }
+
+    /// Adam's epsilon.
+    pub fn eps(self, eps: f64) -> Self {
+        self.number(EPS, eps)
+    }
+
+    /// SGD's momentum.
+    pub fn momentum(self, momentum: f64) -> Self {
+        self.number(MOMENTUM, momentum)
+    }
+
+    /// The global norm to which gradients are clipped; 0 turns clipping off.
+    pub fn gradient_clipping(self, norm: f64) -> Self {
+        self.number(CLIPPING, norm)
     }
 
     /// The learning rate to use if the config says `"auto"` or has no optimizer; otherwise the config's is kept.
@@ -96,14 +161,20 @@ impl Fill {
 
     pub(super) fn apply(&self, config: &Config) -> Result<Settings, ConfigError> {
         let mut given = config.given.clone();
-        for &(key, ref value, rule) in &self.values {
+        // The types go first, because they decide which parameters are read.
+        let (types, rest): (Vec<_>, Vec<_>) = self.values.iter().partition(|row| row.0.ends_with(".type"));
+        for &(key, ref value, rule) in types.into_iter().chain(rest) {
             let asked = walk::convert(key, key, value)?;
+            match why_unread(&given, key) {
+                Some(why) if rule == Rule::Insist => return Err(ConfigError::Unread { key, why }),
+                Some(_) => continue,
+                None => {}
+            }
             let applies = match (rule, given.get(key).copied()) {
-                _ if !super::resolve::is_read(&given, key) => false,
                 (Rule::IfPreset, _) => config.preset,
                 (_, Some(Setting::Auto)) => true,
                 (_, None) => rule != Rule::IfAuto,
-                (Rule::Insist, Some(stated)) if stated != asked => {
+                (Rule::Insist | Rule::IfRead, Some(stated)) if stated != asked => {
                     let (in_config, asked) = (stated.to_string(), asked.to_string());
                     return Err(ConfigError::Contradiction { key, in_config, asked });
                 }
@@ -111,6 +182,10 @@ impl Fill {
             };
             if applies {
                 given.insert(key, asked);
+                let params = PARAMS.iter().filter(|row| key == SCHEDULER && asked == Setting::Word(row.0));
+                for &param in params.flat_map(|row| row.1) {
+                    given.entry(param).or_insert(Setting::Auto);
+                }
             }
         }
         Ok(given)

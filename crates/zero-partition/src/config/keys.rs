@@ -1,6 +1,9 @@
 //! Every key of `ds_config.json` that is known here, and what becomes of it.
 
-use super::setting::Kind::{self, Betas, Choice, Flag, Number};
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use super::setting::Kind::{self, Betas, Choice, Flag, Fraction, Number};
 use super::setting::Setting;
 
 pub(super) const GLOBAL_BATCH: &str = "train_batch_size";
@@ -42,6 +45,9 @@ pub(super) const WEIGHT_DECAY: &str = "optimizer.params.weight_decay";
 pub(super) const ADAM_W_MODE: &str = "optimizer.params.adam_w_mode";
 pub(super) const BIAS_CORRECTION: &str = "optimizer.params.bias_correction";
 pub(super) const TORCH_ADAM: &str = "optimizer.params.torch_adam";
+pub(super) const MOMENTUM: &str = "optimizer.params.momentum";
+pub(super) const DAMPENING: &str = "optimizer.params.dampening";
+pub(super) const NESTEROV: &str = "optimizer.params.nesterov";
 pub(super) const SCHEDULER: &str = "scheduler.type";
 pub(super) const WARMUP_STEPS: &str = "scheduler.params.warmup_num_steps";
 pub(super) const WARMUP_TYPE: &str = "scheduler.params.warmup_type";
@@ -50,6 +56,24 @@ pub(super) const MAX_LR: &str = "scheduler.params.warmup_max_lr";
 pub(super) const TOTAL_STEPS: &str = "scheduler.params.total_num_steps";
 pub(super) const MIN_RATIO: &str = "scheduler.params.warmup_min_ratio";
 pub(super) const COS_MIN_RATIO: &str = "scheduler.params.cos_min_ratio";
+pub(super) const CYCLE_MIN_LR: &str = "scheduler.params.cycle_min_lr";
+pub(super) const CYCLE_MAX_LR: &str = "scheduler.params.cycle_max_lr";
+pub(super) const CYCLE_FIRST_STEPS: &str = "scheduler.params.cycle_first_step_size";
+pub(super) const CYCLE_SECOND_STEPS: &str = "scheduler.params.cycle_second_step_size";
+pub(super) const CYCLE_FIRST_STAIRS: &str = "scheduler.params.cycle_first_stair_count";
+pub(super) const CYCLE_SECOND_STAIRS: &str = "scheduler.params.cycle_second_stair_count";
+pub(super) const DECAY_STEPS: &str = "scheduler.params.decay_step_size";
+pub(super) const DECAY_LR_RATE: &str = "scheduler.params.decay_lr_rate";
+pub(super) const CYCLE_MOMENTUM: &str = "scheduler.params.cycle_momentum";
+pub(super) const CYCLE_MIN_MOM: &str = "scheduler.params.cycle_min_mom";
+pub(super) const CYCLE_MAX_MOM: &str = "scheduler.params.cycle_max_mom";
+pub(super) const DECAY_MOM_RATE: &str = "scheduler.params.decay_mom_rate";
+pub(super) const RANGE_MIN_LR: &str = "scheduler.params.lr_range_test_min_lr";
+pub(super) const RANGE_STEP_SIZE: &str = "scheduler.params.lr_range_test_step_size";
+pub(super) const RANGE_STEP_RATE: &str = "scheduler.params.lr_range_test_step_rate";
+pub(super) const RANGE_STAIRCASE: &str = "scheduler.params.lr_range_test_staircase";
+/// The keys in which schedulers state the optimizer's rate once more.
+pub(super) const SCHEDULED_LRS: [&str; 3] = [MAX_LR, CYCLE_MAX_LR, RANGE_MIN_LR];
 pub(super) const STAGES: &str = "pipeline.stages";
 pub(super) const CHECKPOINT_INTERVAL: &str = "pipeline.activation_checkpoint_interval";
 /// The `enabled`, `output_path` and `job_name` of a monitor's section.
@@ -94,7 +118,7 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (OFFLOAD_OPTIMIZER[0], TIER, Some(Setting::Word("none"))),
     (OFFLOAD_OPTIMIZER[1], Kind::Text, None),
     (OFFLOAD_OPTIMIZER[2], BUFFERS, Some(Setting::Count(4))),
-    (OPTIMIZER, Choice(&["Adam", "AdamW"]), Some(Setting::Word("AdamW"))),
+    (OPTIMIZER, Choice(&["Adam", "AdamW", "SGD", "Lion"]), Some(Setting::Word("AdamW"))),
     (LR, Number, Some(Setting::Number(1e-3))),
     (BETAS, Betas, Some(Setting::Pair(0.9, 0.999))),
     (EPS, Number, Some(Setting::Number(1e-8))),
@@ -102,7 +126,10 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (ADAM_W_MODE, Flag, Some(Setting::Flag(true))),
     (BIAS_CORRECTION, Flag, Some(Setting::Flag(true))),
     (TORCH_ADAM, Flag, Some(Setting::Flag(false))),
-    (SCHEDULER, Choice(&["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"]), None),
+    (MOMENTUM, Number, Some(Setting::Number(0.0))),
+    (DAMPENING, Number, Some(Setting::Number(0.0))),
+    (NESTEROV, Flag, Some(Setting::Flag(false))),
+    (SCHEDULER, Choice(&["WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest"]), None),
     (WARMUP_STEPS, SIZE, Some(Setting::Count(1000))),
     (WARMUP_TYPE, Choice(&["log", "linear"]), Some(Setting::Word("log"))),
     (MIN_LR, Number, Some(Setting::Number(0.0))),
@@ -110,6 +137,22 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (TOTAL_STEPS, SIZE, None),
     (MIN_RATIO, Number, Some(Setting::Number(0.0))),
     (COS_MIN_RATIO, Number, Some(Setting::Number(1e-4))),
+    (CYCLE_MIN_LR, Number, None),
+    (CYCLE_MAX_LR, Number, None),
+    (CYCLE_FIRST_STEPS, POSITIVE, Some(Setting::Count(2000))),
+    (CYCLE_SECOND_STEPS, SIZE, None),
+    (CYCLE_FIRST_STAIRS, SIZE, Some(Setting::Count(0))),
+    (CYCLE_SECOND_STAIRS, SIZE, None),
+    (DECAY_STEPS, SIZE, Some(Setting::Count(0))),
+    (DECAY_LR_RATE, Number, Some(Setting::Number(0.0))),
+    (CYCLE_MOMENTUM, Flag, Some(Setting::Flag(true))),
+    (CYCLE_MIN_MOM, Fraction, Some(Setting::Number(0.8))),
+    (CYCLE_MAX_MOM, Fraction, Some(Setting::Number(0.9))),
+    (DECAY_MOM_RATE, Number, Some(Setting::Number(0.0))),
+    (RANGE_MIN_LR, Number, Some(Setting::Number(1e-3))),
+    (RANGE_STEP_SIZE, POSITIVE, Some(Setting::Count(2000))),
+    (RANGE_STEP_RATE, Number, Some(Setting::Number(1.0))),
+    (RANGE_STAIRCASE, Flag, Some(Setting::Flag(false))),
     (STAGES, POSITIVE, None),
     (CHECKPOINT_INTERVAL, SIZE, Some(Setting::Count(0))),
     (TENSORBOARD[0], Flag, None),
@@ -120,11 +163,43 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (CSV_MONITOR[2], Kind::Text, None),
 ];
 
-/// The parameters that each scheduler reads.
-pub(super) const SCHEDULER_PARAMS: &[(&str, &[&str])] = &[
+/// What OneCycle does to the betas, which SGD lacks.
+pub(super) const CYCLED_BETAS: [&str; 4] = [CYCLE_MOMENTUM, CYCLE_MIN_MOM, CYCLE_MAX_MOM, DECAY_MOM_RATE];
+
+/// The parameters that each optimizer and scheduler reads.
+pub(super) const PARAMS: &[(&str, &[&str])] = &[
+    ("Adam", &[LR, BETAS, EPS, WEIGHT_DECAY, BIAS_CORRECTION, TORCH_ADAM, ADAM_W_MODE]),
+    ("AdamW", &[LR, BETAS, EPS, WEIGHT_DECAY, BIAS_CORRECTION, TORCH_ADAM]),
+    ("SGD", &[LR, WEIGHT_DECAY, MOMENTUM, DAMPENING, NESTEROV]),
+    ("Lion", &[LR, BETAS, WEIGHT_DECAY]),
     ("WarmupLR", &[WARMUP_STEPS, WARMUP_TYPE, MIN_LR, MAX_LR]),
     ("WarmupDecayLR", &[WARMUP_STEPS, WARMUP_TYPE, MIN_LR, MAX_LR, TOTAL_STEPS]),
     ("WarmupCosineLR", &[WARMUP_STEPS, WARMUP_TYPE, MIN_RATIO, COS_MIN_RATIO, TOTAL_STEPS]),
+    (
+        "OneCycle",
+        &[
+            CYCLE_MIN_LR,
+            CYCLE_MAX_LR,
+            CYCLE_FIRST_STEPS,
+            CYCLE_SECOND_STEPS,
+            CYCLE_FIRST_STAIRS,
+            CYCLE_SECOND_STAIRS,
+            DECAY_STEPS,
+            DECAY_LR_RATE,
+            CYCLE_MOMENTUM,
+            CYCLE_MIN_MOM,
+            CYCLE_MAX_MOM,
+            DECAY_MOM_RATE,
+        ],
+    ),
+    ("LRRangeTest", &[RANGE_MIN_LR, RANGE_STEP_SIZE, RANGE_STEP_RATE, RANGE_STAIRCASE]),
+];
+
+/// Optimizers that are not implemented, after the one that comes nearest.
+pub(super) const ALTERNATIVES: &[(&str, &str)] = &[
+    ("AdamW", "Lamb OneBitLamb Muon MuAdamW Adafactor"),
+    ("Adam", "OneBitAdam ZeroOneAdam MuAdam Adagrad Adadelta Adamax NAdam RAdam RMSprop"),
+    ("SGD", "MuSGD ASGD"),
 ];
 
 /// Other spellings of a key or section.
@@ -151,9 +226,10 @@ pub(super) const ALIASES: &[(&str, &str)] = &[
 ];
 const GATHER_ON_SAVE: &str = "zero_optimization.gather_16bit_weights_on_model_save";
 
-/// Sections in which DeepSpeed, too, refuses a key that it does not know.
-pub(super) const STRICT_SECTIONS: &[&str] =
-    &["zero_optimization", "fp16", "bf16", "optimizer.params", "scheduler.params"];
+/// The name under which DeepSpeed's manual lists `key`.
+pub(super) fn documented_name(key: &'static str) -> &'static str {
+    ALIASES.iter().find(|row| row.1 == key && row.0.contains(".stage3_")).map_or(key, |row| row.0)
+}
 
 /// What becomes of a key that does not take effect.
 #[derive(Clone, Copy, Debug)]
@@ -161,7 +237,9 @@ pub(super) enum Fate {
     /// Whatever it holds, ignoring it changes nothing that is trained.
     Noted(&'static str),
     /// Refused when switched on: true, above this number, or a section that is not disabled.
-    RefusedAbove(usize, &'static str),
+    RefusedAbove(i8, &'static str),
+    /// Refused unless it is this word, in any letter case.
+    RefusedUnless(&'static str, &'static str),
 }
 
 /// The keys that do not take effect: section, names separated by spaces, and fate.
@@ -179,15 +257,31 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
     (
         "",
         "prescale_gradients gradient_predivide_factor zero_allow_untested_optimizer zero_force_ds_cpu_optimizer \
-         disable_allgather sparse_gradients graph_harvesting compile",
+         disable_allgather sparse_gradients graph_harvesting compile disable_python_gc datastates \
+         use_data_before_expert_parallelism seq_parallel_communication_data_type",
         INTERNALS,
     ),
+    (
+        "tensor_parallel",
+        "dtype tp_overlap_comm vocab_parallel_lm_head vocab_parallel_ce_backend partition_config preset_model \
+         keep_module_on_host",
+        NOT_SPLIT,
+    ),
+    ("tensor_parallel.tp", "tp_grain_size", NOT_SPLIT),
     ("bf16", "immediate_grad_update check_grad_overflow", INTERNALS),
     ("optimizer", "legacy_fusion", INTERNALS),
-    ("optimizer.params", "set_grad_none fused foreach fp32_optimizer_states", INTERNALS),
+    (
+        "optimizer.params",
+        "set_grad_none fused foreach capturable use_triton fp32_optimizer_states",
+        INTERNALS,
+    ),
     ("pipeline", "pipe_partitioned grad_partitioned use_reentrant", INTERNALS),
     ("pipeline", "partition seed_layers", Fate::Noted("the program that builds the pipeline decides this")),
-    ("", "dataloader_drop_last", Fate::Noted("the program that feeds the engine decides this")),
+    (
+        "",
+        "dataloader_drop_last managed_gradient_accumulation",
+        Fate::Noted("the program that feeds the engine decides this"),
+    ),
     (
         "",
         "activation_checkpointing",
@@ -207,19 +301,41 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
         SAVING,
     ),
     ("", "checkpoint nebula", SAVING),
-    ("", "communication_data_type data_types fp32_allreduce", PRECISION),
+    ("", "communication_data_type fp32_allreduce", TRAFFIC),
+    ("data_types", "grad_accum_dtype", PRECISION),
+    (
+        "data_types",
+        "param_dtype buffer_dtype keep_in_fp32_modules",
+        Fate::Noted("a parameter has the dtype it is declared with, or else that of `fp16` or `bf16`"),
+    ),
     ("fp16", "fp16_master_weights_and_grads", PRECISION),
     ("bf16", "bf16_master_weights_and_grads bf16_optimizer_states", PRECISION),
-    ("", "torch_autocast", Fate::Noted("each layer computes in its weights' dtype, set by `fp16` or `bf16`")),
+    (
+        "",
+        "torch_autocast",
+        Fate::Noted("met or exceeded: layers compute in the `fp16` or `bf16` dtype, else in fp32"),
+    ),
     ("fp16", "auto_cast", Fate::Noted("floating inputs are always cast to the compute dtype")),
     (
         "",
-        "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger wandb comet",
+        "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger wandb comet \
+         timers log_level",
         Fate::Noted("the only monitors are `tensorboard` and `csv_monitor`"),
     ),
     ("", "amp", Fate::RefusedAbove(0, "use `fp16` or `bf16`")),
-    ("tensor_parallel", "autotp_size tp_size", Fate::RefusedAbove(1, "use ZeRO stage 3 or pipeline stages")),
-    ("", "sequence_parallel_size", Fate::RefusedAbove(1, "use ZeRO stage 3 or pipeline stages")),
+    ("tensor_parallel", "autotp_size tp_size", SPLIT_LAYERS),
+    ("tensor_parallel.tp", "tp_size", SPLIT_LAYERS),
+    (
+        "",
+        "expert_parallel",
+        Fate::RefusedAbove(0, "experts are sharded like other weights; use ZeRO stage 3"),
+    ),
+    (
+        "",
+        "gradient_allreduce_op",
+        Fate::RefusedUnless("mean", "gradients are always averaged; remove the key"),
+    ),
+    ("", "sequence_parallel_size", SPLIT_LAYERS),
     (
         "zero_optimization",
         "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param",
@@ -233,7 +349,11 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
     ("zero_optimization", "zenflow", UNIMPLEMENTED),
     ("optimizer.params", "amsgrad maximize", UNIMPLEMENTED),
     ("optimizer.params", "max_grad_norm", Fate::RefusedAbove(0, "use `gradient_clipping`")),
-    ("scheduler.params", "last_batch_iteration", UNIMPLEMENTED),
+    (
+        "scheduler.params",
+        "last_batch_iteration",
+        Fate::RefusedAbove(-1, "a checkpoint holds the place in the schedule; remove the key"),
+    ),
     (
         "",
         "compression_training curriculum_learning data_efficiency eigenvalue elasticity progressive_layer_drop \
@@ -246,5 +366,26 @@ const INTERNALS: Fate = Fate::Noted("it tunes DeepSpeed's own implementation");
 const OFFLOAD: Fate =
     Fate::Noted("offload always moves everything, pins host memory, reads ahead and writes behind");
 const SAVING: Fate = Fate::Noted("weights are always saved whole, one at a time");
-const PRECISION: Fate = Fate::Noted("gradient sums, master weights and optimizer state are always fp32");
+const PRECISION: Fate =
+    Fate::Noted("met or exceeded: gradient sums, master weights and optimizer state are fp32");
+const TRAFFIC: Fate = Fate::Noted("met or exceeded: gradients travel unrounded and are summed in fp32");
+const SPLIT_LAYERS: Fate =
+    Fate::RefusedAbove(1, "layers are not split over ranks; use ZeRO stage 3 or pipeline stages");
+const NOT_SPLIT: Fate = Fate::Noted("layers are not split over ranks");
 const UNIMPLEMENTED: Fate = Fate::RefusedAbove(0, "it would change what is trained; remove the key");
+
+/// [`UNHONOURED`], by path.
+pub(super) fn unhonoured() -> &'static BTreeMap<String, Fate> {
+    static FATES: LazyLock<BTreeMap<String, Fate>> = LazyLock::new(|| {
+        let rows = UNHONOURED.iter();
+        rows.flat_map(|&(section, names, fate)| {
+            names.split_whitespace().map(move |name| (join(section, name), fate))
+        })
+        .collect()
+    });
+    &FATES
+}
+
+pub(super) fn join(section: &str, key: &str) -> String {
+    if section.is_empty() { key.to_owned() } else { format!("{section}.{key}") }
+}

@@ -23,12 +23,15 @@
 mod error;
 mod fill;
 mod keys;
+mod report;
 mod resolve;
+mod scheduler;
 mod sections;
 mod setting;
 mod syntax;
 #[cfg(test)]
 pub(crate) mod tests;
+mod unknown;
 mod walk;
 
 use std::fs::File;
@@ -42,8 +45,10 @@ use zero_device::DType;
 pub use self::error::{ConfigError, Notice};
 pub use self::fill::Fill;
 use self::resolve::Resolved;
-pub(crate) use self::sections::{AfterWarmup, LossScale, Offload, Warmup};
-pub use self::sections::{Batch, OptimizerConfig, Zero};
+pub(crate) use self::scheduler::{AfterWarmup, Cycle, Scheduler, Warmup};
+pub use self::sections::{Batch, OptimizerConfig, UpdateRule, Zero};
+pub(crate) use self::sections::{LossScale, Offload};
+use self::setting::Setting;
 use self::walk::{Settings, Texts};
 
 /// Real configs are a few kilobytes. The limit turns a wrong path, such as a weights file, into a quick error.
@@ -63,10 +68,11 @@ pub struct Config {
 }
 
 impl Config {
-    /// Reads a JSON or Hjson file.
+    /// Reads a JSON or Hjson file. [`str::parse`] reads the same from text.
     ///
     /// # Errors
-    /// If the file cannot be read, is over 1 MiB or has a syntax error, and as [`Config::from_json`].
+    /// If the file cannot be read, is over 1 MiB, nests over 32 deep or has a syntax error; and as
+    /// [`Config::from_json`].
     pub fn read(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
         let read = || {
@@ -75,18 +81,31 @@ impl Config {
             if bytes.len() as u64 > MAX_FILE_BYTES {
                 return Err(io::Error::other("it is over 1 MiB, too large for a config"));
             }
-            String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text"))
+            Ok(bytes)
         };
-        read().map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?.parse()
+        syntax::decode(&read().map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?)?.parse()
     }
 
     /// Checks a config that is already JSON.
     ///
+    /// ```
+    /// use serde_json::json;
+    /// use zero_partition::{Config, DType};
+    ///
+    /// let config = Config::from_json(json!({"bf16": {"enabled": true}}))?;
+    /// assert_eq!((config.half_dtype(), config.gradient_clipping()), (Some(DType::BF16), Some(1.0)));
+    ///
+    /// let error = Config::from_json(json!({"zero_optimisation": {"stage": 3}})).unwrap_err();
+    /// assert!(error.to_string().ends_with("did you mean `zero_optimization`?"));
+    /// # Ok::<(), zero_partition::config::ConfigError>(())
+    /// ```
+    ///
     /// # Errors
     /// If a value is out of range, two keys conflict, a key is misspelt, or a feature is not supported.
+    /// [`ConfigError::Several`] lists the faults of more than one key.
     pub fn from_json(json: Value) -> Result<Self, ConfigError> {
-        let (mut given, texts, mut notices) = walk::read(&json)?;
-        resolve::complete_sections(&mut given, &mut notices)?;
+        let (mut given, texts, notices) = walk::read(&json)?;
+        resolve::complete_sections(&mut given)?;
         Self::assemble(given, texts, false, notices)
     }
 
@@ -94,9 +113,14 @@ impl Config {
         given: Settings,
         texts: Texts,
         preset: bool,
-        notices: Vec<Notice>,
+        mut notices: Vec<Notice>,
     ) -> Result<Self, ConfigError> {
         let resolved = Resolved::new(&given)?;
+        // Which parameters are read can change when the caller names the optimizer or the scheduler.
+        notices.retain(|notice| !given.contains_key(notice.key()) || !notice.key().contains(".params."));
+        notices.extend(
+            given.keys().filter_map(|&key| Some(Notice::new(key, resolve::why_unread(&given, key)?))),
+        );
         let (zero, optimizer) = (Zero::new(&resolved), OptimizerConfig::new(&resolved));
         Ok(Self { given, texts, preset, notices, resolved, zero, optimizer })
     }
@@ -104,9 +128,22 @@ impl Config {
     /// This config with the caller's values in place of `"auto"` and missing ones. It can be filled again.
     ///
     /// # Errors
-    /// If a value is out of range or contradicts one that the config states.
+    /// If a value is out of range, contradicts one that the config states, or would have no effect.
     pub fn fill(&self, fill: &Fill) -> Result<Self, ConfigError> {
         Self::assemble(fill.apply(self)?, self.texts.clone(), self.preset, self.notices.clone())
+    }
+
+    /// This config for a job of `ranks` ranks. If they cannot be shared out among its `pipeline.stages`, that key
+    /// becomes a [notice](Self::notices): DeepSpeed never reads it, so real files carry stale values.
+    #[must_use]
+    pub fn on_ranks(mut self, ranks: usize) -> Self {
+        if let Some(stages) = self.pipeline_stages().filter(|&stages| !ranks.is_multiple_of(stages)) {
+            self.given.remove(keys::STAGES);
+            self.resolved.0.remove(keys::STAGES);
+            self.notices
+                .push(Notice::new(keys::STAGES, format!("{stages} stages cannot share {ranks} rank(s)")));
+        }
+        self
     }
 
     /// The dtype of the enabled `fp16` or `bf16` section.
@@ -165,14 +202,24 @@ impl Config {
         self.resolved.flag(enabled).then(|| if folder.as_os_str().is_empty() { ".".into() } else { folder })
     }
 
-    /// The keys that were read and have no effect, in the file's order.
+    /// The keys that were read and have no effect.
     pub fn notices(&self) -> &[Notice] {
         &self.notices
     }
 
-    /// Every key in force with its value, sorted by key. Configs with equal entries train alike.
+    /// Every key that bears on training with its value, sorted by key. Configs with equal entries train alike.
     pub fn entries(&self) -> Vec<(String, String)> {
-        self.resolved.0.iter().map(|(key, value)| ((*key).to_owned(), value.to_string())).collect()
+        let bears = |(key, _): &(&&str, &Setting)| match key.split_once('.') {
+            Some(("fp16", _)) => **key == keys::FP16 || self.resolved.flag(keys::FP16),
+            Some(("tensorboard" | "csv_monitor", _)) => false,
+            _ => true,
+        };
+        self.resolved
+            .0
+            .iter()
+            .filter(bears)
+            .map(|(key, value)| ((*key).to_owned(), value.to_string()))
+            .collect()
     }
 
     pub(crate) fn offload_param(&self) -> Offload {
@@ -183,8 +230,8 @@ impl Config {
         Offload::new(&self.resolved, &self.texts, keys::OFFLOAD_OPTIMIZER)
     }
 
-    pub(crate) fn warmup(&self) -> Result<Option<Warmup>, ConfigError> {
-        Warmup::new(&self.resolved)
+    pub(crate) fn scheduler(&self) -> Result<Scheduler, ConfigError> {
+        Scheduler::new(&self.resolved)
     }
 
     pub(crate) fn loss_scale(&self) -> LossScale {

@@ -1,34 +1,47 @@
 //! From the settings that were given to the ones in force: defaults, and the rules that span several keys.
 
+use super::ConfigError;
 use super::keys::*;
 use super::setting::Setting;
 use super::walk::Settings;
-use super::{ConfigError, Notice};
 
 /// The Hugging Face Trainer's learning rate, for an `"auto"` that the caller does not fill.
 const AUTO_LR: f64 = 5e-5;
+/// PyTorch's ratio of a cycle's highest rate to its first, for an `"auto"` `cycle_min_lr`.
+const AUTO_CYCLE_RATIO: f64 = 25.0;
 
-/// Whether the scheduler in `given`, if `key` is a scheduler's parameter, reads it.
+/// The optimizer or scheduler that `key` is a parameter of: `Some(None)` if `given` has no scheduler.
+fn owner(given: &Settings, key: &str) -> Option<Option<&'static str>> {
+    let name = |key| if let Some(&Setting::Word(name)) = given.get(key) { Some(name) } else { None };
+    match key.split_once(".params.")?.0 {
+        "optimizer" => Some(name(OPTIMIZER).or(Some("AdamW"))),
+        _ => Some(name(SCHEDULER)),
+    }
+}
+
+/// Why `key` has no effect, if it is a parameter that the optimizer or scheduler in `given` does not read.
+pub(super) fn why_unread(given: &Settings, key: &str) -> Option<String> {
+    let Some(name) = owner(given, key)? else { return Some("there is no scheduler".to_owned()) };
+    if CYCLED_BETAS.contains(&key) && given.get(OPTIMIZER) == Some(&Setting::Word("SGD")) {
+        return Some("SGD has no betas to cycle".to_owned());
+    }
+    let reads = PARAMS.iter().any(|row| row.0 == name && row.1.contains(&key));
+    (!reads).then(|| format!("{name} does not read it"))
+}
+
 pub(super) fn is_read(given: &Settings, key: &str) -> bool {
-    let reads = |&(name, params): &(&'static str, &[&str])| {
-        given.get(SCHEDULER) == Some(&Setting::Word(name)) && params.contains(&key)
-    };
-    !key.starts_with("scheduler.params.") || SCHEDULER_PARAMS.iter().any(reads)
+    why_unread(given, key).is_none()
 }
 
 /// Settles what a file's sections imply by being there or not, before the caller fills anything.
-pub(super) fn complete_sections(given: &mut Settings, notices: &mut Vec<Notice>) -> Result<(), ConfigError> {
+pub(super) fn complete_sections(given: &mut Settings) -> Result<(), ConfigError> {
     let has = |section: &str| given.keys().any(|key| key.starts_with(section));
-    if has("scheduler.") && !matches!(given.get(SCHEDULER), Some(Setting::Word(_))) {
+    if has("scheduler.") && !given.contains_key(SCHEDULER) {
         return Err(ConfigError::Missing { key: SCHEDULER, advice: "name a scheduler, such as WarmupLR" });
     }
     if !has("optimizer.") {
         given.insert(LR, Setting::Auto);
     }
-    let unread = given.keys().filter(|key| !is_read(given, key));
-    notices.extend(
-        unread.map(|key| Notice { key: (*key).to_owned(), reason: "this scheduler does not read it" }),
-    );
     Ok(())
 }
 
@@ -47,18 +60,8 @@ impl Resolved {
         if is_auto(LR) {
             all.0.insert(LR, Setting::Number(AUTO_LR));
         }
-        if is_auto(WARMUP_STEPS) {
-            all.0.insert(WARMUP_STEPS, Setting::Count(1));
-        }
-        if is_read(given, MAX_LR) && stated(MAX_LR).is_none() {
-            // Left out, WarmupDecayLR's peak is a constant in DeepSpeed, whatever the optimizer's rate.
-            let constant = all.word(SCHEDULER) == Some("WarmupDecayLR") && !is_auto(MAX_LR);
-            all.0.insert(MAX_LR, Setting::Number(if constant { 1e-3 } else { all.number(LR) }));
-        }
-        if all.word(OPTIMIZER) == Some("AdamW") {
-            all.0.insert(ADAM_W_MODE, Setting::Flag(true));
-        }
-        if all.flag(TORCH_ADAM) && all.flag(ADAM_W_MODE) && !given.contains_key(WEIGHT_DECAY) {
+        all.complete_scheduler(given)?;
+        if all.flag(TORCH_ADAM) && all.decouples_decay() && !given.contains_key(WEIGHT_DECAY) {
             // The key selects PyTorch's AdamW, and with it that class's default.
             all.0.insert(WEIGHT_DECAY, Setting::Number(0.01));
         }
@@ -72,16 +75,61 @@ impl Resolved {
                 return Err(ConfigError::Missing { key: path, advice: "name a folder on a fast local disk" });
             }
         }
+        all.check_nesterov()?;
         all.check_precision()?;
         Ok(all)
     }
 
-    fn check_precision(&mut self) -> Result<(), ConfigError> {
-        if !self.flag(FP16) {
-            self.0.retain(|key, _| *key == FP16 || !key.starts_with("fp16."));
-        } else if self.flag(BF16) {
+    /// The scheduler's parameters whose default, or whose `"auto"`, follows from others.
+    fn complete_scheduler(&mut self, given: &Settings) -> Result<(), ConfigError> {
+        let is_auto = |key| is_read(given, key) && given.get(key) == Some(&Setting::Auto);
+        let lr = Setting::Number(self.number(LR));
+        self.0.extend(SCHEDULED_LRS.into_iter().filter(|&key| is_auto(key)).map(|key| (key, lr)));
+        if is_auto(WARMUP_STEPS) {
+            self.0.insert(WARMUP_STEPS, Setting::Count(1));
+        }
+        match self.word(SCHEDULER) {
+            Some("WarmupLR") => _ = self.0.entry(MAX_LR).or_insert(lr),
+            // Left out, this one's peak is a constant in DeepSpeed, whatever the optimizer's rate.
+            Some("WarmupDecayLR") => _ = self.0.entry(MAX_LR).or_insert(Setting::Number(1e-3)),
+            Some("OneCycle") => {
+                if let Some(key) =
+                    [CYCLE_MIN_LR, CYCLE_MAX_LR].into_iter().find(|key| !given.contains_key(key))
+                {
+                    return Err(ConfigError::Missing {
+                        key,
+                        advice: "OneCycle needs a rate or \"auto\" for it",
+                    });
+                }
+                let lowest = self.number(CYCLE_MAX_LR) / AUTO_CYCLE_RATIO;
+                self.0.entry(CYCLE_MIN_LR).or_insert(Setting::Number(lowest));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn decouples_decay(&self) -> bool {
+        self.word(OPTIMIZER) == Some("AdamW") || self.flag(ADAM_W_MODE)
+    }
+
+    fn check_nesterov(&self) -> Result<(), ConfigError> {
+        if self.flag(NESTEROV) && (self.number(MOMENTUM) == 0.0 || self.number(DAMPENING) > 0.0) {
+            let expected = "false unless `momentum` is above 0 and `dampening` is 0".to_owned();
+            return Err(ConfigError::Invalid {
+                key: NESTEROV.to_owned(),
+                found: "true".to_owned(),
+                expected,
+            });
+        }
+        Ok(())
+    }
+
+    fn check_precision(&self) -> Result<(), ConfigError> {
+        if self.flag(FP16) && self.flag(BF16) {
             return Err(ConfigError::Conflict { first: FP16.to_owned(), second: BF16.to_owned() });
-        } else if self.number(LOSS_SCALE) == 0.0
+        } else if self.flag(FP16)
+            && self.number(LOSS_SCALE) == 0.0
             && let Some(key) = [SCALE_WINDOW, MIN_SCALE].into_iter().find(|key| self.count(key) == 0)
         {
             let expected = "1 or more when the loss scale is dynamic".to_owned();

@@ -119,82 +119,86 @@ impl Offload {
     }
 }
 
-/// The `optimizer` section: Adam, with or without decoupled weight decay.
+/// The `optimizer` section.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OptimizerConfig {
     lr: f64,
-    betas: (f64, f64),
-    eps: f64,
     weight_decay: f64,
-    decoupled: bool,
-    bias_correction: bool,
+    rule: UpdateRule,
+}
+
+/// An optimizer with its own parameters, which have PyTorch's meanings.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum UpdateRule {
+    /// Adam or AdamW.
+    #[non_exhaustive]
+    Adam {
+        /// The decay rates of the first and second moments.
+        betas: (f64, f64),
+        /// Added to the root of the second moment.
+        eps: f64,
+        /// Whether decay shrinks the weights (AdamW) rather than adding to the gradient.
+        decoupled: bool,
+        /// Whether the moments are corrected for starting at zero.
+        bias_correction: bool,
+    },
+    /// Stochastic gradient descent. Weight decay adds to the gradient.
+    #[non_exhaustive]
+    Sgd {
+        /// The share of the last step that the next one keeps.
+        momentum: f64,
+        /// The share of each gradient but the first that is left out of the momentum.
+        dampening: f64,
+        /// Whether the step looks ahead along the momentum.
+        nesterov: bool,
+    },
+    /// Steps of one size, along the sign of a blend of the moment and the gradient. Decay shrinks the weights.
+    #[non_exhaustive]
+    Lion {
+        /// The moment's share in that blend, and its decay rate.
+        betas: (f64, f64),
+    },
+}
+
+impl UpdateRule {
+    /// The names of the fp32 values that it keeps for each element, as PyTorch's optimizers call them.
+    pub fn state(&self) -> &'static [&'static str] {
+        match self {
+            Self::Adam { .. } => &["exp_avg", "exp_avg_sq"],
+            Self::Sgd { momentum, .. } if *momentum == 0.0 => &[],
+            Self::Sgd { .. } => &["momentum_buffer"],
+            Self::Lion { .. } => &["exp_avg"],
+        }
+    }
 }
 
 impl OptimizerConfig {
     pub(super) fn new(all: &Resolved) -> Self {
-        Self {
-            lr: all.number(LR),
-            betas: all.pair(BETAS),
-            eps: all.number(EPS),
-            weight_decay: all.number(WEIGHT_DECAY),
-            decoupled: all.flag(ADAM_W_MODE),
-            bias_correction: all.flag(BIAS_CORRECTION),
-        }
+        let rule = match all.word(OPTIMIZER) {
+            Some("SGD") => UpdateRule::Sgd {
+                momentum: all.number(MOMENTUM),
+                dampening: all.number(DAMPENING),
+                nesterov: all.flag(NESTEROV),
+            },
+            Some("Lion") => UpdateRule::Lion { betas: all.pair(BETAS) },
+            _ => UpdateRule::Adam {
+                betas: all.pair(BETAS),
+                eps: all.number(EPS),
+                decoupled: all.decouples_decay(),
+                bias_correction: all.flag(BIAS_CORRECTION),
+            },
+        };
+        Self { lr: all.number(LR), weight_decay: all.number(WEIGHT_DECAY), rule }
     }
 
     getters! {
         /// The learning rate before any schedule.
         lr: f64,
-        /// The decay rates of the first and second moments.
-        betas: (f64, f64),
-        /// Added to the root of the second moment.
-        eps: f64,
         /// The weight decay.
         weight_decay: f64,
-        /// Whether decay shrinks the weights (AdamW) rather than adding to the gradient.
-        decoupled: bool,
-        /// Whether the moments are corrected for starting at zero.
-        bias_correction: bool,
-    }
-}
-
-/// The `scheduler` section.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Warmup {
-    pub(crate) steps: usize,
-    pub(crate) linear: bool,
-    pub(crate) then: AfterWarmup,
-}
-
-/// The three warm-up schedulers. The first two state rates, the third shares of the optimizer's rate.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum AfterWarmup {
-    Hold { min_lr: f64, max_lr: f64 },
-    Decay { min_lr: f64, max_lr: f64, total: usize },
-    Cosine { first_ratio: f64, last_ratio: f64, total: usize },
-}
-
-impl Warmup {
-    pub(super) fn new(all: &Resolved) -> Result<Option<Self>, ConfigError> {
-        let advice = "state how many steps the schedule lasts, in the config or with `Fill::steps`";
-        let total = all.optional_count(TOTAL_STEPS).ok_or(ConfigError::Missing { key: TOTAL_STEPS, advice });
-        let then = match all.word(SCHEDULER) {
-            None => return Ok(None),
-            Some("WarmupLR") => AfterWarmup::Hold { min_lr: all.number(MIN_LR), max_lr: all.number(MAX_LR) },
-            Some("WarmupDecayLR") => {
-                AfterWarmup::Decay { min_lr: all.number(MIN_LR), max_lr: all.number(MAX_LR), total: total? }
-            }
-            Some(_) => AfterWarmup::Cosine {
-                first_ratio: all.number(MIN_RATIO),
-                last_ratio: all.number(COS_MIN_RATIO),
-                total: total?,
-            },
-        };
-        Ok(Some(Self {
-            steps: all.count(WARMUP_STEPS),
-            linear: all.word(WARMUP_TYPE) == Some("linear"),
-            then,
-        }))
+        /// Which optimizer it is.
+        rule: UpdateRule,
     }
 }
 

@@ -39,6 +39,8 @@ pub(super) enum Kind {
     Count(usize, usize),
     /// A finite number, zero or more.
     Number,
+    /// A number in `0..1`.
+    Fraction,
     /// Two decay rates, each in `0..1`.
     Betas,
     /// One of these names, in any letter case.
@@ -48,22 +50,21 @@ pub(super) enum Kind {
 
 impl Kind {
     pub(super) fn convert(self, value: &Value) -> Option<Setting> {
-        if value == "auto" {
+        if is_auto(value) {
             return Some(Setting::Auto);
         }
         match self {
             Self::Flag => flag(value).map(Setting::Flag),
             Self::Count(min, max) => count(value).filter(|n| (min..=max).contains(n)).map(Setting::Count),
             Self::Number => number(value).map(Setting::Number),
+            Self::Fraction => fraction(value).map(Setting::Number),
             Self::Text => value.as_str().map(|_| Setting::Text),
             Self::Betas => {
-                let rate = |value| number(value).filter(|rate| *rate < 1.0);
                 let [first, second] = value.as_array()?.as_slice() else { return None };
-                Some(Setting::Pair(rate(first)?, rate(second)?))
+                Some(Setting::Pair(fraction(first)?, fraction(second)?))
             }
             Self::Choice(names) => {
-                let given = value.as_str()?.trim();
-                names.iter().find(|name| name.eq_ignore_ascii_case(given)).map(|name| Setting::Word(name))
+                names.iter().find(|name| is_word(value, name)).map(|name| Setting::Word(name))
             }
         }
     }
@@ -76,11 +77,20 @@ impl fmt::Display for Kind {
             Self::Count(min, usize::MAX) => write!(f, "a whole number, {min} or more"),
             Self::Count(min, max) => write!(f, "a whole number from {min} to {max}"),
             Self::Number => f.write_str("a finite number, 0 or more"),
+            Self::Fraction => f.write_str("a number, at least 0 and below 1"),
             Self::Betas => f.write_str("two numbers, each at least 0 and below 1"),
             Self::Text => f.write_str("text in quotes"),
             Self::Choice(names) => write!(f, "one of {}", names.join(", ")),
         }
     }
+}
+
+pub(super) fn is_auto(value: &Value) -> bool {
+    is_word(value, "auto")
+}
+
+pub(super) fn is_word(value: &Value, word: &str) -> bool {
+    value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case(word))
 }
 
 pub(super) fn flag(value: &Value) -> Option<bool> {
@@ -95,13 +105,20 @@ pub(super) fn flag(value: &Value) -> Option<bool> {
     }
 }
 
-pub(super) fn count(value: &Value) -> Option<usize> {
+fn count(value: &Value) -> Option<usize> {
     // Sizes such as 1e14 stand for "no limit", so saturating keeps their meaning.
     let exact = value.as_u64().map(|n| usize::try_from(n).unwrap_or(usize::MAX));
     exact.or_else(|| number(value).filter(|n| n.fract() == 0.0).map(|n| n as usize))
 }
 
+fn fraction(value: &Value) -> Option<f64> {
+    number(value).filter(|share| *share < 1.0)
+}
+
 fn number(value: &Value) -> Option<f64> {
-    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
-    (number.is_finite() && number >= 0.0).then_some(number)
+    signed(value).filter(|number| *number >= 0.0)
+}
+
+pub(super) fn signed(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|number| number.is_finite())
 }

@@ -1,144 +1,241 @@
-//! Text to JSON, in DeepSpeed's dialect: Hjson, with optional outer braces and no duplicate keys.
+//! Text to JSON, in DeepSpeed's dialect: [Hjson](https://hjson.github.io/syntax.html) with no duplicate keys.
+//!
+//! Hjson reads anything it does not recognise as text up to the end of the line, which hides slips. So Python's
+//! `True`, `False`, `None` and `.5` count as what they mean, and bare text that would swallow a key is an error.
 
-use std::fmt;
-
-use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 use super::ConfigError;
 
-/// Real configs nest four deep. The limit keeps a stray file from overflowing the stack.
+/// Real configs nest six deep. The limit keeps a stray file from overflowing the stack.
 const MAX_DEPTH: usize = 32;
-const MASK: char = '?';
+const PUNCTUATION: [char; 6] = ['{', '}', '[', ']', ',', ':'];
+const LINE_ENDS: [char; 2] = ['\n', '\r'];
 
-pub(super) fn parse(text: &str) -> Result<Value, ConfigError> {
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-    // The JSON parser goes first because it knows escapes that the Hjson one does not (surrogate pairs).
-    if let Ok(Document(value)) = serde_json::from_str(text) {
-        return Ok(value);
-    }
-    // The Hjson parser can panic inside a multi-byte character. No setting needs one, so each is masked, one for
-    // one to keep the columns.
-    let mask = |c: char| match c {
-        _ if c.is_ascii() => c,
-        _ if c.is_whitespace() => ' ',
-        _ => MASK,
-    };
-    let text = &text.chars().map(mask).collect::<String>();
-    // It also looks two bytes ahead without checking for the end, hence the trailing spaces.
-    let padded = match skip_comments(text).chars().next() {
-        None => return Err(ConfigError::NotAnObject),
-        Some('{' | '[') => format!("{text}  "),
-        Some(_) => format!("{{{text}\n}}  "),
-    };
-    deser_hjson::from_str(&padded).map(|Document(value)| value).map_err(located)
-}
+type Result<T> = std::result::Result<T, ConfigError>;
 
-fn skip_comments(mut text: &str) -> &str {
-    loop {
-        text = text.trim_start();
-        let end = match text.as_bytes() {
-            [b'#', ..] | [b'/', b'/', ..] => "\n",
-            [b'/', b'*', ..] => "*/",
-            _ => return text,
-        };
-        text = text.split_once(end).map_or("", |(_, rest)| rest);
-    }
-}
-
-fn located(error: deser_hjson::Error) -> ConfigError {
-    use deser_hjson::Error::{Serde, Syntax};
-    let (line, column, problem) = match error {
-        Syntax { line, col, .. } if error.is_eof() => {
-            (line, col, "the text ends early; a closing brace, bracket or quote is missing".to_owned())
-        }
-        Syntax { line, col, code, at } => (line, col, format!("not JSON or Hjson at {at:?} ({code:?})")),
-        Serde { line, col, message } => (line, col, message),
-        other => (1, 1, other.to_string()),
-    };
-    ConfigError::Syntax { line, column, problem }
-}
-
-struct Document(Value);
-
-impl<'de> Deserialize<'de> for Document {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        Node { depth: 0 }.deserialize(input).map(Document)
-    }
-}
-
-/// Builds a [`Value`] as its own visitor would, but refuses duplicate keys and deep nesting.
-#[derive(Clone, Copy)]
-struct Node {
-    depth: usize,
-}
-
-impl Node {
-    fn child<E: Error>(self) -> Result<Node, E> {
-        if self.depth == MAX_DEPTH {
-            return Err(E::custom(format!("values are nested more than {MAX_DEPTH} deep")));
-        }
-        Ok(Node { depth: self.depth + 1 })
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Node {
-    type Value = Value;
-
-    fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Value, D::Error> {
-        input.deserialize_any(self)
-    }
-}
-
-macro_rules! visit_scalars {
-    ($($method:ident($type:ty)),*) => {$(
-        fn $method<E>(self, value: $type) -> Result<Value, E> {
-            Ok(value.into())
-        }
-    )*};
-}
-
-impl<'de> Visitor<'de> for Node {
-    type Value = Value;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a JSON value")
-    }
-
-    visit_scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_str(&str));
-
-    fn visit_f64<E: Error>(self, value: f64) -> Result<Value, E> {
-        serde_json::Number::from_f64(value)
-            .map(Value::Number)
-            .ok_or_else(|| E::custom("the number is too large"))
-    }
-
-    fn visit_none<E>(self) -> Result<Value, E> {
-        Ok(Value::Null)
-    }
-
-    fn visit_unit<E>(self) -> Result<Value, E> {
-        Ok(Value::Null)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
-        let child = self.child()?;
-        let mut items = Vec::new();
-        while let Some(item) = input.next_element_seed(child)? {
-            items.push(item);
-        }
-        Ok(Value::Array(items))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
-        let child = self.child()?;
-        let mut entries = Map::new();
-        while let Some(key) = input.next_key::<String>()? {
-            if entries.contains_key(&key) && !key.contains(MASK) {
-                return Err(A::Error::custom(format!("the key `{key}` appears twice; keep one")));
+/// A file's text: UTF-8, or the UTF-16 with a byte-order mark that Windows PowerShell writes.
+pub(super) fn decode(bytes: &[u8]) -> Result<String> {
+    let unit = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+            if valid.len() < bytes.len() {
+                return Err(error_after(valid, "this is not UTF-8 text; save the file as UTF-8".to_owned()));
             }
-            entries.insert(key, input.next_value_seed(child)?);
+            return Ok(valid.to_owned());
         }
-        Ok(Value::Object(entries))
+    };
+    Ok(String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()))
+}
+
+pub(super) fn parse(text: &str) -> Result<Value> {
+    let text = text.trim_start_matches('\u{feff}');
+    let mut parser = Parser { text, rest: text };
+    let root = match parser.peek()? {
+        None => return Err(ConfigError::NotAnObject),
+        Some('{' | '[') => parser.value(0)?,
+        Some(_) => parser.members(None, 1)?,
+    };
+    match parser.peek()? {
+        None => Ok(root),
+        Some(_) => parser.fail("the config has already ended; look for a stray `}` above"),
+    }
+}
+
+fn error_after(before: &str, problem: String) -> ConfigError {
+    let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
+    ConfigError::Syntax { line: before.split('\n').count(), column, problem }
+}
+
+/// A place in `text`, which is where `rest` starts.
+#[derive(Clone, Copy)]
+struct Parser<'a> {
+    text: &'a str,
+    rest: &'a str,
+}
+
+impl<'a> Parser<'a> {
+    fn before(&self) -> &'a str {
+        &self.text[..self.text.len() - self.rest.len()]
+    }
+
+    fn fail<T>(&self, problem: impl Into<String>) -> Result<T> {
+        Err(error_after(self.before(), problem.into()))
+    }
+
+    /// Takes `len` bytes, or all that are left.
+    fn take(&mut self, len: Option<usize>) -> &'a str {
+        let taken;
+        (taken, self.rest) = self.rest.split_at(len.unwrap_or(self.rest.len()));
+        taken
+    }
+
+    /// Skips blanks and comments, and shows the character after them.
+    fn peek(&mut self) -> Result<Option<char>> {
+        loop {
+            self.rest = self.rest.trim_start();
+            match self.rest.as_bytes() {
+                [b'#', ..] | [b'/', b'/', ..] => self.take(self.rest.find(LINE_ENDS)),
+                [b'/', b'*', ..] => self.enclosed("/*", "*/")?,
+                _ => return Ok(self.rest.chars().next()),
+            };
+        }
+    }
+
+    /// Takes `mark` if it comes next.
+    fn eat(&mut self, mark: char) -> Result<bool> {
+        let found = self.peek()? == Some(mark);
+        self.take(Some(if found { mark.len_utf8() } else { 0 }));
+        Ok(found)
+    }
+
+    /// What lies between the `open` that comes next and the first `close` after it.
+    fn enclosed(&mut self, open: &str, close: &str) -> Result<&'a str> {
+        let Some((inside, rest)) = self.rest[open.len()..].split_once(close) else {
+            return self.fail(format!("this `{open}` has no closing `{close}`"));
+        };
+        self.rest = rest;
+        Ok(inside)
+    }
+
+    /// Takes the `close` of the object or list that began at `start`, if it comes next.
+    fn closes(&mut self, start: Self, close: char) -> Result<bool> {
+        if self.peek()?.is_none() {
+            let line = start.before().split('\n').count();
+            return self.fail(format!("a `{close}` is missing: what opens on line {line} is never closed"));
+        }
+        self.eat(close)
+    }
+
+    fn value(&mut self, depth: usize) -> Result<Value> {
+        let (first, start) = (self.peek()?, *self);
+        match first {
+            Some('{' | '[') if depth == MAX_DEPTH => {
+                self.fail(format!("values are nested more than {MAX_DEPTH} deep"))
+            }
+            Some('{') => {
+                self.eat('{')?;
+                self.members(Some(start), depth + 1)
+            }
+            Some('[') => {
+                self.eat('[')?;
+                let mut items = Vec::new();
+                while !self.closes(start, ']')? {
+                    items.push(self.value(depth + 1)?);
+                    self.eat(',')?;
+                }
+                Ok(items.into())
+            }
+            Some('\'') if self.rest.starts_with("'''") => self.block().map(Value::from),
+            Some(quote @ ('"' | '\'')) => self.quoted(quote).map(Value::from),
+            Some(mark) if PUNCTUATION.contains(&mark) => self.fail(format!("expected a value, not `{mark}`")),
+            Some(_) => self.bare(),
+            None => self.fail("the text ends where a value should be"),
+        }
+    }
+
+    /// The members of an object that opened at `start`, or of a whole file that has no outer braces.
+    fn members(&mut self, start: Option<Self>, depth: usize) -> Result<Value> {
+        let mut members = Map::new();
+        while !match start {
+            Some(start) => self.closes(start, '}')?,
+            None => self.peek()?.is_none(),
+        } {
+            let (at, key) = (*self, self.key()?);
+            if members.contains_key(&key) {
+                return at.fail(format!("the key `{}` appears twice; keep one", key.escape_debug()));
+            } else if !self.eat(':')? {
+                return at.fail("expected a key and then `:`");
+            }
+            members.insert(key, self.value(depth)?);
+            self.eat(',')?;
+        }
+        Ok(members.into())
+    }
+
+    fn key(&mut self) -> Result<String> {
+        match self.peek()? {
+            Some(quote @ ('"' | '\'')) => self.quoted(quote),
+            Some('“' | '”' | '„' | '‘' | '’') => {
+                self.fail("this quote is typographic; use plain `\"`")
+            }
+            Some(mark) if PUNCTUATION.contains(&mark) => self.fail(format!("expected a key, not `{mark}`")),
+            _ => {
+                Ok(self.take(self.rest.find(|c: char| c.is_whitespace() || PUNCTUATION.contains(&c))).into())
+            }
+        }
+    }
+
+    fn quoted(&mut self, quote: char) -> Result<String> {
+        let (start, mut units) = (*self, Vec::new());
+        self.eat(quote)?;
+        loop {
+            // UTF-16, because escapes spell a large character as two of its units.
+            units.extend(self.take(self.rest.find([quote, '\\', '\n', '\r'])).encode_utf16());
+            if self.rest.starts_with('\\') {
+                units.push(self.escape()?);
+            } else if let Some(rest) = self.rest.strip_prefix(quote) {
+                self.rest = rest;
+                return Ok(String::from_utf16_lossy(&units));
+            } else {
+                return start.fail(format!("this `{quote}` is not closed on its line"));
+            }
+        }
+    }
+
+    fn escape(&mut self) -> Result<u16> {
+        let hex = |digits: &str| u16::from_str_radix(digits, 16).ok();
+        let (unit, len) = match self.rest.as_bytes().get(1) {
+            Some(b'u') => (self.rest.get(2..6).and_then(hex), 6),
+            Some(letter) => {
+                let at = br#""'\/bfnrt"#.iter().position(|known| known == letter);
+                (at.map(|at| b"\"'\\/\x08\x0c\n\r\t"[at].into()), 2)
+            }
+            None => (None, 1),
+        };
+        let Some(unit) = unit else { return self.fail(r"unknown escape; write a backslash as `\\`") };
+        self.take(Some(len));
+        Ok(unit)
+    }
+
+    /// Text in triple quotes, less the blank lines beside them and the indentation of the first.
+    fn block(&mut self) -> Result<String> {
+        let (before, inside) = (self.before(), self.enclosed("'''", "'''")?.trim_start_matches([' ', '\t']));
+        let Some((first, others)) = inside.split_once('\n') else { return Ok(inside.to_owned()) };
+        let indent = before.chars().rev().take_while(|&c| c != '\n').count();
+        let dedented =
+            |line: &'a str| &line[line.bytes().take(indent).take_while(|b| b" \t".contains(b)).count()..];
+        let first = Some(first).filter(|line| !line.trim().is_empty());
+        let lines: Vec<_> = first.into_iter().chain(others.split('\n').map(dedented)).collect();
+        let text = lines.join("\n").replace('\r', "");
+        Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+    }
+
+    /// A number or a keyword, if that is all there is before a delimiter; else the rest of the line as text.
+    fn bare(&mut self) -> Result<Value> {
+        let start = *self;
+        let word = self.take(self.rest.find([',', '}', ']', '#', '/', '\n', '\r'])).trim_end();
+        let delimited = !self.rest.starts_with('/') || matches!(self.rest.get(..2), Some("//" | "/*"));
+        if let Some(value) = literal(word).filter(|_| delimited) {
+            return Ok(value);
+        }
+        *self = start;
+        let line = self.take(self.rest.find(LINE_ENDS)).trim_end();
+        if line.contains("\":") || line.contains("':") {
+            return start.fail("this value runs into the next key; put text in quotes, and a comma after it");
+        }
+        Ok(line.into())
+    }
+}
+
+fn literal(word: &str) -> Option<Value> {
+    match word {
+        "true" | "True" => Some(true.into()),
+        "false" | "False" => Some(false.into()),
+        "null" | "None" => Some(Value::Null),
+        _ if word.contains('.') => word.parse().ok().and_then(Number::from_f64).map(Value::Number),
+        _ => word.parse().ok().map(Value::Number),
     }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use super::keys::{self, ALIASES, Fate, HONOURED, STRICT_SECTIONS, UNHONOURED};
+use super::keys::{self, ALIASES, ALTERNATIVES, Fate, HONOURED, join};
 use super::setting::{self, Kind, Setting};
-use super::{ConfigError, Notice};
+use super::{ConfigError, Notice, unknown};
 
 /// Values by canonical key.
 pub(super) type Settings = BTreeMap<&'static str, Setting>;
@@ -14,20 +14,35 @@ pub(super) type Settings = BTreeMap<&'static str, Setting>;
 /// What each [`Setting::Text`] says.
 pub(super) type Texts = BTreeMap<&'static str, String>;
 
-/// The settings that `root` gives, and a notice for each of its other keys.
+/// The settings that `root` gives, and a notice for each of its other keys. All faults are reported at once.
 pub(super) fn read(root: &Value) -> Result<(Settings, Texts, Vec<Notice>), ConfigError> {
     let mut walk = Walk::default();
-    walk.section("", "", root.as_object().ok_or(ConfigError::NotAnObject)?)?;
-    Ok((walk.settings, walk.texts, walk.notices))
+    walk.section("", "", root.as_object().ok_or(ConfigError::NotAnObject)?);
+    match walk.errors.len() {
+        0 => Ok((walk.settings, walk.texts, walk.notices)),
+        1 => Err(walk.errors.remove(0)),
+        _ => Err(ConfigError::Several(walk.errors)),
+    }
 }
 
 /// Converts `value` for the honoured key `name`; errors call the key `spelled`.
 pub(super) fn convert(name: &str, spelled: &str, value: &Value) -> Result<Setting, ConfigError> {
     let (_, kind, _) = HONOURED.iter().find(|row| row.0 == name).expect("the key is in the table");
-    kind.convert(value).ok_or_else(|| match kind {
-        Kind::Choice(_) if value.is_string() => unsupported(spelled, value, format!("use {kind}")),
+    kind.convert(value).ok_or_else(|| match (kind, value.as_str()) {
+        (Kind::Choice(names), Some(given)) => {
+            let nearest = alternative(given, names).map(|name| format!("the nearest is {name}; "));
+            unsupported(spelled, value, format!("{}use {kind}", nearest.unwrap_or_default()))
+        }
         _ => invalid(spelled, value, kind.to_string()),
     })
+}
+
+/// The one of `names` that best stands in for `given`, by kind or else by spelling.
+fn alternative(given: &str, names: &[&'static str]) -> Option<&'static str> {
+    let given = given.trim().to_ascii_lowercase();
+    let kin = ALTERNATIVES.iter().find(|row| row.1.split(' ').any(|name| name.eq_ignore_ascii_case(&given)));
+    (kin.map(|row| row.0).filter(|name| names.contains(name)))
+        .or_else(|| unknown::nearest(&given, names.iter().map(|&name| (name, name)), given.len() / 2))
 }
 
 #[derive(Default)]
@@ -35,29 +50,30 @@ struct Walk {
     settings: Settings,
     texts: Texts,
     notices: Vec<Notice>,
+    errors: Vec<ConfigError>,
     /// How the file spelled each canonical key met so far.
     spellings: BTreeMap<String, String>,
 }
 
 impl Walk {
-    fn section(
-        &mut self,
-        name: &str,
-        spelled: &str,
-        entries: &Map<String, Value>,
-    ) -> Result<(), ConfigError> {
-        // An unsupported `type` explains the unknown parameters beside it, so it is reported first.
+    fn section(&mut self, name: &str, spelled: &str, entries: &Map<String, Value>) {
         let (types, rest): (Vec<_>, Vec<_>) = entries.iter().partition(|(key, _)| *key == "type");
         for (key, value) in types.into_iter().chain(rest).filter(|(_, value)| !value.is_null()) {
             let path = join(name, key);
             let path = ALIASES.iter().find(|row| row.0 == path).map_or(path.as_str(), |row| row.1);
-            let spelled = join(spelled, key);
-            if let Some(first) = self.spellings.insert(path.to_owned(), spelled.clone()) {
-                return Err(ConfigError::Conflict { first, second: spelled });
+            let spelled = join(spelled, &key.escape_debug().to_string());
+            let outcome = match self.spellings.insert(path.to_owned(), spelled.clone()) {
+                Some(first) => Err(ConfigError::Conflict { first, second: spelled }),
+                None => self.entry(path, spelled, value),
+            };
+            if let Err(error) = outcome {
+                self.errors.push(error);
+                // An unsupported `type` explains the unknown parameters beside it.
+                if key == "type" {
+                    return;
+                }
             }
-            self.entry(path, spelled, value)?;
         }
-        Ok(())
     }
 
     fn entry(&mut self, path: &str, spelled: String, value: &Value) -> Result<(), ConfigError> {
@@ -69,18 +85,24 @@ impl Walk {
             if setting != Setting::Text || value != "" {
                 self.settings.insert(name, setting);
             }
-        } else if let Some((_, fate)) = unhonoured().find(|(name, _)| name == path) {
+        } else if let Some(&fate) = keys::unhonoured().get(path) {
             let reason = match fate {
                 Fate::RefusedAbove(limit, advice) if is_on(value, limit) => {
                     return Err(unsupported(&spelled, value, advice.to_owned()));
                 }
                 Fate::RefusedAbove(..) => "it is switched off",
+                Fate::RefusedUnless(word, advice)
+                    if !setting::is_word(value, word) && !setting::is_auto(value) =>
+                {
+                    return Err(unsupported(&spelled, value, advice.to_owned()));
+                }
+                Fate::RefusedUnless(..) => "it is what is always done",
                 Fate::Noted(reason) => reason,
             };
-            self.notices.push(Notice { key: spelled, reason });
-        } else if known().any(|name| name.strip_prefix(path).is_some_and(|rest| rest.starts_with('.'))) {
+            self.notices.push(Notice::new(spelled, reason));
+        } else if unknown::is_known(path) {
             match value {
-                Value::Object(entries) => self.section(path, &spelled, entries)?,
+                Value::Object(entries) => self.section(path, &spelled, entries),
                 Value::Bool(on) if path == "zero_optimization" => {
                     self.settings.insert(keys::STAGE, Setting::Count(usize::from(*on)));
                 }
@@ -91,68 +113,20 @@ impl Walk {
                 _ => return Err(invalid(&spelled, value, "a section in braces".to_owned())),
             }
         } else {
-            self.unknown(path, spelled)?;
+            self.notices.push(unknown::judge(path, spelled)?);
         }
         Ok(())
     }
-
-    /// Applications keep their own settings in the file, so an unknown key is an error only where DeepSpeed
-    /// makes it one, or where it looks like a slip that would change training.
-    fn unknown(&mut self, path: &str, key: String) -> Result<(), ConfigError> {
-        let (section, leaf) = path.rsplit_once('.').unwrap_or(("", path));
-        let strict = STRICT_SECTIONS.contains(&section);
-        let advice = match nearest(path).or_else(|| nearest(&format!("{section}.params.{leaf}"))) {
-            Some(name) => format!("did you mean `{name}`?"),
-            None if strict => "remove it".to_owned(),
-            None => {
-                self.notices.push(Notice { key, reason: "it is not a DeepSpeed setting that is known here" });
-                return Ok(());
-            }
-        };
-        Err(ConfigError::Unknown { key, advice })
-    }
 }
 
-fn join(section: &str, key: &str) -> String {
-    if section.is_empty() { key.to_owned() } else { format!("{section}.{key}") }
-}
-
-fn unhonoured() -> impl Iterator<Item = (String, Fate)> {
-    UNHONOURED.iter().flat_map(|&(section, names, fate)| {
-        names.split_whitespace().map(move |name| (join(section, name), fate))
-    })
-}
-
-fn known() -> impl Iterator<Item = String> {
-    HONOURED.iter().map(|row| row.0.to_owned()).chain(unhonoured().map(|(name, _)| name))
-}
-
-/// The honoured key, or section of such keys, that `path` misspells.
-fn nearest(path: &str) -> Option<&'static str> {
-    // Typographic quotes are part of a bare Hjson key.
-    let path =
-        path.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c), "");
-    let leaf = path.rsplit('.').next().unwrap_or(&path);
-    let slips = (leaf.len() / 8).clamp(1, 2);
-    let names = HONOURED.iter().map(|row| row.0).chain(ALIASES.iter().map(|row| row.0));
-    names
-        .flat_map(|name| name.match_indices('.').map(move |(end, _)| &name[..end]).chain([name]))
-        .filter(|name| name.len().abs_diff(path.len()) <= slips)
-        .map(|name| (strsim::osa_distance(name, &path), name))
-        .min()
-        .and_then(|(distance, name)| (distance <= slips).then_some(name))
-}
-
-fn is_on(value: &Value, limit: usize) -> bool {
+fn is_on(value: &Value, limit: i8) -> bool {
     match value {
         Value::Null => false,
         Value::Object(section) => section.get("enabled").map_or(!section.is_empty(), |on| is_on(on, 0)),
-        _ if value == "auto" => false,
-        _ => match (value.as_f64(), setting::count(value)) {
-            (Some(number), _) => number > limit as f64,
-            (None, Some(count)) => count > limit,
-            (None, None) => setting::flag(value) != Some(false),
-        },
+        _ if setting::is_auto(value) => false,
+        _ => {
+            setting::signed(value).map_or(setting::flag(value) != Some(false), |number| number > limit.into())
+        }
     }
 }
 

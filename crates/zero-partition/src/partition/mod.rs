@@ -18,7 +18,6 @@ pub use step::StepReport;
 use zero_comm::{Call, Shard, shard_range};
 
 use crate::lr::Schedule;
-use crate::optimizer::Adam;
 use crate::scaler::LossScaler;
 use crate::stage::Placement;
 use crate::storage::{Array, Storage};
@@ -120,7 +119,7 @@ impl Partition {
             homes: sites.iter().map(|sites| sites[0].stage).collect(),
             persistent: persistent(&config, &specs, &mine),
             gradients: Gradients::new(&topology, &storage, &specs, &sites, setup.reduction, defer)?,
-            optimizer: setup.optimizer.take().unwrap_or_else(|| Box::new(Adam(config.optimizer().clone()))),
+            optimizer: setup.optimizer.take().unwrap_or_else(|| Box::new(config.optimizer().rule())),
             schedule: Schedule::new(&config)?,
             scaler: LossScaler::new(&config),
             steps: 0,

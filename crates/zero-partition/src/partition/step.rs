@@ -182,6 +182,7 @@ impl Partition {
             rows.push(Row { tag, len: lens[id], arrays });
         }
 
+        let betas = self.schedule.betas(self.updates);
         let (worker, optimizer) = (self.storage.worker(), &mut self.optimizer);
         let (states, fused) = (optimizer.state().len(), optimizer.writes_weights());
         self.storage.stream(worker, rows, |mut pieces| {
@@ -191,7 +192,7 @@ impl Partition {
                 let state = outputs.by_ref().take(states).collect();
                 let master = outputs.next().expect("the master follows the state");
                 let (gradient, weight) = (piece.inputs[0], outputs.next().filter(|_| fused));
-                Update { id, count, lr, weight_decay, gradient_scale, gradient, master, state, weight }
+                Update { id, count, lr, betas, weight_decay, gradient_scale, gradient, master, state, weight }
             });
             optimizer
                 .update(worker, updates.collect())

@@ -4,7 +4,9 @@ mod checkpoints;
 mod engine;
 mod files;
 mod offload;
+mod optimizers;
 mod partition;
+mod steps;
 #[path = "../toy/mod.rs"]
 mod toy;
 

@@ -1,3 +1,6 @@
+mod fuzz;
+mod manual;
+
 use super::*;
 
 fn from_root(path: &str) -> PathBuf {
@@ -13,6 +16,15 @@ pub(crate) fn cases(name: &str) -> Vec<Value> {
     let cases = reference(name)["cases"].as_array().unwrap().clone();
     assert!(!cases.is_empty());
     cases
+}
+
+/// A config with only the key at this dotted path.
+fn nested(path: &str, value: Value) -> Value {
+    path.rsplit('.').fold(value, |inner, name| json!({name: inner}))
+}
+
+fn notices(text: &str) -> Vec<String> {
+    text.parse::<Config>().unwrap().notices().iter().map(Notice::to_string).collect()
 }
 
 fn refusal(text: &str) -> String {
@@ -49,19 +61,17 @@ fn batch_sizes_match_deepspeed() {
 fn every_key_of_deepspeed_is_known_and_has_its_default() {
     let recorded = reference("defaults.json");
     let fp16 = Config::from_json(json!({"fp16": {"enabled": true}})).unwrap();
-    for section in ["zero_optimization", "fp16", "bf16", "pipeline", "top_level"] {
-        for (name, row) in recorded[section].as_object().unwrap() {
+    for (section, rows) in recorded.as_object().unwrap().iter().filter(|(section, _)| *section != "probes") {
+        for (name, row) in rows.as_object().unwrap() {
             let key = if section == "top_level" { name.clone() } else { format!("{section}.{name}") };
-            let default = if row["default"].is_null() { &json!(false) } else { &row["default"] };
+            // A null would count as left out.
+            let off = if name == "nvme_path" { json!("") } else { json!(false) };
+            let default = if row["default"].is_null() { &off } else { &row["default"] };
             for spelling in [Some(name.as_str()), row["alias"].as_str()].into_iter().flatten() {
-                let inner = json!({spelling: default});
-                let config =
-                    Config::from_json(if section == "top_level" { inner } else { json!({section: inner}) });
-                let config = config.unwrap();
-                assert!(
-                    config.notices().iter().all(|notice| !notice.reason().contains("not a DeepSpeed")),
-                    "{key}"
-                );
+                let path =
+                    if section == "top_level" { spelling.into() } else { keys::join(section, spelling) };
+                let config = Config::from_json(nested(&path, default.clone())).unwrap();
+                assert!(!config.notices().iter().any(Notice::is_unknown), "{key}");
                 assert_eq!(
                     config.notices().is_empty(),
                     keys::HONOURED.iter().any(|row| row.0 == key)
@@ -91,8 +101,8 @@ fn probes_match_deepspeed() {
                 }
             }
         } else {
-            // A removed feature that is switched off is harmless.
-            let noted = given.get("amp").is_some();
+            // An unknown key is a warning, and a removed feature that is switched off is harmless.
+            let noted = given.get("amp").is_some() || given.to_string().contains("no_such_key");
             assert_eq!(result.ok().map(|config| config.notices().len()), noted.then_some(1), "{given}");
         }
     }
@@ -118,9 +128,28 @@ fn refusals_name_the_cause() {
         ("{\n\"fp16\": {\n\"enabled\": true\n}", "line 4"),
         (r#"{"fp16": {}, "fp16": {}}"#, "`fp16` appears twice"),
         (r#"{"bf16": {}, "bfloat16": {}}"#, "`bf16` and `bfloat16`"),
-        ("{“fp16”: {“enabled”: true}}", "did you mean `fp16`"),
-        (r#"{"optimizer": {"lr": 0.1}}"#, "did you mean `optimizer.params.lr`"),
-        (r#"{"optimizer": {"params": {"momentum": 0.9}}}"#, "unknown key `optimizer.params.momentum`"),
+        ("{“fp16”: {“enabled”: true}}", "line 1, column 2: this quote is typographic"),
+        (
+            r#"{"optimizer": {"params": {"weight_decy": 0.1}}}"#,
+            "did you mean `optimizer.params.weight_decay`",
+        ),
+        (r#"{"optimizer": {"type": "OneBitAdam"}}"#, "the nearest is Adam;"),
+        (r#"{"optimizer": {"type": "SGD", "params": {"nesterov": true}}}"#, "`momentum` is above 0"),
+        (r#"{"scheduler": {"type": "WarmupCosine"}}"#, "the nearest is WarmupCosineLR"),
+        (r#"{"scheduler": {"type": "OneCycle"}}"#, "`scheduler.params.cycle_min_lr` is not set"),
+        (r#"{"scheduler": {"type": "WarmupLR", "params": {"last_batch_iteration": 0}}}"#, "a checkpoint"),
+        (r#"{"Gradient-Clipping": 0, "amp": true}"#, "2 problems: (1) unknown key `Gradient-Clipping`"),
+        ("{\n é: 1\n é: 2}", "line 3, column 2: the key `é` appears twice"),
+        ("{'語': 'a, \n}", "line 1, column 7: this `'` is not closed"),
+        (r#"{"a": "C:\logs"}"#, "column 10: unknown escape"),
+        ("{\"a\": off, \"gradient_clipping\": 0\n}", "column 7: this value runs into the next key"),
+        ("{\"gradient_clipping\": 0,5}", "column 25: expected a key and then `:`"),
+        ("{a: 1}}", "column 7: the config has already ended"),
+        ("{a: 1,, b: 2}", "column 7: expected a key, not `,`"),
+        ("{a: [1}", "column 7: expected a value, not `}`"),
+        ("{} /*/", "column 4: this `/*` has no closing `*/`"),
+        (r#"{"gradient_allreduce_op": "sum"}"#, "gradients are always averaged"),
+        (r#"{"expert_parallel": {"enabled": true}}"#, "`expert_parallel`"),
         (r#"{"fp16": true}"#, "`fp16` is true, but must be a section"),
         (r#"{"zero_optimisation": {}}"#, "did you mean `zero_optimization`"),
         (
@@ -139,19 +168,105 @@ fn refusals_name_the_cause() {
 }
 
 #[test]
-fn damaged_text_never_panics() {
-    let text = "{a: 'é', /* ü */ \"fp16\": {\"loss_scale\": -1.5e3, b: [true, null, '''\n x\n''']}, c: \"\\u00e9\" # 語\n}";
-    let (mut rng, original) = (fastrand::Rng::with_seed(1), text.chars().collect::<Vec<_>>());
-    let mut refused = 0;
-    for _ in 0..5000 {
-        let mut chars = original[..rng.usize(1..=original.len())].to_vec();
-        for _ in 0..rng.usize(..4) {
-            let at = rng.usize(..chars.len());
-            chars[at] = original[rng.usize(..original.len())];
-        }
-        refused += usize::from(String::from_iter(chars).parse::<Config>().is_err());
+fn bare_and_quoted_values_read_as_in_hjson() {
+    let text = r#"
+        digits: 7b-run # all of the line
+        path: /nvme/*
+        word: trueish,
+        ratio: 1/2
+        list: [1, -2.5e1 /* a */ , null // b
+               'it\'s', "\ud83d\ude00\t"]
+        block:
+          '''
+          one
+            two
+          '''
+        python: [True, False, None, .5, 1.e-3]"#;
+    let want = json!({
+        "digits": "7b-run # all of the line", "path": "/nvme/*", "word": "trueish,", "ratio": "1/2",
+        "list": [1, -25.0, null, "it's", "😀\t"], "block": "one\n  two", "python": [true, false, null, 0.5, 1e-3],
+    });
+    for line_end in ["\n", "\r\n"] {
+        assert_eq!(syntax::parse(&text.replace('\n', line_end)).unwrap(), want);
     }
-    assert!(refused > 2500);
+}
+
+#[test]
+fn files_are_utf8_or_utf16_and_bounded() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let read = |bytes: &[u8]| {
+        std::fs::write(&file, bytes).unwrap();
+        Config::read(&file).map(|config| config.zero().stage()).map_err(|error| error.to_string())
+    };
+    let text = "\u{feff}{zero_optimization: {stage: 2}} # é";
+    for bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_eq!(read(&text.encode_utf16().flat_map(bytes).collect::<Vec<_>>()), Ok(2));
+    }
+    let mut largest = text.as_bytes().to_vec();
+    largest.resize(MAX_FILE_BYTES as usize, b' ');
+    assert_eq!(read(&largest), Ok(2));
+    largest.push(b' ');
+    assert!(read(&largest).unwrap_err().contains("over 1 MiB"));
+    assert!(read(b"{\n# caf\xe9\n}").unwrap_err().contains("line 2, column 6: this is not UTF-8"));
+
+    let deep = |levels| format!("{}1{}", "{a:".repeat(levels), "}".repeat(levels));
+    assert!(read(deep(32).as_bytes()).is_ok() && read(deep(33).as_bytes()).is_err());
+}
+
+#[test]
+fn keys_with_no_effect_are_noted_once() {
+    for (text, want) in [
+        ("{my_epochs: 3}", "`my_epochs` has no effect: unknown key"),
+        ("{_scheduler: {}}", "it is a remark"),
+        (r#"{"a\nb": 1}"#, r"`a\nb` has no effect: unknown key"),
+        ("{stage: 3}", "it belongs in `zero_optimization`"),
+        ("{optimizer: {lr: 0.1}}", "it belongs in `optimizer.params`"),
+        ("{fp16: {gradient_clipping: 1}}", "it belongs at the top level"),
+        ("{zero_optimization: {overlap_com: true}}", "did you mean `zero_optimization.overlap_comm`?"),
+        ("{optimizer: {params: {momentum: 0.9}}}", "AdamW does not read it"),
+        ("{optimizer: {type: 'AdamW', params: {adam_w_mode: false}}}", "AdamW does not read it"),
+        ("{scheduler: {type: 'WarmupLR', params: {total_num_steps: 9}}}", "WarmupLR does not read it"),
+        ("{scheduler: {type: 'WarmupLR', params: {last_batch_iteration: '-1'}}}", "it is switched off"),
+        (
+            "optimizer: {type: 'SGD'}
+             scheduler: {type: 'OneCycle', params: {cycle_min_lr: 0, cycle_max_lr: 1, cycle_min_mom: 0.5}}",
+            "SGD has no betas to cycle",
+        ),
+        ("{tensor_parallel: {autotp_size: 1}}", "it is switched off"),
+        ("{gradient_allreduce_op: 'Mean'}", "it is what is always done"),
+        ("{communication_data_type: 'fp16'}", "are summed in fp32"),
+        ("{data_types: {grad_accum_dtype: 'bf16'}}", "optimizer state are fp32"),
+        ("{fp16: {fp16_master_weights_and_grads: true}}", "optimizer state are fp32"),
+        ("{bfloat16: {bf16_optimizer_states: true}}", "optimizer state are fp32"),
+        ("{torch_autocast: {enabled: true, dtype: 'bfloat16'}}", "else in fp32"),
+    ] {
+        assert!(matches!(&notices(text)[..], [only] if only.ends_with(want)), "{text}: {:?}", notices(text));
+        let config = text.parse::<Config>().unwrap();
+        assert_eq!(config.fill(&Fill::new().steps(5)).unwrap().notices(), config.notices());
+    }
+}
+
+#[test]
+fn the_caller_names_a_missing_optimizer_and_its_parameters_come_alive() {
+    let config: Config = "{optimizer: {params: {momentum: 0.5, eps: 0.1}}}".parse().unwrap();
+    let sgd = config.fill(&Fill::new().weight_decay(0.25).optimizer("sgd")).unwrap();
+    assert_eq!(sgd.optimizer().rule(), UpdateRule::Sgd { momentum: 0.5, dampening: 0.0, nesterov: false });
+    assert_eq!(sgd.notices(), [Notice::new(keys::EPS, "SGD does not read it")]);
+    for (fill, want) in [
+        (Fill::new().optimizer("Lion"), "is SGD in the config, but Lion was asked for"),
+        (Fill::new().betas((0.9, 0.99)), "SGD does not read it"),
+        (Fill::new().warmup_steps(3), "there is no scheduler"),
+    ] {
+        assert!(sgd.fill(&fill).unwrap_err().to_string().contains(want), "{want}");
+    }
+}
+
+#[test]
+fn stale_pipeline_stages_become_a_notice() {
+    let config: Config = "{pipeline: {stages: 4}}".parse().unwrap();
+    assert_eq!(config.clone().on_ranks(8).pipeline_stages(), Some(4));
+    let config = config.on_ranks(2).fill(&Fill::new()).unwrap();
+    assert_eq!((config.pipeline_stages(), config.notices()[0].key()), (None, keys::STAGES));
 }
 
 #[test]
@@ -162,7 +277,9 @@ fn adam_decouples_its_decay_unless_told_not_to() {
         let config =
             Config::from_json(json!({"optimizer": {"type": name, "params": {"adam_w_mode": mode}}})).unwrap();
         let optimizer = config.optimizer();
-        assert_eq!((optimizer.decoupled(), optimizer.lr(), optimizer.weight_decay()), (want, 1e-3, 0.0));
+        let rule =
+            UpdateRule::Adam { betas: (0.9, 0.999), eps: 1e-8, decoupled: want, bias_correction: true };
+        assert_eq!((optimizer.rule(), optimizer.lr(), optimizer.weight_decay()), (rule, 1e-3, 0.0));
     }
 }
 
@@ -200,31 +317,6 @@ fn the_default_frees_weights_and_prefetches_a_block() {
     assert_eq!((zero.stage(), zero.max_reuse_distance(), zero.prefetch_bucket_size()), (3, 0, 1200));
     assert_eq!((config.batch(3).unwrap().global(), config.optimizer().lr()), (3, 0.1));
     assert!(config.notices().is_empty());
-}
-
-#[test]
-fn real_configs_load_or_are_refused_for_their_reason() {
-    let Ok(folder) = std::fs::read_dir(from_root("../shared/configs")) else {
-        return eprintln!("skipped: the collection of real configs is not beside the repository");
-    };
-    let refused = [
-        ("axolotl-onecycle", "OneCycle"),
-        ("csc-sgd", "SGD"),
-        ("dsexamples-lamb", "Lamb"),
-        ("gdgpt-comments", "Lion"),
-        ("gpt-neox-missing-brace", "line "),
-        ("gpt-neox-missing-comma", "OneBitAdam"),
-        ("llamafactory-z2-autotp", "autotp_size"),
-        ("llava-next-zeropp", "zero_quantized_weights"),
-    ];
-    for path in folder.map(|entry| entry.unwrap().path()).filter(|path| path.extension().unwrap() == "json") {
-        let reason = refused.iter().find(|row| path.file_stem().unwrap() == row.0).map(|row| row.1);
-        match (Config::read(&path), reason) {
-            (Ok(_), None) => {}
-            (Err(error), Some(reason)) if error.to_string().contains(reason) => {}
-            (result, _) => panic!("{}: {:?}", path.display(), result.err()),
-        }
-    }
 }
 
 #[test]

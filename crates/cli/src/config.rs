@@ -1,0 +1,81 @@
+//! `zero config`: what a `ds_config.json` resolves to, and what it ignores.
+
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use zero_partition::Config;
+
+use crate::settings::{self, Settings};
+use crate::status::bad_input;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A DeepSpeed ds_config.json
+    file: PathBuf,
+    /// The ranks of the job
+    #[arg(long, value_name = "N", default_value = "1")]
+    ranks: NonZeroUsize,
+    /// Pipeline stages [default: the config's, or 1]
+    #[arg(long, value_name = "N")]
+    stages: Option<NonZeroUsize>,
+    /// Print one JSON object, under DeepSpeed's key names
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (config, data_ranks) =
+        args.settings.resolve(Some(&args.file), args.stages, false, args.ranks.get())?;
+    let in_force = config.to_json(data_ranks).map_err(bad_input)?;
+    settings::warn_of_unknown_keys(&config);
+    let text = if args.json { as_json(&config, in_force) } else { as_table(&config, &in_force) };
+    match writeln!(io::stdout(), "{text}") {
+        // A reader such as `head` has all that it wants.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+/// The additions start with an underscore, so the result is a config too.
+fn as_json(config: &Config, mut in_force: Value) -> String {
+    let ignored = config.notices().iter().map(|notice| (notice.key(), notice.reason()));
+    in_force["_left_to_the_run"] = config.left_to_the_run().into_iter().collect();
+    in_force["_no_effect"] = ignored.collect();
+    format!("{in_force:#}")
+}
+
+fn as_table(config: &Config, in_force: &Value) -> String {
+    let (rows, open) = (leaves(in_force), config.left_to_the_run());
+    let width = rows.iter().map(|(key, _)| key.len()).max().unwrap_or(0);
+    let mut lines = vec!["In force:".to_owned()];
+    for (key, value) in rows {
+        lines.push(match open.iter().find(|row| row.0 == key) {
+            Some((_, source)) => format!("  {key:width$}  (follows {source})"),
+            None => format!("  {key:width$}  {value}"),
+        });
+    }
+    if !config.notices().is_empty() {
+        lines.push("\nNo effect:".to_owned());
+    }
+    let unused = [false, true].into_iter().flat_map(|unknown| settings::unused_keys(config, unknown));
+    lines.extend(unused.map(|(reason, keys)| format!("  {keys}\n      {reason}")));
+    lines.join("\n")
+}
+
+/// Every value in `section` and the sections inside it, with its dotted path.
+fn leaves(section: &Value) -> Vec<(String, &Value)> {
+    let mut all = Vec::new();
+    for (name, value) in section.as_object().into_iter().flatten() {
+        if value.is_object() {
+            all.extend(leaves(value).into_iter().map(|(path, leaf)| (format!("{name}.{path}"), leaf)));
+        } else {
+            all.push((name.clone(), value));
+        }
+    }
+    all
+}

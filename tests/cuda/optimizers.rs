@@ -1,0 +1,24 @@
+//! The optimizers besides AdamW, on the simulator.
+
+use zero_simulator::Simulator;
+
+use crate::support::*;
+
+#[test]
+fn sgd_and_lion_give_the_cpus_bits() {
+    let scratch = Scratch::new();
+    let data = scratch.data(&uneven_lines(4));
+    for flags in [
+        "--optimizer SGD",
+        "--optimizer SGD --momentum 0.9 --weight-decay 0.1",
+        "--optimizer Lion --lr-scheduler OneCycle --weight-decay 0.1",
+    ] {
+        let train = || {
+            let train = scratch.train().set("--data", &data).with(flags);
+            train.with("--lora 1 --lr 0.01 --batch-size 2 --micro-batch 1 --reduction ordered")
+        };
+        let on_gpus = train().with("--device cuda --ranks 2");
+        let run = on_gpus.run_as(Simulator::new().apply(&mut on_gpus.command())).succeeded();
+        run.assert_same_bits(&train().succeeds(), flags);
+    }
+}
