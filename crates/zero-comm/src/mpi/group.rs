@@ -205,13 +205,15 @@ impl Transport for Group {
         }
         for (peer, call, Message { header, buffers }) in sends {
             let (tag, pieces) = (self.numbering.send(peer), buffers.into_iter().map(Piece::whole).collect());
-            self.session()
-                .begin(call, |mut operation| operation.send(self.layout.ranks[peer], tag, &header, pieces))?;
+            self.session().begin(call, |mut operation| {
+                operation.send(self.layout.ranks[peer], tag, &header, pieces)?;
+                operation.release(&mut self.session().network.wire().link)
+            })?;
         }
         let expect = |(peer, call): (usize, Call)| {
             let (sender, device) =
                 ([(self.layout.ranks[peer], self.numbering.receive(peer))], self.device().clone());
-            let start = |operation: Operation| {
+            let start = |mut operation: Operation| {
                 Ok(async move { operation.receive(&sender, false, Device::zeros).await })
             };
             let finish = move |mut deliveries: Vec<Delivery>| deliveries.remove(0).into_message(&device);

@@ -11,7 +11,7 @@ use std::task::Poll;
 use parking_lot::Mutex;
 use zero_device::{Buffer, DType, Device};
 
-use super::link::{Landing, Piece, Transfer};
+use super::link::{Landing, Link, Piece, Transfer};
 use super::network::Network;
 use super::wire::{Note, Postcard};
 use crate::shm::{Enclosure, Endpoint, Letter};
@@ -49,13 +49,15 @@ impl Delivery {
 
 /// Ranks are numbered as in the whole job.
 pub(super) struct Operation {
-    pub network: Arc<Network>,
-    pub endpoint: Option<Arc<Endpoint>>,
+    network: Arc<Network>,
+    endpoint: Option<Arc<Endpoint>>,
     pub device: Device,
-    pub call: Call,
+    call: Call,
     /// Whom it last found itself waiting for.
     pub missing: Arc<Mutex<Missing>>,
-    pub sends: Vec<Transfer<Vec<Piece>>>,
+    /// Parcels that have been announced, each with its reader and label.
+    held: Vec<(usize, c_int, Vec<Piece>)>,
+    sends: Vec<Transfer<Vec<Piece>>>,
 }
 
 /// A note, followed by each piece's dtype and length and by the number of pieces.
@@ -84,6 +86,10 @@ fn whole(peer: usize, label: c_int, buffers: &[Buffer], from: usize) -> Landing 
 }
 
 impl Operation {
+    pub fn new(network: Arc<Network>, endpoint: Option<Arc<Endpoint>>, device: Device, call: Call) -> Self {
+        Self { network, endpoint, device, call, missing: Arc::default(), held: Vec::new(), sends: Vec::new() }
+    }
+
     /// The endpoint, if `peer` is reached through it.
     fn near(&self, peer: usize) -> Option<&Endpoint> {
         let (_, seated) = self.network.board.as_ref()?;
@@ -95,10 +101,19 @@ impl Operation {
         self.endpoint.as_ref().map_or(Ok(()), |endpoint| endpoint.post(peers, tag, &self.call, &[], parts))
     }
 
-    /// Sends `pieces` to a rank on another machine, which knows their sizes and will [land](Self::land) them.
+    /// Announces `pieces` to a rank on another machine, which knows their sizes and will [land](Self::land) them.
+    /// They go when this rank next receives, or on [`release`](Self::release).
     pub fn ship(&mut self, peer: usize, tag: Tag, note: &[u8], pieces: Vec<Piece>) -> Result<()> {
-        let send = self.network.wire().post(peer, tag, &self.call, note, pieces)?;
-        self.sends.push(send);
+        let label = self.network.wire().post(peer, tag, &self.call, note)?;
+        self.held.push((peer, label, pieces));
+        Ok(())
+    }
+
+    /// Starts sending all that has been announced.
+    pub fn release(&mut self, link: &mut Link) -> Result<()> {
+        for (peer, label, pieces) in self.held.drain(..) {
+            self.sends.push(link.send(peer, label, pieces)?);
+        }
         Ok(())
     }
 
@@ -161,15 +176,25 @@ impl Operation {
         .await
     }
 
-    async fn fill(&self, buffers: Vec<Buffer>, landings: &[Landing]) -> Result<Vec<Buffer>> {
-        let transfer = self.network.wire().link.receive(buffers, landings)?;
+    /// Receives into `buffers`, and sends what was announced.
+    ///
+    /// MPI sends a long message when its reader asks for it. Were a rank's data to leave before it had asked for
+    /// its peer's, the request would queue behind that data, and the link would carry one direction at a time.
+    /// So sends and receives start together, with no turn for MPI in between.
+    async fn swap(&mut self, buffers: Vec<Buffer>, landings: &[Landing]) -> Result<Vec<Buffer>> {
+        let transfer = {
+            let network = self.network.clone();
+            let link = &mut network.wire().link;
+            self.release(link)?;
+            link.receive(buffers, landings)?
+        };
         Ok(self.finish(&mut [transfer]).await?.remove(0))
     }
 
     /// Receives each shipment straight into `buffers`, a piece into each at the range that `range` gives for
     /// the shipment's key and the buffer's length.
     pub async fn land(
-        &self,
+        &mut self,
         buffers: Vec<Buffer>,
         shipments: Vec<(usize, &Arrival)>,
         range: impl Fn(usize, usize) -> Range<usize>,
@@ -180,12 +205,12 @@ impl Operation {
             Some(Landing { peer: Some(*peer), label: card.label, places })
         };
         let landings: Vec<_> = shipments.into_iter().filter_map(landing).collect();
-        self.fill(buffers, &landings).await
+        self.swap(buffers, &landings).await
     }
 
     /// What each of `senders` sent. Data from other machines arrives in buffers from `allocate`.
     pub async fn receive(
-        &self,
+        &mut self,
         senders: &[(usize, Tag)],
         committed: bool,
         allocate: fn(&Device, DType, usize) -> zero_device::Result<Buffer>,
@@ -198,7 +223,8 @@ impl Operation {
                 landings.push(whole(*peer, *label, &notes, notes.len() - 1));
             }
         }
-        let mut notes = self.fill(notes, &landings).await?.into_iter();
+        let notes = self.network.wire().link.receive(notes, &landings)?;
+        let mut notes = self.finish(&mut [notes]).await?.remove(0).into_iter();
 
         let (mut deliveries, mut counts) = (Vec::new(), Vec::new());
         let (mut buffers, mut landings) = (Vec::new(), Vec::new());
@@ -220,7 +246,7 @@ impl Operation {
             });
             counts.push(buffers.len() - from);
         }
-        let mut buffers = self.fill(buffers, &landings).await?.into_iter();
+        let mut buffers = self.swap(buffers, &landings).await?.into_iter();
         for (delivery, count) in deliveries.iter_mut().zip(counts) {
             if let Delivery::Far(message) = delivery {
                 message.buffers.extend(buffers.by_ref().take(count));

@@ -114,9 +114,8 @@ impl Session {
     /// Runs the part of an operation that does not wait. An error ends the job, which peers would wait in.
     pub fn begin<T>(&self, call: Call, start: impl FnOnce(Operation) -> Result<T>) -> Result<T> {
         self.check()?;
-        let (network, endpoint, device) = (self.network.clone(), self.endpoint.clone(), self.device.clone());
         let operation =
-            Operation { network, endpoint, device, call, missing: Arc::default(), sends: Vec::new() };
+            Operation::new(self.network.clone(), self.endpoint.clone(), self.device.clone(), call);
         start(operation).map_err(|error| self.network.fail(error))
     }
 

@@ -102,15 +102,8 @@ impl Wire {
         self.write(peer, Head { notice: notice as usize, ..Head::zeroed() }, text, &[])
     }
 
-    /// Sends a call's postcard, and `parcel` after it.
-    pub fn post(
-        &mut self,
-        peer: usize,
-        tag: Tag,
-        call: &Call,
-        note: &[u8],
-        parcel: Vec<Piece>,
-    ) -> Result<Transfer<Vec<Piece>>> {
+    /// Sends a call's postcard, and returns the label for its parcel.
+    pub fn post(&mut self, peer: usize, tag: Tag, call: &Call, note: &[u8]) -> Result<c_int> {
         let label = self.labels[peer] % self.link.last_label + 1;
         self.labels[peer] = label;
         let (fingerprint, fits) = (call.fingerprint, note.len() <= ROOM);
@@ -119,7 +112,7 @@ impl Wire {
         if !fits {
             self.link.send(peer, label, bytes(note.to_vec()))?;
         }
-        self.link.send(peer, label, parcel)
+        Ok(label)
     }
 
     pub fn take(&mut self, peer: usize, tag: Tag) -> Option<Postcard> {
