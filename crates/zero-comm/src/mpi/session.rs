@@ -26,6 +26,8 @@ use crate::{Call, Error, Job, Pending, Result};
 
 /// A turn of MPI that takes longer than this moved data, though no message may have finished.
 const WORKED: Duration = Duration::from_micros(20);
+/// The same for a thread that polls without a pause, and so finds little in each turn.
+const WORKED_A_LITTLE: Duration = Duration::from_micros(4);
 /// The shortest nap, and the longest while something is in flight. A socket's buffers outlast the longest.
 const NAPS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(1));
 /// The communication thread's nap when there are only notices to listen for.
@@ -63,7 +65,7 @@ pub(super) struct Session {
     /// This rank's place among the ranks of its machine, and their number.
     pub local: (usize, usize),
     leaders: Vec<usize>,
-    spin: Duration,
+    crowded: bool,
     tasks: Mutex<Vec<Task>>,
     /// The first error of a task, for the next caller to end the job with.
     trouble: Mutex<Option<Error>>,
@@ -87,7 +89,7 @@ impl Session {
             device: Device::host(),
             local,
             leaders,
-            spin: if crowded { SPINS.1 } else { SPINS.0 },
+            crowded,
             tasks: Mutex::default(),
             trouble: Mutex::default(),
             waiters: 0.into(),
@@ -125,10 +127,10 @@ impl Session {
     }
 
     /// Gives MPI a turn, and then every task. Returns whether anything moved.
-    fn step(&self) -> bool {
+    fn step(&self, worked: Duration) -> bool {
         let report = |error| _ = self.trouble.lock().get_or_insert(error);
         let start = Instant::now();
-        let moved = self.network.poll().map_err(report).unwrap_or(false) || start.elapsed() > WORKED;
+        let moved = self.network.poll().map_err(report).unwrap_or(false) || start.elapsed() > worked;
         self.endpoint.as_deref().map(Endpoint::fetch);
         let (mut tasks, mut context) = (self.tasks.lock(), Context::from_waker(Waker::noop()));
         tasks.retain_mut(|task| match task.future.as_mut().poll(&mut context) {
@@ -152,8 +154,8 @@ impl Session {
                 continue;
             }
             // The first turn after a nap is slow whatever it finds, so only the next shows a flow of data.
-            if self.step() && self.step() {
-                while self.waiters.load(Relaxed) == 0 && start.elapsed() < NAPS.1 && self.step() {}
+            if self.step(WORKED) && self.step(WORKED) {
+                while self.waiters.load(Relaxed) == 0 && start.elapsed() < NAPS.1 && self.step(WORKED) {}
                 moved = Instant::now();
             }
             // Announced before looking for work, so that `rouse` cannot miss the doze.
@@ -183,10 +185,12 @@ impl Session {
 
     fn drive<T>(&self, call: &Call, mut look: impl FnMut() -> Result<Look<T>>) -> Result<T> {
         let (mut vigil, mut moved) = (Vigil::new(&*self.network, call), Instant::now());
-        let place = self.network.place();
+        let (place, spin) = (self.network.place(), if self.crowded { SPINS.1 } else { SPINS.0 });
         loop {
             let bell = place.map(Place::bell);
-            if self.step() {
+            // Idle turns can be as slow as that, which only a rank with a core to itself can afford to mistake.
+            let flowing = self.step(if self.crowded { WORKED } else { WORKED_A_LITTLE });
+            if flowing {
                 moved = Instant::now();
             }
             let missing = match look()? {
@@ -195,9 +199,10 @@ impl Session {
             };
             self.check()?;
             let quiet = moved.elapsed();
-            let may_nap = (quiet >= self.spin || vigil.elapsed() >= PATROL) && vigil.judge(missing)?;
+            let may_nap = (quiet >= spin || vigil.elapsed() >= PATROL) && vigil.judge(missing)?;
             match place.zip(bell) {
-                _ if quiet < self.spin || !may_nap => thread::yield_now(),
+                _ if flowing && !self.crowded && vigil.elapsed() < PATROL => {}
+                _ if quiet < spin || !may_nap => thread::yield_now(),
                 Some((place, bell)) => place.sleep(bell, nap(quiet)),
                 None => thread::sleep(nap(quiet)),
             }
@@ -295,7 +300,7 @@ impl Membership {
             Ok(())
         });
         self.session.tasks.lock().push(Task { future, missing: missing.clone(), loans });
-        self.session.step();
+        self.session.step(WORKED);
         self.session.rouse();
 
         let membership = self.clone();
