@@ -7,6 +7,7 @@
 #[path = "../../crates/zero-comm/tests/jobs/cluster.rs"]
 #[allow(dead_code, reason = "only `mpirun` is needed")]
 mod cluster;
+mod doctor;
 mod engine;
 mod optimizers;
 mod regressions;

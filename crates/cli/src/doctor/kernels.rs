@@ -11,7 +11,7 @@ use super::{gigabytes_a_second, say, seconds};
 const ELEMENTS: usize = (1 << 22) + 13;
 const RUNS: usize = 5;
 
-const STEP: AdamStep = AdamStep {
+pub const STEP: AdamStep = AdamStep {
     gradient_scale: 0.5,
     l2: 0.0,
     shrink: 0.9999,
@@ -72,8 +72,7 @@ fn report(comm: &Comm, (name, traffic): (&str, usize), kernel: impl FnMut() -> R
 /// Collective.
 pub fn check(comm: &Comm) -> Result<()> {
     let (device, host) = (comm.device(), Device::host());
-    let unit = if device.is_host() { format!("cpu, {:?}", Isa::detect()) } else { format!("{device:?}") };
-    say(comm, format!("\nkernels: {unit}; all ranks at once, and the slowest"));
+    say(comm, format!("\nkernels: cpu, {:?}; all ranks at once, and the slowest", Isa::detect()));
 
     for half in [DType::BF16, DType::F16] {
         compare(

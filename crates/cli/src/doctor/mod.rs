@@ -1,5 +1,7 @@
 //! `zero doctor`: checks and times the kernels and transports that a job here would use.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod kernels;
 mod transports;
 
@@ -19,10 +21,10 @@ pub struct Args {
     pub ranks: Ranks,
 }
 
-/// One rank would have nobody to talk to.
+/// One rank would have nobody to talk to. On a GPU, which may be the only one, it starts a pair of its own.
 fn two_by_default(ranks: clap::Arg) -> clap::Arg {
     let ranks = ranks.help("Processes to start on this machine; under mpirun or srun, leave it out");
-    if Job::is_launched() { ranks } else { ranks.default_value("2") }
+    if Job::is_launched() { ranks } else { ranks.default_value("2").default_value_if("device", "cuda", "1") }
 }
 
 /// Collective.
@@ -30,19 +32,29 @@ pub fn run(args: &Args, comm: &Comm) -> Result<()> {
     let machines = comm.exchange("count machines", &[(comm.local_rank() == 0).into()])?.concat();
     let machines = machines.into_iter().filter(|&first| first == 1).count();
     say(comm, format!("ranks: {}, machines: {machines}", comm.size()));
+    match comm.device() {
+        #[cfg(feature = "cuda")]
+        device if !device.is_host() => cuda::check(comm)?,
+        _ => check_cpus(args, comm, machines)?,
+    }
+    say(comm, "\nall results are right");
+    Ok(())
+}
+
+fn check_cpus(args: &Args, comm: &Comm, machines: usize) -> Result<()> {
     kernels::check(comm)?;
 
     let job = args.ranks.job()?;
-    let name = match (comm.device().is_host(), job.chosen_transport(), machines) {
-        (false, ..) => "between GPUs",
-        (_, TransportKind::Mpi, _) => "MPI",
-        (.., 1) => "shared memory",
+    let name = match (job.chosen_transport(), machines) {
+        (TransportKind::Mpi, _) => "MPI",
+        (_, 1) => "shared memory",
         _ => "shared memory within machines, MPI between them",
     };
-    transports::check(comm, name)?;
-    if comm.device().is_host() && job.chosen_transport() == TransportKind::Auto && comm.size() > 1 {
+    transports::check(comm, name, transports::ELEMENTS)?;
+    if job.chosen_transport() == TransportKind::Auto && comm.size() > 1 {
         match job.transport(TransportKind::Mpi).join() {
-            Ok(plain) => transports::check(&plain, "MPI").inspect_err(|error| _ = plain.abort(error))?,
+            Ok(plain) => transports::check(&plain, "MPI", transports::ELEMENTS)
+                .inspect_err(|error| _ = plain.abort(error))?,
             // Under our own launcher every rank is refused alike, at once.
             Err(comm::Error::Join(why)) if machines == 1 => {
                 say(comm, format!("\ntransport: MPI\n  not checked: {why}"))
@@ -50,7 +62,6 @@ pub fn run(args: &Args, comm: &Comm) -> Result<()> {
             Err(error) => return Err(error.into()),
         }
     }
-    say(comm, "\nall results are right");
     Ok(())
 }
 

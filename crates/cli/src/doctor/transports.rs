@@ -7,38 +7,38 @@ use zero_partition::{Comm, DType, Reduction};
 use super::{gigabytes_a_second, say, seconds};
 
 /// Elements of a bf16 tensor about as large as a block of a small model.
-const ELEMENTS: usize = 8 << 20;
-const BYTES: usize = ELEMENTS * DType::BF16.size();
+pub const ELEMENTS: usize = 8 << 20;
 const LATENCY_RUNS: usize = 101;
 const BANDWIDTH_RUNS: usize = 7;
 
-/// Collective.
-pub fn check(comm: &Comm, name: &str) -> Result<()> {
+/// Collective. Bandwidth is timed on a bf16 tensor of `numel` elements.
+pub fn check(comm: &Comm, name: &str, numel: usize) -> Result<()> {
+    let bytes = numel * DType::BF16.size();
     let row = |what: &str, value: String| say(comm, format!("  {what:<30} {value}"));
     say(comm, format!("\ntransport: {name}"));
     conformance::check(comm, 0)?;
     row("every operation", "  right".into());
 
     let (device, rank, size) = (comm.device(), comm.rank(), comm.size());
-    let shards = comm.alloc_shards(&[(DType::F32, size), (DType::BF16, ELEMENTS)])?;
+    let shards = comm.alloc_shards(&[(DType::F32, size), (DType::BF16, numel)])?;
     let gather = |shard| anyhow::Ok(comm.all_gather("doctor", &[shard])?.wait()?.remove(0));
     let latency = seconds(comm, LATENCY_RUNS, || gather(&shards[0]).map(drop))?;
     row("latency of a gather", format!("{:7.1} µs", latency * 1e6));
     let bandwidth = |what: &str, work: &mut dyn FnMut() -> Result<()>| {
         row(
-            &format!("{what}, {} MiB", BYTES >> 20),
-            gigabytes_a_second(BYTES, seconds(comm, BANDWIDTH_RUNS, work)?),
+            &format!("{what}, {} MiB", bytes >> 20),
+            gigabytes_a_second(bytes, seconds(comm, BANDWIDTH_RUNS, work)?),
         );
         anyhow::Ok(())
     };
     bandwidth("gather", &mut || gather(&shards[1]).map(drop))?;
 
     // What the pool hands out here is the gather's zeros, in pages that have been written to.
-    let tensor = || device.scratch(DType::BF16, ELEMENTS);
+    let tensor = || device.scratch(DType::BF16, numel);
     for (what, order) in [("ordered reduction", Reduction::Ordered), ("local reduction", Reduction::Local)] {
         bandwidth(what, &mut || {
-            let sum = device.scratch(DType::F32, shard_len(ELEMENTS, size))?;
-            let part = Reduce { gradient: Gradient::Full(tensor()?), numel: ELEMENTS, sum, fresh: true };
+            let sum = device.scratch(DType::F32, shard_len(numel, size))?;
+            let part = Reduce { gradient: Gradient::Full(tensor()?), numel, sum, fresh: true };
             comm.reduce_scatter("doctor", vec![part], order)?.wait()?;
             Ok(())
         })?;

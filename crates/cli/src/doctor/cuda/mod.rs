@@ -1,0 +1,91 @@
+//! `zero doctor --device cuda`: the kernels, the transports and a short training run on the job's GPUs.
+
+mod speed;
+mod training;
+
+use anyhow::{Context, Result};
+use zero_partition::comm::{self, CudaOptions, CudaTransport};
+use zero_partition::device::cuda::{Gpu, gpu_count};
+use zero_partition::{Comm, Job, device};
+
+use super::{gigabytes_a_second, say, transports};
+
+/// The share of a copy's speed that each kernel should reach.
+const TARGET: f64 = 0.85;
+/// Elements in a timed buffer if memory allows: far more than any cache holds.
+const ELEMENTS: usize = 1 << 27;
+/// The kernels' buffers take 18 bytes an element, which is then about a quarter of the free memory.
+const FREE_BYTES_PER_ELEMENT: usize = 64;
+
+/// Collective.
+pub fn check(comm: &Comm) -> Result<()> {
+    let gpu = comm.device().gpu().context("the rank is not on a GPU")?;
+    let (free, total) = gpu.memory()?;
+    let mine = format!("{gpu:?}, {}, {} of {} MiB free", gpu.name(), free >> 20, total >> 20);
+    for (rank, theirs) in comm.exchange("list GPUs", mine.as_bytes())?.iter().enumerate() {
+        say(comm, format!("rank {rank}: {}", String::from_utf8_lossy(theirs)));
+    }
+    if let (1, count @ 2..) = (comm.size(), gpu_count()?) {
+        say(comm, format!("add --ranks {count} to check every GPU, and NCCL between them"));
+    }
+
+    let elements = timed_elements(comm, gpu, free)?;
+    kernels(comm, elements)?;
+    transports::check(comm, "between GPUs", elements)?;
+    let [first, last] = training::check(comm)?;
+    say(comm, format!("\ntraining: as on the CPU, with a loss from {first:.3} to {last:.3}"));
+
+    if comm.rank() == 0 {
+        let options = CudaOptions::new().gpu(gpu.ordinal()).share_gpus(true).transport(CudaTransport::Staged);
+        Job::new().threads(2, |host| {
+            let pair = host.on_cuda(&options)?;
+            comm::conformance::check(&pair, 1)?;
+            training::check(&pair)
+        })?;
+        say(
+            comm,
+            format!("two ranks on {gpu:?}, through pinned memory: every operation and training are right"),
+        );
+    }
+    Ok(comm.barrier("check two ranks on one GPU")?)
+}
+
+/// Collective: a length for timed buffers that fits every rank's GPU, and whoever shares it.
+fn timed_elements(comm: &Comm, gpu: &Gpu, free: usize) -> Result<usize> {
+    let sharers =
+        comm.exchange("count sharers", &gpu.uuid())?.iter().filter(|uuid| **uuid == gpu.uuid()).count();
+    let fitting = (free / sharers / FREE_BYTES_PER_ELEMENT).clamp(1, ELEMENTS);
+    let powers = comm.exchange("size the buffers", &[fitting.ilog2() as u8])?.concat();
+    Ok(1 << powers.into_iter().min().unwrap_or_default())
+}
+
+/// Collective: checks every rank's kernels, and prints the speeds of the rank that is furthest behind its copy.
+fn kernels(comm: &Comm, elements: usize) -> Result<()> {
+    device::conformance::check(comm.device(), comm.rank() as u64)?;
+    comm.barrier("time")?;
+    let mine = speed::measure(comm.device(), elements)?;
+    let all = comm.exchange("compare speeds", &serde_json::to_vec(&mine)?)?;
+    let all =
+        all.iter().map(|speeds| serde_json::from_slice(speeds)).collect::<Result<Vec<speed::Speeds>, _>>()?;
+    let worst = all.iter().enumerate().min_by(|a, b| a.1.least_share().total_cmp(&b.1.least_share()));
+    let (rank, speeds) = worst.context("the job has no ranks")?;
+
+    say(
+        comm,
+        format!(
+            "\nkernels: right on every GPU; speeds on rank {rank}, where they are furthest from a copy's"
+        ),
+    );
+    let rate = |rate: f64| gigabytes_a_second(rate as usize, 1.0);
+    say(comm, format!("  {:<24} {}", "device-to-device copy", rate(speeds.copy)));
+    for (name, kernel) in &speeds.kernels {
+        let share = kernel / speeds.copy;
+        let note = if share < TARGET {
+            format!(", under the target of {:.0}%", TARGET * 100.0)
+        } else {
+            String::new()
+        };
+        say(comm, format!("  {name:<24} {} {:4.0}% of the copy{note}", rate(*kernel), share * 100.0));
+    }
+    Ok(())
+}
