@@ -14,33 +14,41 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[allow(missing_docs, reason = "each message explains its variant and fields")]
 pub enum Error {
     #[error("the job was ended by {by}: {cause}")]
+    #[non_exhaustive]
     Aborted { by: String, cause: String },
     #[error(
         "ranks disagree at call {sequence}: rank {rank} is in {mine}, but rank {peer} is in {theirs}{}; \
          every rank must make the same calls in the same order",
         if mine == theirs { " with other parameters, dtypes or sizes" } else { "" }
     )]
+    #[non_exhaustive]
     Mismatch { sequence: u64, rank: usize, mine: String, peer: usize, theirs: String },
     #[error(
         "rank {peer} died while rank {rank} waited for it in {call}; if it was killed, look for lack of memory"
     )]
+    #[non_exhaustive]
     Died { rank: usize, peer: usize, call: String },
     #[error(
         "rank {peer} left the job while rank {rank} waited for it in {call}; \
          every rank must make the same calls in the same order"
     )]
+    #[non_exhaustive]
     Left { rank: usize, peer: usize, call: String },
     #[error(
         "rank {rank} waited {timeout:?} in {call}, and {} did not arrive{detail}; \
          raise the timeout if a step can take this long",
         list(missing)
     )]
+    #[non_exhaustive]
     Timeout { rank: usize, timeout: Duration, call: String, missing: Vec<usize>, detail: String },
     #[error("rank {rank} ended with {status}; if it was killed, look for lack of memory")]
+    #[non_exhaustive]
     Exited { rank: usize, status: std::process::ExitStatus },
     #[error("a job on one machine has 1 to {most} ranks, not {ranks}")]
+    #[non_exhaustive]
     RankCount { ranks: usize, most: usize },
     #[error("rank {peer} is not another rank of this group of {size}")]
+    #[non_exhaustive]
     NoSuchPeer { peer: usize, size: usize },
     #[error("a shard cannot be written while a gather of it is in flight; wait for that gather, or drop it")]
     InFlight,
@@ -48,8 +56,10 @@ pub enum Error {
         "rank {rank} of a group of {size} got a wrong result in the check of {check}: {what}; \
          do not train on this transport"
     )]
+    #[non_exhaustive]
     WrongResult { check: &'static str, rank: usize, size: usize, what: String },
     #[error("MPI failed on rank {rank}{}: {cause}", peer.map_or(String::new(), |peer| format!(", in traffic with rank {peer}")))]
+    #[non_exhaustive]
     Mpi { rank: usize, peer: Option<usize>, cause: String },
     #[error("cannot join the job: {0}")]
     Join(String),
@@ -57,12 +67,16 @@ pub enum Error {
         "ranks {first} and {second} would share one GPU; start at most one rank for each GPU of a machine, \
          check CUDA_VISIBLE_DEVICES, or ask for sharing"
     )]
+    #[non_exhaustive]
     SharedGpu { first: usize, second: usize },
     #[error("rank {rank} cannot load NCCL: {cause}; install it, and put libnccl.so.2 on LD_LIBRARY_PATH")]
+    #[non_exhaustive]
     NoNccl { rank: usize, cause: String },
     #[error("NCCL failed on rank {rank} in {call}: {cause}; NCCL_DEBUG=WARN shows more")]
+    #[non_exhaustive]
     Nccl { rank: usize, call: String, cause: String },
     #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
     System { action: String, cause: io::Error },
     #[error(transparent)]
     Device(#[from] zero_device::Error),

@@ -43,6 +43,7 @@ pub enum Reduction {
 
 /// What one rank adds to a reduction.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Gradient {
     /// A value for every element of the tensor.
     Full(Buffer),

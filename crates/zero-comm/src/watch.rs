@@ -83,9 +83,10 @@ pub(crate) trait Watch: Send + Sync {
         }
     }
 
-    /// How old a beat may be while its rank still counts as waiting.
+    /// How old a beat may be while its rank still counts as waiting. A loaded machine can keep a rank from
+    /// several patrols, and one that is to blame has been silent for about the whole timeout.
     fn recent(&self) -> Duration {
-        (3 * PATROL).min(self.timeout() / 2).max(PATROL)
+        (self.timeout() / 2).clamp(PATROL, Duration::from_secs(5))
     }
 }
 

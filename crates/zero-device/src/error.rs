@@ -19,12 +19,15 @@ pub enum Error {
     #[error(
         "cannot allocate {len} {dtype} elements in host memory; use more machines or a smaller micro-batch"
     )]
+    #[non_exhaustive]
     HostMemory { dtype: DType, len: usize },
     #[error("a buffer is on {found} where {wanted} is needed; upload or download it first")]
+    #[non_exhaustive]
     WrongDevice { wanted: String, found: String },
     #[error(
         "the {kernel} kernel on {device} differs from its twin: it gave {what}; do not train on this device"
     )]
+    #[non_exhaustive]
     WrongResult { device: String, kernel: &'static str, what: String },
     #[error("this program was built without CUDA; rebuild it with `--features cuda`, or use the CPU")]
     NoCuda,
@@ -33,17 +36,20 @@ pub enum Error {
     )]
     NoDriver(String),
     #[error("the NVIDIA driver supports CUDA {found}, and the kernels need {needed}; update the driver")]
+    #[non_exhaustive]
     OldDriver { found: String, needed: String },
     #[error("the NVIDIA driver shows no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use the CPU")]
     NoGpu,
     #[error(
         "there is no GPU {ordinal}: this process sees {count}, numbered from 0; check CUDA_VISIBLE_DEVICES"
     )]
+    #[non_exhaustive]
     NoSuchGpu { ordinal: usize, count: usize },
     #[error(
         "{name} has compute capability {}.{}, and the kernels need {}.{}; use a newer GPU, or the CPU",
         found.0, found.1, needed.0, needed.1
     )]
+    #[non_exhaustive]
     OldGpu { name: String, found: (i32, i32), needed: (i32, i32) },
     #[error(
         "GPU {ordinal} is out of memory: {}more is needed, and {} of {} is free; use more GPUs, recompute \
@@ -51,8 +57,10 @@ pub enum Error {
          `stage3_prefetch_bucket_size` under ZeRO stage 3",
         wanted.map_or(String::new(), |wanted| mib(wanted) + " "), mib(*free), mib(*total)
     )]
+    #[non_exhaustive]
     GpuMemory { ordinal: usize, wanted: Option<usize>, free: usize, total: usize },
     #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
     Cuda { action: &'static str, cause: String },
     #[error("the GPU's work was abandoned: {0}")]
     Abandoned(String),

@@ -84,7 +84,8 @@ impl CudaOptions {
         self
     }
 
-    /// How long an NCCL call may take once its ranks have made it. The wait for them has the job's timeout.
+    /// How long an NCCL call may take once its ranks have made it. The wait for them has the job's timeout,
+    /// and connecting them has at least a minute.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;

@@ -15,12 +15,15 @@ use zero_device::cuda::cudarc::driver::CudaEvent;
 
 use super::binding::{Communicator, Nccl, UniqueId};
 use crate::transport::Transport;
+use crate::watch::PANICKED;
 use crate::{Call, Error, Result};
 
 /// How often the thread looks.
 const PATROL: Duration = Duration::from_millis(50);
 /// How long the host spins for NCCL to take a call. Only a call that first connects ranks takes longer.
 const SPIN: Duration = Duration::from_millis(2);
+/// The least time allowed for making a communicator, which takes seconds however short a step is.
+const CONNECT: Duration = Duration::from_secs(60);
 /// How long a rank that has finished waits for its peers to close with it.
 const FAREWELL: Duration = Duration::from_secs(5);
 
@@ -62,13 +65,12 @@ impl Shared {
     }
 
     /// Fails if the job has, or if `call` has had its time.
-    fn may_wait(&self, call: &Call, start: Instant) -> Result<()> {
+    fn may_wait(&self, call: &Call, start: Instant, timeout: Duration) -> Result<()> {
         self.check()?;
-        if call.patient || start.elapsed() < self.timeout {
+        if call.patient || start.elapsed() < timeout {
             return Ok(());
         }
-        let cause =
-            format!("it did not finish in {:?}, so a peer has stopped or cannot be reached", self.timeout);
+        let cause = format!("it did not finish in {timeout:?}, so a peer has stopped or cannot be reached");
         Err(self.error(call, cause))
     }
 
@@ -85,7 +87,7 @@ impl Shared {
             let oldest = in_flight.iter().min_by_key(|operation| (operation.call.patient, operation.start));
             oldest.map(|operation| (operation.call.clone(), operation.start))
         };
-        oldest.map_or(Ok(true), |(call, start)| self.may_wait(&call, start).map(|()| false))
+        oldest.map_or(Ok(true), |(call, start)| self.may_wait(&call, start, self.timeout).map(|()| false))
     }
 
     fn abort(&self, cause: &str) -> bool {
@@ -186,7 +188,7 @@ impl Watchdog {
             let communicator =
                 Arc::new(Communicator::open(self.nccl, id, host.rank(), host.size()).map_err(failed)?);
             self.shared.communicators.lock().push(communicator.clone());
-            self.settle(&call, &communicator).map(|()| communicator)
+            self.settle_within(&call, &communicator, self.shared.timeout.max(CONNECT)).map(|()| communicator)
         })
     }
 
@@ -196,12 +198,16 @@ impl Watchdog {
 
     /// Waits until `communicator` has taken `call`.
     pub fn settle(&self, call: &Call, communicator: &Communicator) -> Result<()> {
+        self.settle_within(call, communicator, self.shared.timeout)
+    }
+
+    fn settle_within(&self, call: &Call, communicator: &Communicator, timeout: Duration) -> Result<()> {
         let start = Instant::now();
         while !communicator.is_idle().map_err(|cause| self.error(call, cause))? {
             if start.elapsed() < SPIN {
                 thread::yield_now();
             } else {
-                self.shared.may_wait(call, start)?;
+                self.shared.may_wait(call, start, timeout)?;
                 thread::sleep(SPIN / 4);
             }
         }
@@ -232,7 +238,7 @@ impl Drop for Watchdog {
             let _ = thread.join();
         }
         if thread::panicking() {
-            self.shared.abort("it panicked");
+            self.shared.abort(PANICKED);
         } else if let Err(error) = self.shared.close() {
             self.shared.fail(error);
         }

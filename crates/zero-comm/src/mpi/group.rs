@@ -17,7 +17,7 @@ use crate::shm::{self, Enclosure};
 use crate::tag::{Numbering, Tag};
 use crate::transport::Transport;
 use crate::watch::Watch;
-use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
+use crate::{Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
 
 pub(super) struct Group {
     membership: Arc<Membership>,
@@ -65,8 +65,11 @@ impl Group {
     pub fn world(membership: Membership) -> Result<Arc<dyn Transport>> {
         let ranks = (0..membership.session.size()).collect();
         let group = Self::new(Arc::new(membership), ranks, 0);
-        group.exchange(Call::new("joining the job"), &[])?;
-        Ok(Arc::new(group))
+        match group.exchange(Call::new("joining the job"), &[]) {
+            // A quicker rank has joined and failed. This one's first call says so, and it prints no second cause.
+            Ok(_) | Err(Error::Aborted { .. }) => Ok(Arc::new(group)),
+            Err(error) => Err(error),
+        }
     }
 
     fn new(membership: Arc<Membership>, ranks: Vec<usize>, channel: u64) -> Self {

@@ -20,12 +20,14 @@ use crate::shm::Place;
 use crate::watch::{Fate, Party, Watch};
 
 /// How long a rank has to answer a notice before it is taken for stopped. Its communication thread answers
-/// within a few hundredths of this, whatever the rank is computing.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// within a hundredth of this, whatever the rank is computing, unless the machine is overloaded.
+const PATIENCE: Duration = Duration::from_secs(3);
 /// How long the rank that failed first has to wait out a stopped peer, print the cause and free its memory.
-const LAST_WORDS: Duration = Duration::from_secs(5);
-/// How long a process that has closed takes to exit, and its launcher to see that.
-const EXIT: Duration = Duration::from_millis(150);
+const LAST_WORDS: Duration = Duration::from_secs(15);
+/// How long the last notices have to go. After a failure, some messages are never received.
+const FLUSH: Duration = Duration::from_millis(150);
+/// How long a process that has closed has to exit, and its launcher to see that.
+const EXIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
 struct Peer {
@@ -188,13 +190,16 @@ impl Network {
         {
             self.linger(LAST_WORDS, |state| state.peers[first].has(Notice::Closed) || self.is_dead(first));
         }
-        self.linger(EXIT, |state| !state.wire.link.is_busy());
+        self.linger(FLUSH, |state| !state.wire.link.is_busy());
         self.wire().link.close();
     }
 
     /// A launcher reports the status of the first process to fail, so the others let that one exit first.
+    /// If another rank has gone before it, the launcher has a status already.
     pub fn give_way(&self) {
-        if self.failure().is_some_and(|(by, _)| by != Party::Rank(self.rank)) {
+        let Some((Party::Rank(first), _)) = self.failure() else { return };
+        let too_late = others(self.size, first).any(|peer| peer != self.rank && self.is_dead(peer));
+        if first != self.rank && !too_late {
             thread::sleep(EXIT);
         }
     }

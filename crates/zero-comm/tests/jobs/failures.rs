@@ -17,6 +17,8 @@ const STARTS: [Start; 4] = [
     Start::Mpirun(RANKS, Mpi),
     Start::Hosts(&[2, 2], Auto),
 ];
+/// The seconds of a timeout that is meant to run out. A healthy rank of a loaded machine is not this late.
+const SHORT: u64 = 5;
 /// The places in one step of `train` where a fault can strike.
 const POINTS: usize = 6;
 
@@ -107,7 +109,7 @@ fn a_killed_rank_is_named() {
 fn a_stopped_rank_is_named_at_the_timeout() {
     strike(
         3,
-        3,
+        SHORT,
         |_| raise(Signal::STOP),
         |victim, status, output| {
             assert!(cause(output).contains(&format!("busy or stopped: rank {victim};")), "{output}");
@@ -170,6 +172,15 @@ fn ranks_that_fail_together_print_one_cause() {
     }
 }
 
+/// The others may still be joining.
+#[test]
+fn a_rank_that_fails_as_soon_as_it_has_joined_is_the_only_cause() {
+    let body = |comm: &Comm| if comm.rank() == 1 { Err(Error::InFlight) } else { comm.barrier("all") };
+    for outcome in outcomes(60, body) {
+        assert_eq!(outcome, (Some(2), Error::InFlight.to_string()));
+    }
+}
+
 #[test]
 fn saving_on_one_rank_alone_shows_both_calls() {
     let body = |comm: &Comm| {
@@ -204,7 +215,7 @@ fn ranks_that_wait_for_each_other_time_out_with_both_calls() {
         3 => comm.send_receive(vec![], vec![(0, "reply".into())])?.wait().map(drop),
         _ => comm.barrier("all"),
     };
-    for (_, cause) in outcomes(3, body) {
+    for (_, cause) in outcomes(SHORT, body) {
         assert!(cause.contains("barrier (all)") && cause.contains("message (reply)"), "{cause}");
     }
 }
@@ -212,8 +223,8 @@ fn ranks_that_wait_for_each_other_time_out_with_both_calls() {
 #[test]
 fn a_patient_call_and_a_last_rank_outlast_the_timeout() {
     if let Some((_, job)) = role() {
-        play(job.timeout(Duration::from_secs(2)), |comm| {
-            let work = || thread::sleep(Duration::from_millis(if comm.rank() == 0 { 2500 } else { 0 }));
+        play(job.timeout(Duration::from_secs(SHORT)), |comm| {
+            let work = || thread::sleep(Duration::from_secs(if comm.rank() == 0 { SHORT + 1 } else { 0 }));
             work();
             comm.barrier(Call::new("download").patient())?;
             work();
@@ -235,7 +246,7 @@ fn a_patient_call_and_a_last_rank_outlast_the_timeout() {
 #[cfg(feature = "mpi")]
 fn a_rank_that_stops_after_its_last_call_does_not_hang_the_end() {
     if let Some((_, job)) = role() {
-        play(job.timeout(Duration::from_secs(2)), |comm| {
+        play(job.timeout(Duration::from_secs(SHORT)), |comm| {
             if comm.rank() == 1 { raise(Signal::STOP) } else { Ok(()) }
         });
     }

@@ -100,20 +100,19 @@ impl Gpu {
     ///
     /// # Errors
     /// If the driver fails.
+    #[doc(hidden)]
     pub fn bind(&self) -> Result<()> {
         self.context.bind_to_thread().doing("use the GPU")
     }
 
-    /// Waits until the compute stream has done all that it was given.
-    ///
-    /// # Errors
-    /// If that work failed or was [abandoned](Self::abandon).
-    pub fn synchronize(&self) -> Result<()> {
+    /// Waits until the compute stream has done all that it was given. Fails if that work did, or was abandoned.
+    pub(crate) fn synchronize(&self) -> Result<()> {
         self.compute().raw().synchronize().doing("wait for the GPU")?;
         self.check()
     }
 
     /// Makes every later read fail with `cause`. Call it before cutting short work whose results others await.
+    #[doc(hidden)]
     pub fn abandon(&self, cause: &str) {
         self.failure.get_or_init(|| cause.to_owned());
     }

@@ -1,12 +1,12 @@
-//! The CUDA device, and what transports and adapters need of it. Other code needs only
+//! The CUDA device, and what a framework's adapter needs of it. Other code needs only
 //! [`Device`](crate::Device).
 //!
 //! # Ordering
 //!
 //! One rule keeps the streams apart: **a [`Buffer`](crate::Buffer) is allocated, used and freed in the order of
 //! the compute stream**. So the pool may lend a buffer again at once, and a framework on that stream may take
-//! one without waiting. Work on another [`Lane`] starts behind an event of the compute stream, and its
-//! [`Flight`] owns every buffer that it touches until the compute stream has been made to wait for its end.
+//! one without waiting. Work on another stream starts behind an event of the compute stream, and
+//! owns every buffer that it touches until the compute stream has been made to wait for its end.
 //!
 //! The host waits for none of this. Uploads and the kernels' tables go through pinned blocks that are reused
 //! once an event says that their copy is over. Only a read waits.
@@ -26,6 +26,10 @@ pub use cudarc;
 pub use driver::gpu_count;
 pub use gpu::Gpu;
 pub(crate) use memory::Allocation;
-pub use memory::Span;
 pub(crate) use offload::Copies;
-pub use stream::{Flight, Lane, Stream};
+// For `zero-comm` alone, as are the hidden methods of `Gpu`.
+#[doc(hidden)]
+pub use {
+    memory::Span,
+    stream::{Flight, Lane, Stream},
+};

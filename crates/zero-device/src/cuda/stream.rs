@@ -15,6 +15,7 @@ const SMALLEST_TABLE: usize = 64 << 10;
 
 /// A stream that runs beside the compute stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Lane {
     /// For gathers of parameters.
     Gather,
@@ -151,6 +152,7 @@ impl Gpu {
     ///
     /// # Errors
     /// If `work` or the driver fails.
+    #[doc(hidden)]
     pub fn fork<T, E: From<Error>>(
         self: &Arc<Self>,
         lane: Lane,
