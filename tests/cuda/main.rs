@@ -8,6 +8,9 @@
 #[allow(dead_code, reason = "only `mpirun` is needed")]
 mod cluster;
 mod doctor;
+#[path = "../cli/endless.rs"]
+#[allow(dead_code, reason = "it serves all of the command's tests")]
+mod endless;
 mod engine;
 mod optimizers;
 mod regressions;

@@ -2,8 +2,11 @@
 
 use std::process::Command;
 
+use rustix::process::{Signal, kill_process};
+use serde_json::json;
 use zero_simulator::Simulator;
 
+use crate::endless::Endless;
 use crate::support::*;
 
 /// The recorded `lora-bf16` run, with its number of steps.
@@ -66,6 +69,44 @@ fn ordered_reduction_gives_the_cpus_bits_on_any_layout() {
         run.assert_same_bits(&cpu, flags);
         assert_eq!(run.log.contains("through host memory"), warning.is_some(), "{}", run.log);
         assert!(warning.is_none_or(|warning| run.log.contains(warning)), "{}", run.log);
+    }
+}
+
+/// Returns once the first step is recorded.
+fn endless_on_gpus(train: &Train) -> Endless {
+    Endless::start_as(train, Simulator::new().seed(3).apply(train.command().args(["--device", "cuda"])))
+}
+
+#[test]
+fn a_signal_saves_an_offloaded_run_that_goes_on_with_the_cpus_bits() {
+    let scratch = Scratch::new();
+    let (plain, offloaded) = (scratch.config("lora-bf16"), scratch.config("lora-bf16"));
+    let cpu = json!({"device": "cpu"});
+    let zero = json!({"stage": 3, "offload_param": cpu, "offload_optimizer": cpu});
+    edit_json(&offloaded, json!({"zero_optimization": zero}));
+    let train = |config| lora_bf16(&scratch).set("--config", config).with("--seq-len 8 --reduction ordered");
+
+    let first = train(&offloaded).with("--ranks 2 --steps 1000000");
+    let job = endless_on_gpus(&first);
+    kill_process(job.launcher(), Signal::USR1).unwrap();
+    let stopped = job.ended(&first);
+    assert_eq!(stopped.status, Some(75), "{}", stopped.log);
+
+    let last = (stopped.column("step").len() + 1).to_string();
+    let second = first.set("--steps", &last).with("--resume");
+    let resumed = on_gpus(Simulator::new().seed(4), &second, second.command()).succeeded();
+    assert!(resumed.log.contains("resuming from"), "{}", resumed.log);
+    resumed.assert_same_bits(&train(&plain).set("--steps", &last).succeeds(), "resumed");
+}
+
+#[test]
+fn a_rank_that_is_killed_between_nccl_calls_or_in_one_is_named() {
+    let scratch = Scratch::new();
+    for rank in [0, 1] {
+        let train = lora_bf16(&scratch).with("--ranks 2 --transport nccl --seq-len 8 --steps 1000000");
+        let job = endless_on_gpus(&train);
+        kill_process(job.ranks()[rank], Signal::KILL).unwrap();
+        job.ended(&train).failed(1, &[&format!("rank {rank} "), "if it was killed"]);
     }
 }
 

@@ -18,7 +18,7 @@ mod support;
 use anyhow::Result;
 use stage::{Start, play, role, succeeds};
 use zero_comm::Comm;
-use zero_comm::TransportKind::{Auto, Mpi};
+use zero_comm::HostTransport::{Auto, Mpi};
 
 fn passes(ranks: usize, check: fn(&Comm) -> Result<()>) {
     if let Some((_, job)) = role() {

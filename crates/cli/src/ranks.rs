@@ -7,7 +7,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use zero_partition::comm::{self, Comm, CudaOptions, CudaTransport, Job, TransportKind};
+use zero_partition::comm::{self, Comm, CudaOptions, CudaTransport, HostTransport, Job};
 
 use crate::report;
 use crate::status::{self, bad_input, refuse};
@@ -20,7 +20,7 @@ pub struct Ranks {
     /// Processes to start on this machine; under mpirun or srun, leave it out [default: 1]
     #[arg(long, value_name = "N")]
     ranks: Option<NonZeroUsize>,
-    /// Threads of each rank [default: cores / ranks on this machine]
+    /// Threads of each rank [default: its share of the cores that it may use]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
     threads: Option<u16>,
     /// Where the ranks compute
@@ -80,12 +80,15 @@ impl Ranks {
         if self.device == Device::Cpu && self.transport == Some(Transport::Nccl) {
             refuse!("NCCL connects GPUs; add --device cuda, or use --transport shm or mpi");
         }
-        let transport = match self.transport {
-            Some(Transport::Shm) => TransportKind::Shm,
-            Some(Transport::Mpi) => TransportKind::Mpi,
-            _ => TransportKind::Auto,
-        };
-        Ok(Job::new().timeout(self.timeout).transport(transport))
+        Ok(Job::new().timeout(self.timeout).transport(self.host_transport()))
+    }
+
+    pub fn host_transport(&self) -> HostTransport {
+        match self.transport {
+            Some(Transport::Shm) => HostTransport::Shm,
+            Some(Transport::Mpi) => HostTransport::Mpi,
+            _ => HostTransport::Auto,
+        }
     }
 
     /// Runs this same command line `ranks` times.
@@ -117,7 +120,8 @@ impl Ranks {
         if let Some(ranks) = self.ranks.filter(|ranks| ranks.get() != comm.size()) {
             refuse!("--ranks is {ranks}, but the launcher started {} ranks; leave --ranks out", comm.size());
         }
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads(comm.local_size()));
+        let pool =
+            rayon::ThreadPoolBuilder::new().num_threads(self.threads.map_or(comm.cores(), usize::from));
         pool.build_global().context("cannot start the rank's threads")?;
         if self.device == Device::Cpu {
             return Ok(comm.clone());
@@ -127,8 +131,7 @@ impl Ranks {
             Some(Transport::Nccl) => CudaTransport::Nccl,
             Some(Transport::Shm | Transport::Mpi) => CudaTransport::Staged,
         };
-        let options =
-            CudaOptions::new().transport(between_gpus).share_gpus(self.share_gpus).timeout(self.timeout);
+        let options = CudaOptions::new().transport(between_gpus).share_gpus(self.share_gpus);
         comm.on_cuda(&options).map_err(unusable)
     }
 

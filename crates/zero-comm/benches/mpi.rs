@@ -12,7 +12,7 @@ use cluster::{Hosts, Running, mpirun};
 use mpi::traits::{Communicator, CommunicatorCollectives};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
-use zero_comm::{Comm, Job, Result, TransportKind, shard_range};
+use zero_comm::{Comm, HostTransport, Job, Result, shard_range};
 use zero_device::DType;
 
 const RUNS: usize = 201;
@@ -94,7 +94,7 @@ fn endless(comm: &Comm) -> Result<()> {
 }
 
 fn rank(case: &str, transport: &str) -> Result<()> {
-    let transport = if transport == "mpi" { TransportKind::Mpi } else { TransportKind::Auto };
+    let transport = if transport == "mpi" { HostTransport::Mpi } else { HostTransport::Auto };
     let join = || Job::new().transport(transport).join();
     match case {
         "flat" => flat(),
@@ -102,6 +102,12 @@ fn rank(case: &str, transport: &str) -> Result<()> {
         "huge" => huge(&join()?),
         _ => endless(&join()?),
     }
+}
+
+/// Has `launcher` start ranks that outlive SIGTERM, as those of `zero train` do in order to save.
+fn stubborn(mut launcher: Command) -> Command {
+    launcher.args(["sh", "-c", r#"trap "" TERM; exec "$0" "$@""#]);
+    launcher
 }
 
 fn start(mut launcher: Command, case: &str, transport: &str) -> Running {
@@ -163,7 +169,7 @@ fn main() -> Result<()> {
     if wanted("death") {
         println!("from killing a rank to the end of the job, the longest of {JOBS} (the target is 2 s)");
         let row = |name: &str, launcher: &dyn Fn() -> Command, transport| {
-            let times = (0..JOBS).map(|_| seconds_to_end(start(launcher(), "endless", transport)));
+            let times = (0..JOBS).map(|_| seconds_to_end(start(stubborn(launcher()), "endless", transport)));
             println!("  {name:<28} {:6.3} s", times.fold(0.0, f64::max));
         };
         let ours = || {
@@ -174,8 +180,8 @@ fn main() -> Result<()> {
         row("our launcher", &ours, "auto");
         row("mpirun, shared memory", &here, "auto");
         row("mpirun, MPI", &here, "mpi");
-        if let Some(hosts) = Hosts::new(&[2, 2]) {
-            row("mpirun, 2 hosts × 2 ranks", &|| hosts.mpirun(scratch.path()), "auto");
+        for (name, ranks) in [("mpirun, 2 hosts × 2 ranks", [2, 2]), ("mpirun, 2 hosts × 1 rank", [1, 1])] {
+            Hosts::new(&ranks).inspect(|hosts| row(name, &|| hosts.mpirun(scratch.path()), "auto"));
         }
     }
     // It takes 13 GB of memory, so it runs only when named.

@@ -7,7 +7,18 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 /// The purpose of one collective or message. Ranks whose calls differ get an error that shows both.
 ///
-/// Any string converts into one: `comm.barrier("save weights")`.
+/// Any string converts into one.
+///
+/// ```
+/// use zero_comm::{Call, Error, Job};
+///
+/// let outcome = Job::new().threads(2, |comm| {
+///     comm.barrier("start")?;
+///     let step = 10 + comm.rank();
+///     comm.barrier(Call::new("save").about(step))
+/// });
+/// assert!(matches!(outcome, Err(Error::Mismatch { .. })));
+/// ```
 #[derive(Clone, Debug)]
 pub struct Call {
     pub(crate) text: String,

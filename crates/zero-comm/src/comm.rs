@@ -1,8 +1,9 @@
 //! A rank's handle on a group: checks each call, then hands it to the transport.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+use std::{fmt, thread};
 
 use zero_device::{Buffer, DType, Device};
 
@@ -13,15 +14,29 @@ use crate::{Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, 
 ///
 /// A method marked *collective* must be called by every rank of the group, in the same order. It fails if a
 /// peer makes another call, dies or times out, or if the job was aborted.
+///
+/// ```
+/// use zero_comm::{Error, Job};
+///
+/// let partners = Job::new().threads(4, |comm| {
+///     let pair = comm.split("pairs", comm.rank() / 2)?;
+///     let ranks = pair.exchange("introductions", &[comm.rank() as u8])?;
+///     Ok::<_, Error>(ranks[1 - pair.rank()][0])
+/// })?;
+/// assert_eq!(partners, [1, 0, 3, 2]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Comm {
     pub(crate) transport: Arc<dyn Transport>,
+    /// The job's.
+    pub(crate) timeout: Duration,
     collectives: Arc<AtomicU64>,
 }
 
 impl Comm {
-    pub(crate) fn new(transport: Arc<dyn Transport>) -> Self {
-        Self { transport, collectives: Arc::default() }
+    pub(crate) fn new(transport: Arc<dyn Transport>, timeout: Duration) -> Self {
+        Self { transport, timeout, collectives: Arc::default() }
     }
 
     /// This rank's number in the group, from 0.
@@ -42,6 +57,14 @@ impl Comm {
     /// The number of the job's ranks on this machine.
     pub fn local_size(&self) -> usize {
         self.transport.local().1
+    }
+
+    /// This rank's share of the cores that it may use, at least 1: the number of threads to compute with.
+    ///
+    /// A rank that `mpirun` or `srun` bound to cores of its own has them all.
+    pub fn cores(&self) -> usize {
+        thread::available_parallelism()
+            .map_or(1, |cores| (cores.get() / self.transport.core_sharers()).max(1))
     }
 
     /// The device that this rank's buffers live on.
@@ -77,6 +100,21 @@ impl Comm {
 
     /// A shard's buffer to write to, once no peer is reading it.
     ///
+    /// ```
+    /// use zero_comm::{Error, Job};
+    /// use zero_device::DType;
+    ///
+    /// Job::new().threads(2, |comm| {
+    ///     let mut shard = comm.alloc_shards(&[(DType::I64, 4)])?.remove(0);
+    ///     comm.edit(&mut shard)?.as_mut_slice::<i64>()?.fill(comm.rank() as i64);
+    ///     let gather = comm.all_gather("ranks", &[&shard])?;
+    ///     assert!(matches!(comm.edit(&mut shard), Err(Error::InFlight)));
+    ///     assert_eq!(gather.wait()?[0].to_vec::<i64>()?, [0, 0, 1, 1]);
+    ///     Ok::<_, Error>(())
+    /// })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If this rank has not waited for one of its own gathers of the shard.
     pub fn edit<'a>(&self, shard: &'a mut Shard) -> Result<&'a mut Buffer> {
@@ -98,6 +136,9 @@ impl Comm {
 
     /// Collective: starts one gather of all `shards`. Each output comes from the pool, has its own shard's
     /// dtype, and holds the whole tensor without padding.
+    ///
+    /// # Errors
+    /// If a shard is not [`shard_len`] long, if memory runs out, and as a collective does.
     pub fn all_gather(&self, call: impl Into<Call>, shards: &[&Shard]) -> Result<Pending<Vec<Buffer>>> {
         for shard in shards {
             expect_len(&shard.buffer, shard_len(shard.numel, self.size()))?;
@@ -109,6 +150,24 @@ impl Comm {
 
     /// Collective: starts adding every rank's gradients to the fp32 sums, each rank to its own shard of them.
     /// The result is the sums.
+    ///
+    /// ```
+    /// use zero_comm::{Error, Gradient, Job, Reduce, Reduction};
+    /// use zero_device::{Buffer, DType};
+    ///
+    /// let sums = Job::new().threads(2, |comm| {
+    ///     let gradient = Gradient::Full(Buffer::from_vec(vec![1.0f32, 2.0, 3.0, 4.0]));
+    ///     let part = Reduce { gradient, numel: 4, sum: comm.device().zeros(DType::F32, 2)?, fresh: true };
+    ///     let sums = comm.reduce_scatter("gradients", vec![part], Reduction::Ordered)?.wait()?;
+    ///     Ok::<_, Error>(sums[0].to_vec::<f32>()?)
+    /// })?;
+    /// assert_eq!(sums, [[2.0, 4.0], [6.0, 8.0]]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If a gradient is not of a trainable dtype or a sum not fp32, if either has the wrong length, and as a
+    /// collective does.
     pub fn reduce_scatter(
         &self,
         call: impl Into<Call>,
@@ -139,6 +198,20 @@ impl Comm {
     /// transports a group blocks until every peer has reached its matching call: two ranks that send to each
     /// other must each group the send with the receive.
     ///
+    /// ```
+    /// use zero_comm::{Error, Job, Message};
+    /// use zero_device::Buffer;
+    ///
+    /// let received = Job::new().threads(2, |comm| {
+    ///     let peer = 1 - comm.rank();
+    ///     let message = Message { header: Vec::new(), buffers: vec![Buffer::from_vec(vec![comm.rank() as f32])] };
+    ///     let swap = comm.send_receive(vec![(peer, "swap".into(), message)], vec![(peer, "swap".into())])?;
+    ///     Ok::<_, Error>(swap.wait()?[0].buffers[0].to_vec::<f32>()?)
+    /// })?;
+    /// assert_eq!(received, [[1.0], [0.0]]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If a peer is this rank or is not in the group, and as a collective does.
     pub fn send_receive(
@@ -166,12 +239,20 @@ impl Comm {
             // One order of calls shows a mismatch at once, where two groups would only time out.
             return Ok(self.clone());
         }
-        self.transport.split(&members).map(Self::new)
+        Ok(Self::new(self.transport.split(&members)?, self.timeout))
     }
 
     /// Ends the job: every rank's present or next call fails with [`Error::Aborted`].
     ///
     /// Returns whether the job's first failure was on this rank. Print the cause only then, and it is printed once.
+    ///
+    /// ```
+    /// let comm = zero_comm::Job::new().join()?;
+    /// assert!(comm.abort("the disk is full"));
+    /// let later = comm.barrier("save").unwrap_err();
+    /// assert_eq!(later.to_string(), "the job was ended by rank 0: the disk is full");
+    /// # Ok::<(), zero_comm::Error>(())
+    /// ```
     pub fn abort(&self, cause: impl fmt::Display) -> bool {
         self.transport.abort(&format!("{cause:#}"))
     }

@@ -13,10 +13,10 @@ use crate::origin::Origin;
 use crate::watch::PANICKED;
 use crate::{Comm, Error, Result, launch, shm};
 
-/// What carries a job's traffic between hosts' memories.
+/// What carries data between ranks' host memories. GPUs add a [`CudaTransport`](crate::CudaTransport).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum TransportKind {
+pub enum HostTransport {
     /// Shared memory within each machine, and MPI between machines.
     #[default]
     Auto,
@@ -27,16 +27,33 @@ pub enum TransportKind {
 }
 
 /// How to start or join a job.
+///
+/// This program is four ranks if started by itself, and as many as `mpirun` or `srun` started otherwise:
+///
+/// ```no_run
+/// use std::process::{Command, ExitCode};
+/// use zero_comm::{Error, Job};
+///
+/// fn main() -> Result<ExitCode, Error> {
+///     if !Job::is_launched() {
+///         let program = std::env::current_exe().expect("the program has a file");
+///         return Job::launch(4, || Command::new(&program)).map(ExitCode::from);
+///     }
+///     let comm = Job::new().join()?;
+///     println!("rank {} of {}", comm.rank(), comm.size());
+///     Ok(ExitCode::SUCCESS)
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Job {
     pub(crate) timeout: Duration,
-    pub(crate) transport: TransportKind,
+    pub(crate) transport: HostTransport,
     pub(crate) largest_message: usize,
 }
 
 impl Default for Job {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(1800), transport: TransportKind::Auto, largest_message: 1 << 30 }
+        Self { timeout: Duration::from_secs(1800), transport: HostTransport::Auto, largest_message: 1 << 30 }
     }
 }
 
@@ -55,19 +72,15 @@ impl Job {
 
     /// The transport that [`join`](Self::join) uses.
     #[must_use]
-    pub fn transport(mut self, transport: TransportKind) -> Self {
+    pub fn transport(mut self, transport: HostTransport) -> Self {
         self.transport = transport;
         self
     }
 
-    /// What [`transport`](Self::transport) was given.
-    pub fn chosen_transport(&self) -> TransportKind {
-        self.transport
-    }
-
-    /// The most bytes in one MPI message, 1 GiB unless set. More are sent in pieces.
+    /// The most bytes in one MPI message, 1 GiB unless set. More are sent in pieces, which this lets tests do.
     ///
     /// It is held between 1 and what MPI can count, and the smallest value among the ranks applies.
+    #[doc(hidden)]
     #[must_use]
     pub fn largest_message(mut self, bytes: usize) -> Self {
         self.largest_message = bytes.clamp(1, i32::MAX as usize);
@@ -90,20 +103,20 @@ impl Job {
     /// needs MPI and this build lacks the `mpi` feature.
     pub fn join(&self) -> Result<Comm> {
         match (Origin::detect()?, self.transport) {
-            (Origin::Launcher { .. }, TransportKind::Mpi) => Err(Error::Join(
+            (Origin::Launcher { .. }, HostTransport::Mpi) => Err(Error::Join(
                 "the MPI transport needs ranks that MPI started; start them with `mpirun -n N` or `srun`"
                     .into(),
             )),
             (Origin::Launcher { board, rank }, _) => self.seat(&board, rank),
             (Origin::Mpi { variable, size }, _) => self.join_mpi(Some((variable, size))),
-            (Origin::Alone, TransportKind::Mpi) => self.join_mpi(None),
+            (Origin::Alone, HostTransport::Mpi) => self.join_mpi(None),
             (Origin::Alone, _) => self.seat(&shm::Board::create(1)?.path(), 0),
         }
     }
 
     #[cfg(feature = "mpi")]
     fn join_mpi(&self, launched: Option<(&'static str, usize)>) -> Result<Comm> {
-        crate::mpi::join(self, launched).map(Comm::new)
+        Ok(Comm::new(crate::mpi::join(self, launched)?, self.timeout))
     }
 
     #[cfg(not(feature = "mpi"))]
@@ -131,11 +144,11 @@ impl Job {
     /// [transport](Self::transport) cannot serve the job.
     #[cfg(feature = "mpi")]
     pub fn adopt(&self, communicator: &impl mpi::traits::Communicator) -> Result<Comm> {
-        crate::mpi::adopt(self, communicator).map(Comm::new)
+        Ok(Comm::new(crate::mpi::adopt(self, communicator)?, self.timeout))
     }
 
     fn seat(&self, path: &Path, rank: usize) -> Result<Comm> {
-        shm::join(path, rank, self.timeout, Device::host()).map(Comm::new)
+        Ok(Comm::new(shm::join(path, rank, self.timeout, Device::host())?, self.timeout))
     }
 
     /// Runs `ranks` processes made by `command`, each of which should [`join`](Self::join), until all have ended.

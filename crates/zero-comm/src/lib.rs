@@ -39,6 +39,6 @@ pub use call::Call;
 pub use comm::Comm;
 pub use cuda::{CudaOptions, CudaTransport};
 pub use error::{Error, Result};
-pub use job::{Job, TransportKind};
+pub use job::{HostTransport, Job};
 pub use shard::{Shard, shard_len, shard_range};
 pub use transport::{Gradient, Message, Pending, Reduce, Reduction};

@@ -90,6 +90,10 @@ pub(crate) trait Transport: Send + Sync {
     fn size(&self) -> usize;
     /// This rank's place among the job's ranks on its machine, and their number.
     fn local(&self) -> (usize, usize);
+    /// The ranks that use this one's cores, itself included.
+    fn core_sharers(&self) -> usize {
+        self.local().1
+    }
     fn device(&self) -> &Device;
     fn default_reduction(&self) -> Reduction;
 

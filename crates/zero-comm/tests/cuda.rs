@@ -36,7 +36,7 @@ fn gather(comm: &Comm, name: &str) -> Result<Vec<f32>> {
 }
 
 fn conform(transport: CudaTransport) {
-    for count in [1, 3] {
+    for count in 1..=5 {
         let seed = count as u64;
         let check = || drop(ranks(count, &over(transport), |comm| conformance::check(comm, seed)).unwrap());
         Simulator::new().seed(seed).run(check);

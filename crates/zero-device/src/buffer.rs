@@ -15,6 +15,17 @@ pub(crate) enum Memory {
 }
 
 /// A flat array of one dtype. One that came from a device's pool goes back there when dropped.
+///
+/// ```
+/// use zero_device::{Buffer, DType};
+///
+/// let mut buffer = Buffer::from_vec(vec![1.0f32, 2.0, 3.0]);
+/// buffer.as_mut_slice::<f32>()?[0] = 7.0;
+/// assert_eq!((buffer.dtype(), buffer.len(), buffer.size()), (DType::F32, 3, 12));
+/// assert!(buffer.to_vec::<i64>().is_err()); // nothing converts unasked
+/// assert_eq!(buffer.into_vec::<f32>()?, [7.0, 2.0, 3.0]);
+/// # Ok::<(), zero_device::Error>(())
+/// ```
 pub struct Buffer {
     pub(crate) dtype: DType,
     pub(crate) len: usize,
@@ -171,6 +182,16 @@ impl fmt::Debug for Buffer {
 }
 
 /// A range of a buffer, to read.
+///
+/// ```
+/// use zero_device::{Buffer, CopyJob, DType, Device};
+///
+/// let device = Device::host();
+/// let (from, mut to) = (Buffer::from_vec(vec![1u8, 2, 3]), device.zeros(DType::U8, 4)?);
+/// device.copy(vec![CopyJob { from: from.view().range(1..3), to: to.view_mut().range(0..2) }])?;
+/// assert_eq!(to.to_vec::<u8>()?, [2, 3, 0, 0]);
+/// # Ok::<(), zero_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a> {
     pub(crate) buffer: &'a Buffer,

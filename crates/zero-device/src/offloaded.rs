@@ -8,6 +8,16 @@ use crate::{Buffer, CopyJob, DType, Device, Result};
 
 /// A host buffer that a device fetches from and stores to. For a GPU it is pinned, and the copies have a stream
 /// of their own. They happen in the order they are started, and the host sees the buffer only after them.
+///
+/// ```
+/// use zero_device::{Buffer, DType, Device};
+///
+/// let device = Device::host();
+/// let mut state = device.offloaded(DType::F32, 4)?;
+/// state.store(1, device.upload(Buffer::from_vec(vec![5.0f32, 6.0]))?)?.wait()?;
+/// assert_eq!(state.fetch(0..3)?.wait()?.to_vec::<f32>()?, [0.0, 5.0, 6.0]);
+/// # Ok::<(), zero_device::Error>(())
+/// ```
 pub struct Offloaded {
     device: Device,
     buffer: Buffer,
@@ -41,6 +51,9 @@ impl Transfer {
 
 impl Device {
     /// Zeroed host memory to keep this device's data in.
+    ///
+    /// # Errors
+    /// If memory runs out, or cannot be pinned.
     pub fn offloaded(&self, dtype: DType, len: usize) -> Result<Offloaded> {
         #[cfg(feature = "cuda")]
         if let Some(gpu) = self.gpu() {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use zero_kernels::{AdamShard, Isa, twin};
-use zero_partition::device::{AdamJob, AdamStep, CopyJob, SumJob};
+use zero_partition::device::{AdamJob, AdamStep, CopyJob, SumJob, conformance};
 use zero_partition::{Buffer, Comm, DType, Device};
 
 use super::{gigabytes_a_second, say, seconds};
@@ -73,6 +73,9 @@ fn report(comm: &Comm, (name, traffic): (&str, usize), kernel: impl FnMut() -> R
 pub fn check(comm: &Comm) -> Result<()> {
     let (device, host) = (comm.device(), Device::host());
     say(comm, format!("\nkernels: cpu, {:?}; all ranks at once, and the slowest", Isa::detect()));
+
+    conformance::check(device, comm.rank() as u64)?;
+    say(comm, format!("  {:<24} right", "awkward lengths"));
 
     for half in [DType::BF16, DType::F16] {
         compare(

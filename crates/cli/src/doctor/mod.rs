@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::time::Instant;
 
 use anyhow::Result;
-use zero_partition::comm::{self, TransportKind};
+use zero_partition::comm::{self, HostTransport};
 use zero_partition::{Comm, Job};
 
 use crate::ranks::Ranks;
@@ -44,15 +44,15 @@ pub fn run(args: &Args, comm: &Comm) -> Result<()> {
 fn check_cpus(args: &Args, comm: &Comm, machines: usize) -> Result<()> {
     kernels::check(comm)?;
 
-    let job = args.ranks.job()?;
-    let name = match (job.chosen_transport(), machines) {
-        (TransportKind::Mpi, _) => "MPI",
+    let (job, transport) = (args.ranks.job()?, args.ranks.host_transport());
+    let name = match (transport, machines) {
+        (HostTransport::Mpi, _) => "MPI",
         (_, 1) => "shared memory",
         _ => "shared memory within machines, MPI between them",
     };
     transports::check(comm, name, transports::ELEMENTS)?;
-    if job.chosen_transport() == TransportKind::Auto && comm.size() > 1 {
-        match job.transport(TransportKind::Mpi).join() {
+    if transport == HostTransport::Auto && comm.size() > 1 {
+        match job.transport(HostTransport::Mpi).join() {
             Ok(plain) => transports::check(&plain, "MPI", transports::ELEMENTS)
                 .inspect_err(|error| _ = plain.abort(error))?,
             // Under our own launcher every rank is refused alike, at once.

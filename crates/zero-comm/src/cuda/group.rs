@@ -79,6 +79,10 @@ impl Transport for Group {
         self.host.local()
     }
 
+    fn core_sharers(&self) -> usize {
+        self.host.core_sharers()
+    }
+
     fn device(&self) -> &Device {
         &self.device
     }

@@ -37,28 +37,17 @@ pub enum CudaTransport {
 }
 
 /// How ranks take their GPUs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub struct CudaOptions {
     transport: CudaTransport,
     gpu: Option<usize>,
     share_gpus: bool,
-    timeout: Duration,
-}
-
-impl Default for CudaOptions {
-    fn default() -> Self {
-        Self {
-            transport: CudaTransport::Auto,
-            gpu: None,
-            share_gpus: false,
-            timeout: Duration::from_secs(1800),
-        }
-    }
+    timeout: Option<Duration>,
 }
 
 impl CudaOptions {
-    /// A GPU for each rank, NCCL if it is there, and a timeout of 30 minutes.
+    /// A GPU for each rank, NCCL if it is there, and the job's timeout.
     pub fn new() -> Self {
         Self::default()
     }
@@ -88,7 +77,7 @@ impl CudaOptions {
     /// and connecting them has at least a minute.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        self.timeout = Some(timeout);
         self
     }
 }
@@ -112,7 +101,8 @@ impl Comm {
     /// or if NCCL is asked for and cannot be used.
     pub fn on_cuda(&self, options: &CudaOptions) -> Result<Self> {
         #[cfg(feature = "cuda")]
-        return setup::join(self.transport.clone(), options).map(Self::new);
+        return setup::join(self.transport.clone(), options, options.timeout.unwrap_or(self.timeout))
+            .map(|gpus| Self::new(gpus, self.timeout));
         #[cfg(not(feature = "cuda"))]
         {
             let _ = options;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
+use std::time::Duration;
 
 use zero_device::Device;
 use zero_device::cuda::gpu_count;
@@ -14,7 +15,11 @@ use super::{CudaOptions, CudaTransport};
 use crate::transport::Transport;
 use crate::{Call, Error, Result};
 
-pub(super) fn join(host: Arc<dyn Transport>, options: &CudaOptions) -> Result<Arc<dyn Transport>> {
+pub(super) fn join(
+    host: Arc<dyn Transport>,
+    options: &CudaOptions,
+    timeout: Duration,
+) -> Result<Arc<dyn Transport>> {
     if !host.device().is_host() {
         return Err(Error::Join("these ranks are on GPUs already; call `on_cuda` once".into()));
     }
@@ -52,8 +57,7 @@ pub(super) fn join(host: Arc<dyn Transport>, options: &CudaOptions) -> Result<Ar
             Some(error) if options.transport == CudaTransport::Nccl => return Err(error),
             Some(error) => warn(&*host, error),
             None => {
-                watchdog =
-                    loaded.ok().map(|nccl| Watchdog::start(nccl, &*host, gpu, options.timeout)).transpose()?
+                watchdog = loaded.ok().map(|nccl| Watchdog::start(nccl, &*host, gpu, timeout)).transpose()?
             }
         }
     }

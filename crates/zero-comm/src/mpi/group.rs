@@ -107,6 +107,10 @@ impl Transport for Group {
         self.session().local
     }
 
+    fn core_sharers(&self) -> usize {
+        self.session().sharers
+    }
+
     fn device(&self) -> &Device {
         &self.session().device
     }

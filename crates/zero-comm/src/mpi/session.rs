@@ -44,9 +44,13 @@ fn nap(quiet: Duration) -> Duration {
 pub(super) struct Machine {
     /// For each rank, the lowest on its machine.
     pub leaders: Vec<usize>,
-    /// `None` for plain MPI.
+    /// `None` if some rank cannot open its machine's board.
     pub place: Option<Place>,
-    /// This machine has more ranks than cores.
+    /// Data goes over MPI within machines too.
+    pub plain: bool,
+    /// The ranks that use this one's cores, itself included.
+    pub sharers: usize,
+    /// They are more than those cores.
     pub crowded: bool,
 }
 
@@ -64,6 +68,7 @@ pub(super) struct Session {
     pub device: Device,
     /// This rank's place among the ranks of its machine, and their number.
     pub local: (usize, usize),
+    pub sharers: usize,
     leaders: Vec<usize>,
     crowded: bool,
     tasks: Mutex<Vec<Task>>,
@@ -76,7 +81,8 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn open(job: &Job, link: Link, Machine { leaders, place, crowded }: Machine) -> Result<Arc<Self>> {
+    pub fn open(job: &Job, link: Link, machine: Machine) -> Result<Arc<Self>> {
+        let Machine { leaders, place, plain, sharers, crowded } = machine;
         let rank = link.rank;
         let around: Vec<_> = (0..leaders.len()).filter(|&other| leaders[other] == leaders[rank]).collect();
         let local = (around.partition_point(|&other| other < rank), around.len());
@@ -84,10 +90,12 @@ impl Session {
         let network = Arc::new(Network::new(link, job.timeout, board.clone())?);
         let session = Arc::new(Self {
             endpoint: board
+                .filter(|_| !plain)
                 .map(|(place, seated)| Endpoint::new(place, network.clone(), seated, crowded).into()),
             network,
             device: Device::host(),
             local,
+            sharers,
             leaders,
             crowded,
             tasks: Mutex::default(),

@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use rustix::process::{Pid, Signal, getpid, kill_process};
-use zero_comm::TransportKind::{Auto, Mpi};
+use zero_comm::HostTransport::{Auto, Mpi};
 use zero_comm::{Call, Comm, Error, Gradient, Message, Reduce, Result, shard_len};
 use zero_device::DType;
 

@@ -3,7 +3,7 @@
 use std::env;
 use std::process::Command;
 
-use zero_comm::{Job, TransportKind};
+use zero_comm::{HostTransport, Job};
 
 use crate::cluster::Running;
 use crate::stage::{CASE, Show, Start, play, role, say, this_test};
@@ -35,7 +35,7 @@ fn a_batch_script_or_a_lone_task_is_a_job_of_one() {
 #[test]
 fn our_launcher_refuses_the_mpi_transport() {
     if let Some((_, job)) = role() {
-        play(job.transport(TransportKind::Mpi), |_| Ok(()));
+        play(job.transport(HostTransport::Mpi), |_| Ok(()));
     }
     let (status, output) = Show::start(Start::Launcher(2), "").unwrap().finish();
     assert!(!status.success() && output.contains("start them with `mpirun -n N`"), "{output}");
@@ -59,7 +59,8 @@ mod under_mpirun {
     use mpi::Threading;
     use mpi::topology::Color;
     use mpi::traits::{Communicator, CommunicatorCollectives};
-    use zero_comm::TransportKind::{Auto, Mpi, Shm};
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+    use zero_comm::HostTransport::{Auto, Mpi, Shm};
     use zero_comm::conformance;
 
     use super::*;
@@ -103,6 +104,29 @@ mod under_mpirun {
             play(job, |_| Ok(()));
         }
         refused(Start::Mpirun(1, Auto), "PMI_SIZE says 4 ranks, but MPI sees 1");
+    }
+
+    #[test]
+    fn a_rank_has_the_cores_that_it_is_bound_to_and_shares_the_others() {
+        let cores = std::thread::available_parallelism().unwrap().get();
+        if let Some((case, job)) = role() {
+            let allowed = sched_getaffinity(None).unwrap();
+            let rank: usize = env::var("OMPI_COMM_WORLD_RANK").unwrap().parse().unwrap();
+            // The first rank keeps one core for itself, and the second has all the others.
+            let mut bound = CpuSet::new();
+            let all = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).enumerate();
+            all.filter(|(at, _)| case != "bound" || rank == (*at).min(1))
+                .for_each(|(_, core)| bound.set(core));
+            sched_setaffinity(None, &bound).unwrap();
+            play(job, |comm| {
+                let wanted = if case == "bound" { cores.min(bound.count() as usize) } else { cores / 2 };
+                assert_eq!(comm.split("alone", rank)?.cores(), wanted);
+                Ok(())
+            });
+        }
+        if cores > 1 {
+            ["bound", "free"].into_iter().for_each(|case| succeeds(Start::Mpirun(2, Auto), case));
+        }
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The conformance suite, however a job is started.
 
-use zero_comm::TransportKind::{Auto, Mpi};
+use zero_comm::HostTransport::{Auto, Mpi};
 use zero_comm::{Reduction, conformance};
 
 use crate::stage::{Start, play, role, succeeds};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use tempfile::TempDir;
-use zero_comm::{Comm, Error, Job, TransportKind};
+use zero_comm::{Comm, Error, HostTransport, Job};
 
 use crate::cluster::{Hosts, Running, mpirun};
 
@@ -18,9 +18,9 @@ const LAUNCH: &str = "ZERO_TEST_LAUNCH";
 #[derive(Clone, Copy, Debug)]
 pub enum Start {
     Launcher(usize),
-    Mpirun(usize, TransportKind),
+    Mpirun(usize, HostTransport),
     /// The ranks on each host.
-    Hosts(&'static [usize], TransportKind),
+    Hosts(&'static [usize], HostTransport),
 }
 
 /// One line in one write, so that those of several ranks do not mix.
@@ -42,7 +42,7 @@ pub fn role() -> Option<(String, Job)> {
         exit(status.inspect_err(|error| say(format!("error: {error}"))).unwrap_or(1).into());
     }
     say(format!("pid {}", std::process::id()));
-    let transport = if env::var_os(PLAIN).is_some() { TransportKind::Mpi } else { TransportKind::Auto };
+    let transport = if env::var_os(PLAIN).is_some() { HostTransport::Mpi } else { HostTransport::Auto };
     Some((case, Job::new().timeout(Duration::from_secs(60)).transport(transport)))
 }
 
@@ -75,7 +75,7 @@ impl Show {
     pub fn start(start: Start, case: &str) -> Option<Self> {
         let (scratch, program) = (TempDir::new().unwrap(), env::current_exe().unwrap());
         let (mut command, transport, hosts) = match start {
-            Start::Launcher(_) => (Command::new(&program), TransportKind::Auto, None),
+            Start::Launcher(_) => (Command::new(&program), HostTransport::Auto, None),
             _ if !cfg!(feature = "mpi") => return None,
             Start::Mpirun(ranks, transport) => (mpirun(ranks, scratch.path()), transport, None),
             Start::Hosts(ranks, transport) => {
@@ -90,7 +90,7 @@ impl Show {
         command
             .args(this_test())
             .env(CASE, case)
-            .envs((transport == TransportKind::Mpi).then_some((PLAIN, "1")));
+            .envs((transport == HostTransport::Mpi).then_some((PLAIN, "1")));
         Some(Self { running: Running::start(&mut command), start, scratch, _hosts: hosts })
     }
 

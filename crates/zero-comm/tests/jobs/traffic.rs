@@ -1,6 +1,6 @@
 //! What jobs put on the network, and when.
 
-use zero_comm::TransportKind::{Auto, Mpi};
+use zero_comm::HostTransport::{Auto, Mpi};
 use zero_comm::{Comm, Gradient, Reduce, Reduction, Result, shard_len};
 use zero_device::{Buffer, DType};
 

@@ -15,6 +15,17 @@ use super::stream::{Lane, Queue, Stream};
 use crate::{Error, Result};
 
 /// The GPU behind a [`Device`](crate::Device).
+///
+/// ```no_run
+/// use zero_device::{DType, Device};
+///
+/// let device = Device::cuda(0)?;
+/// let gpu = device.gpu().expect("it was opened as one");
+/// // Memory goes to a framework as cudarc's slice, and comes back to the pool.
+/// let slice = gpu.release::<f32>(device.scratch(DType::F32, 1024)?)?;
+/// device.recycle(gpu.adopt(slice)?);
+/// # Ok::<(), zero_device::Error>(())
+/// ```
 pub struct Gpu {
     // First, because dropping it waits for all work.
     pub(super) kernels: Kernels,
