@@ -29,14 +29,16 @@ impl Timing {
     }
 }
 
-/// Runs this stage's actions. A group of messages is started where the schedule has it, and waited for only when
-/// a pass needs it, so messages travel while passes run.
+/// Runs this stage's actions on the micro-batches from `first` on. A group of messages is started where the schedule
+/// has it, and waited for only when a pass needs it, so messages travel while passes run.
 pub(crate) fn execute<M: Model>(
     run: &mut Run<'_, M>,
     schedule: &Schedule,
+    first: usize,
     topology: &Topology,
-) -> Result<Timing> {
-    let (start, mut busy) = (Instant::now(), Duration::ZERO);
+    timing: &mut Timing,
+) -> Result<()> {
+    let start = Instant::now();
     let shape = schedule.shape;
     // Results, by the pass that takes them.
     let mut ready: HashMap<Pass, Vec<Option<Shaped>>> = HashMap::new();
@@ -44,7 +46,7 @@ pub(crate) fn execute<M: Model>(
     let rank_of = |pass: Pass| topology.rank_at(shape.stage_of(pass));
     let call = |pass: Pass| Call::new(format!("the input of {}", Named(pass)));
 
-    run.plan(schedule.passes(topology.stage()));
+    run.plan(schedule.passes(topology.stage()).map(|pass| Pass { micro: first + pass.micro, ..pass }));
     for action in &schedule.actions[topology.stage()] {
         match action {
             Action::Compute(pass) => {
@@ -58,7 +60,7 @@ pub(crate) fn execute<M: Model>(
                 }
                 let began = Instant::now();
                 let results = run.advance(ready.remove(pass).unwrap_or_default())?;
-                busy += began.elapsed();
+                timing.busy += began.elapsed();
                 ready.extend(shape.target(*pass).map(|target| (target, results)));
             }
             Action::Exchange { sends, receives } => {
@@ -73,5 +75,6 @@ pub(crate) fn execute<M: Model>(
         }
     }
     in_flight.into_iter().try_for_each(|(_, sends)| sends.wait().map(drop))?;
-    Ok(Timing { busy, elapsed: start.elapsed() })
+    timing.elapsed += start.elapsed();
+    Ok(())
 }

@@ -10,6 +10,10 @@ use zero_partition::{
 use crate::executor::execute;
 use crate::{Schedule, ScheduleKind, Split, Timing};
 
+/// Micro-batches for each stage after which forward-only stages wait for each other. No gradient holds the first
+/// stage back, so its messages would otherwise pile up without bound.
+const INFERENCE_WINDOW: usize = 8;
+
 /// How to lay a model out as a pipeline.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -127,16 +131,27 @@ impl<M: Model> Pipeline<M> {
         let (topology, full) = (self.partition().topology().clone(), self.engine.batch().accumulation());
         let mut run = self.engine.begin(mode, batches)?;
         let (stages, count) = (topology.stages(), run.micro_batches());
-        let schedule = match (mode, self.kind) {
-            (Mode::Train, _) if count == full => &self.schedule,
-            // Passes beyond a rank's micro-batches compute nothing.
-            (Mode::Train, ScheduleKind::Interleaved(_)) => {
-                &Schedule::training(self.kind, stages, count.next_multiple_of(stages))?
+        self.timing = Timing::default();
+        if mode == Mode::Train {
+            let schedule = match self.kind {
+                _ if count == full => &self.schedule,
+                // Passes beyond a rank's micro-batches compute nothing.
+                ScheduleKind::Interleaved(_) => {
+                    &Schedule::training(self.kind, stages, count.next_multiple_of(stages))?
+                }
+                _ => &Schedule::training(self.kind, stages, count)?,
+            };
+            execute(&mut run, schedule, 0, &topology, &mut self.timing)?;
+        } else {
+            let window = INFERENCE_WINDOW * stages;
+            for first in (0..count).step_by(window) {
+                if first > 0 {
+                    topology.world().barrier("the next micro-batches")?;
+                }
+                let schedule = Schedule::inference(self.kind, stages, window.min(count - first))?;
+                execute(&mut run, &schedule, first, &topology, &mut self.timing)?;
             }
-            (Mode::Train, _) => &Schedule::training(self.kind, stages, count)?,
-            _ => &Schedule::inference(self.kind, stages, count)?,
-        };
-        self.timing = execute(&mut run, schedule, &topology)?;
+        }
         run.finish()
     }
 }

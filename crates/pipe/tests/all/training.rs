@@ -1,6 +1,8 @@
 //! Pipelines at work. The toy model itself checks that integers and flags reach every unit unchanged.
 
 use std::path::Path;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -138,6 +140,25 @@ fn ranks_sit_as_in_deepspeed_and_hold_only_their_stage() -> Result<()> {
             anyhow::Ok(())
         })?;
     }
+    Ok(())
+}
+
+#[test]
+fn a_fast_stage_does_not_run_away_in_evaluation() -> Result<()> {
+    static PASSES: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+    let config = config(json!({}));
+    let batches = || (0..100).map(|index| micro_batch(0, index)).collect::<Vec<_>>();
+    let toy = || Toy::new(vec![ParamSpec::new("w", [3], DType::F32)], &[&[0], &[]]);
+    let losses = job().threads(2, |comm| {
+        let mut toy = toy();
+        toy.on_forward = |unit| {
+            std::thread::sleep(Duration::from_millis(unit as u64));
+            PASSES[unit].fetch_add(1, SeqCst);
+            assert!(PASSES[0].load(SeqCst) <= PASSES[1].load(SeqCst) + 16);
+        };
+        Pipeline::new(Setup::new(&comm, &config), toy, Stages::new(2))?.eval_batch(&batches())
+    })?;
+    assert_eq!(losses[0], Setup::new(&job().join()?, &config).engine(toy())?.eval_batch(&batches())?);
     Ok(())
 }
 

@@ -32,7 +32,8 @@ struct Expected {
 }
 
 impl Expected {
-    fn collect(mut self) -> Result<Vec<Letter>> {
+    /// `self` must outlive the letters: its endpoint is what tells peers that this rank may still be reading.
+    fn collect(&mut self) -> Result<Vec<Letter>> {
         self.endpoint.collect(&std::mem::take(&mut self.senders), self.tag, &self.call)
     }
 }
@@ -114,7 +115,7 @@ impl Transport for Group {
 
     fn all_gather(&self, call: Call, shards: Vec<Shard>) -> Result<Pending<Vec<Buffer>>> {
         let loans: Vec<_> = shards.iter().map(|shard| Enclosure::Loan(&shard.buffer)).collect();
-        let expected = self.broadcast(call, &[], &loans)?;
+        let mut expected = self.broadcast(call, &[], &loans)?;
         let (device, size, rank) = (self.device.clone(), self.size(), self.rank);
         Ok(Pending::new(move || {
             let outputs = shards.iter().map(|shard| device.scratch(shard.buffer.dtype(), shard.numel));
@@ -135,7 +136,7 @@ impl Transport for Group {
         mut parts: Vec<Reduce>,
         _: Reduction,
     ) -> Result<Pending<Vec<Buffer>>> {
-        let expected = self.begin(call);
+        let mut expected = self.begin(call);
         let (device, size, rank) = (self.device.clone(), self.size(), self.rank);
         let nothing = Buffer::from_vec(Vec::<f32>::new());
         for owner in others(size, rank) {
@@ -173,7 +174,7 @@ impl Transport for Group {
         };
         let expected: Vec<_> = receives.into_iter().map(expect).collect();
         let device = self.device.clone();
-        let receive = move |expected: Expected| expected.collect()?.remove(0).into_message(&device);
+        let receive = move |mut expected: Expected| expected.collect()?.remove(0).into_message(&device);
         Ok(Pending::new(move || expected.into_iter().map(receive).collect()))
     }
 

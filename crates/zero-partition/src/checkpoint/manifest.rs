@@ -114,22 +114,36 @@ impl Manifest {
         struct Versioned {
             version: u64,
         }
-        let garbled = |cause| Fault::Damaged(format!("{FILE} is garbled ({cause})"));
-        let Versioned { version } = serde_json::from_slice(bytes).map_err(garbled)?;
-        if version > VERSION {
-            return Err(Fault::Newer(version));
-        }
-        let manifest: Self = serde_json::from_slice(bytes).map_err(garbled)?;
-        let specs = manifest.check().map_err(|problem| Fault::Damaged(format!("{FILE} {problem}")))?;
-        match bytes.strip_prefix(OPENING.as_bytes()).and_then(|rest| rest.split_at_checked(16)) {
-            Some((stated, rest)) if stated == String::from(Checksum::of(rest)).as_bytes() => {
-                Ok((manifest, specs))
+        let read = || {
+            let garbled = |cause| Fault::Damaged(format!("{FILE} is garbled ({cause})"));
+            let Versioned { version } = serde_json::from_slice(bytes).map_err(garbled)?;
+            if version > VERSION {
+                return Err(Fault::Newer(version));
             }
-            _ => Err(Fault::Damaged(format!("{FILE} does not match its checksum"))),
+            let manifest: Self = serde_json::from_slice(bytes).map_err(garbled)?;
+            let specs = manifest.check().map_err(Fault::Damaged)?;
+            Ok((manifest, specs))
+        };
+        let sealed = bytes.strip_prefix(OPENING.as_bytes()).and_then(|rest| rest.split_at_checked(16));
+        let intact =
+            sealed.is_some_and(|(stated, rest)| stated == String::from(Checksum::of(rest)).as_bytes());
+        let altered = format!("{FILE} does not match its checksum");
+        match read() {
+            Ok(_) if !intact => Err(Fault::Damaged(altered)),
+            // One flipped bit can raise the version, and must not hide the older checkpoints.
+            Err(Fault::Newer(version)) if !intact => Err(Fault::Damaged(format!(
+                "{altered}, and claims format version {version}, newer than this build's {VERSION}"
+            ))),
+            outcome => outcome,
         }
     }
 
-    fn check(&self) -> Result<Vec<ParamSpec>, String> {
+    /// The parameters' declarations, if the manifest is consistent.
+    pub(super) fn check(&self) -> Result<Vec<ParamSpec>, String> {
+        self.check_parts().map_err(|problem| format!("{FILE} {problem}"))
+    }
+
+    fn check_parts(&self) -> Result<Vec<ParamSpec>, String> {
         let chunks = self.params.iter().flat_map(|param| param.fields.values().flatten());
         for name in self.files.keys().chain(chunks.map(|chunk| &chunk.file)) {
             if !Path::new(name).components().eq([Component::Normal(name.as_ref())]) {

@@ -94,6 +94,7 @@ impl Checkpoints {
         };
         let create = || {
             fs::create_dir_all(&this.folder)
+                .and_then(|()| folder::recover(&this.folder))
                 .and_then(|()| tempfile::NamedTempFile::with_prefix_in(".probe-", &this.folder))
         };
         let mut probe = None;
@@ -120,7 +121,7 @@ impl Checkpoints {
     }
 
     /// The newest checkpoint that is whole, or `None` if there is none at all. The ranks share the reading of all
-    /// its data. A damaged one is passed over with a warning.
+    /// its data. A damaged one is passed over with a warning, and renamed so that it does not count as kept.
     ///
     /// # Errors
     /// If there are only damaged ones, or the newest has a newer format than this version reads.
@@ -140,19 +141,22 @@ impl Checkpoints {
                 .flatten()
                 .next()
             {
-                passed_over.push((path, problem));
+                passed_over.push((step, problem));
                 continue;
             }
             let found = checked?;
-            for (path, problem) in passed_over.iter().filter(|_| self.comm.rank() == 0) {
-                tracing::warn!("passing over the damaged checkpoint {}: {problem}", path.display());
-            }
+            self.on_rank_0("set a damaged checkpoint aside", || {
+                passed_over.iter().try_for_each(|(step, problem)| {
+                    let path = folder::committed(&self.folder, *step);
+                    tracing::warn!("passing over the damaged checkpoint {}: {problem}", path.display());
+                    folder::set_aside(&self.folder, *step, "damaged").map_err(unwritable(&path))
+                })
+            })?;
             return Ok(Some(found));
         }
-        passed_over
-            .into_iter()
-            .next()
-            .map_or(Ok(None), |(path, problem)| Err(Error::Damaged { path, problem }))
+        passed_over.into_iter().next().map_or(Ok(None), |(step, problem)| {
+            Err(Error::Damaged { path: folder::committed(&self.folder, step), problem })
+        })
     }
 
     /// Starts saving `partition` as `step-N`, with rank 0's `state`. Call it between steps: gradients are not saved.
@@ -230,6 +234,14 @@ impl Checkpoints {
                         manifest.params[param].fields.entry(field).or_default().push(chunk);
                     }
                 }
+                // What cannot be loaded must not push out what can.
+                manifest.check().map_err(|problem| Error::Checkpointing {
+                    rank: 0,
+                    what: "commit a checkpoint".into(),
+                    cause: format!(
+                        "its {problem} (edit a weight on all ranks, and give optimizer states distinct names)"
+                    ),
+                })?;
                 let (folder, keep) = (self.folder.clone(), self.keep);
                 let commit = move || folder::commit(&folder, &manifest, keep).map_err(unwritable(&folder));
                 let thread = (self.comm.rank() == 0).then(|| thread::Builder::new().spawn(commit));

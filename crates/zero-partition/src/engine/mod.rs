@@ -46,7 +46,7 @@ pub struct Engine<M: Model> {
 #[must_use = "pass it to `backward`"]
 pub struct Handle<M: Model> {
     trail: Trail<M>,
-    step: u64,
+    version: (u64, u64),
 }
 
 impl<M: Model> Engine<M> {
@@ -85,7 +85,7 @@ impl<M: Model> Engine<M> {
             batch,
             half: config.half_dtype(),
             replay_checked: vec![false; units],
-            gradients_checked: false,
+            gradients_checked: partition.has_trained(),
             loss_shape: Vec::new(),
             forwards: 0,
             model,
@@ -96,7 +96,7 @@ impl<M: Model> Engine<M> {
         })
     }
 
-    /// The model. Only its persistent parameters are sure to be installed.
+    /// The model. Its parameters are sure to be installed only while their units run.
     pub fn model(&self) -> &M {
         &self.model
     }
@@ -182,7 +182,7 @@ impl<M: Model> Engine<M> {
         self.residency.expect(units.clone().chain(self.differentiated(units.clone()).rev()));
         let result = inputs.and_then(|inputs| self.forward_units(units, Some((frame, inputs)), false));
         let (outputs, trail) = self.end_job_on_error(result)?;
-        Ok((outputs, Handle { trail, step: self.partition.steps() }))
+        Ok((outputs, Handle { trail, version: self.partition.version() }))
     }
 
     /// Adds the parameters' gradients of one [`forward`](Self::forward), given those of its outputs.
@@ -190,11 +190,11 @@ impl<M: Model> Engine<M> {
     /// Nothing is averaged: scale the loss by [`Partition::loss_scale`] over the weight of the global batch.
     ///
     /// # Errors
-    /// If a step was taken since the forward pass, or the model or a collective fails.
+    /// If the weights were stepped or edited since the forward pass, or the model or a collective fails.
     pub fn backward(&mut self, handle: Handle<M>, gradients: Vec<Option<M::Tensor>>) -> Result<()> {
-        if handle.step != self.partition.steps() {
+        if handle.version != self.partition.version() {
             return Err(Error::Misuse(
-                "the weights have changed since this forward pass; call `backward` before `step`",
+                "the weights have changed since this forward pass; call `backward` before a step or an edit",
             ));
         }
         self.residency.expect(handle.trail.units.clone().rev());

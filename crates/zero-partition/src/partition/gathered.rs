@@ -40,6 +40,7 @@ impl Partition {
             return Err(Error::UnknownParam(id));
         };
         fingerprint.set(None);
+        self.edits += 1;
         self.from_source[id.0] = false;
         let master = training.as_mut().and_then(|training| training.master.as_mut());
         let row = Row {

@@ -24,7 +24,12 @@ impl Partition {
             self.held[id.0] = Some(Held { weight, training, fingerprint: Cell::new(None) });
         }
         self.fill(setup)?;
-        setup.checkpoint.map_or(Ok(()), |checkpoint| self.take_up(checkpoint))
+        setup.checkpoint.map_or(Ok(()), |checkpoint| self.take_up(checkpoint))?;
+        if self.frozen_source.is_some() {
+            // Now, so that no save has to wait for it.
+            self.tallies(|id| self.from_source[id.0])?;
+        }
+        Ok(())
     }
 
     fn training(&self, setup: &Setup<'_>, spec: &ParamSpec, len: usize) -> Result<Training> {

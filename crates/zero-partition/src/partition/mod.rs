@@ -46,6 +46,7 @@ pub struct Partition {
     /// Steps taken, and those among them that were not skipped.
     steps: u64,
     updates: u64,
+    edits: u64,
     seed: u64,
     /// Set by an engine, for its checkpoints.
     pub(crate) global_batch: Option<usize>,
@@ -124,6 +125,7 @@ impl Partition {
             scaler: LossScaler::new(&config),
             steps: 0,
             updates: 0,
+            edits: 0,
             seed: setup.checkpoint.map_or(setup.seed, |checkpoint| checkpoint.seed()),
             global_batch: None,
             from_source: specs
@@ -174,6 +176,16 @@ impl Partition {
     /// The number of steps taken, skipped ones included.
     pub fn steps(&self) -> u64 {
         self.steps
+    }
+
+    /// Whether a step has updated the weights, in this job or in the one that it resumes.
+    pub(crate) fn has_trained(&self) -> bool {
+        self.updates > 0
+    }
+
+    /// Changes whenever a weight may have.
+    pub(crate) fn version(&self) -> (u64, u64) {
+        (self.steps, self.edits)
     }
 
     pub(crate) fn seed(&self) -> u64 {

@@ -235,7 +235,7 @@ fn any_flipped_byte_or_cut_file_is_found() -> Result<()> {
             let mut bytes = whole.clone();
             bytes[at] ^= 1 << rng.u8(..8);
             fs::write(&path, bytes)?;
-            assert!(fault().is_bad_input(), "{name} at {at}");
+            assert!(matches!(fault(), Error::Damaged { .. }), "{name} at {at}");
         }
         fs::write(&path, &whole[..whole.len() - 2])?;
         assert!(fault().to_string().contains(&name));
@@ -246,7 +246,7 @@ fn any_flipped_byte_or_cut_file_is_found() -> Result<()> {
 
     let manifest = fs::read_to_string(folder.path().join("manifest.json"))?;
     let edits = [
-        ("\"version\":1", "\"version\":2", "format version 2, but this build reads up to 1"),
+        ("\"version\":1", "\"version\":2", "claims format version 2"),
         ("rank-00001", "../rank-00001", "points outside its folder"),
         ("\"file\":\"rank", "\"file\":\"/rank", "points outside its folder"),
         ("\"offset\":3", "\"offset\":4", "does not account for all of `half`"),
@@ -255,6 +255,10 @@ fn any_flipped_byte_or_cut_file_is_found() -> Result<()> {
         fs::write(folder.path().join("manifest.json"), manifest.replace(from, to))?;
         assert!(fault().to_string().contains(problem), "{}", fault());
     }
+    let rest = manifest[29..].replace("\"version\":1", "\"version\":2");
+    let sealed = format!("{}{:016x}{rest}", &manifest[..13], xxhash_rust::xxh3::xxh3_64(rest.as_bytes()));
+    fs::write(folder.path().join("manifest.json"), sealed)?;
+    assert!(matches!(fault(), Error::NewerFormat { version: 2, known: 1, .. }));
     Ok(())
 }
 
@@ -271,7 +275,7 @@ fn a_damaged_checkpoint_is_passed_over_and_replaced() -> Result<()> {
     damage(3);
     fs::create_dir_all(folder.path().join("step-9.partial/left by a kill"))?;
     assert_eq!(train(folder.path(), 2, &plain, 3)?, (reports[2..].to_vec(), weights));
-    assert_eq!(names(folder.path()), ["step-2", "step-3"]);
+    assert_eq!(names(folder.path()), ["step-2", "step-3", "step-3.damaged-1"]);
     Checkpoint::open(folder.path().join("step-3"))?.verify()?;
 
     damage(2);
@@ -299,6 +303,47 @@ fn a_failed_save_fails_on_every_rank_and_harms_nothing() -> Result<()> {
         Ok::<_, anyhow::Error>(checkpoints.wait()?)
     })?;
     assert_eq!(names(folder.path()), ["step-1"]);
+    Ok(())
+}
+
+#[test]
+fn a_rollback_or_an_interrupted_replacement_loses_nothing() -> Result<()> {
+    let (folder, plain) = (tempdir()?, json!({}));
+    train(folder.path(), 2, &plain, 3)?;
+    fs::rename(folder.path().join("step-3"), folder.path().join("step-3.replaced"))?;
+    let comm = job().join()?;
+    let mut checkpoints = Checkpoints::open(&comm, folder.path())?;
+    assert_eq!(checkpoints.newest()?.unwrap().step(), 3);
+
+    let earlier = Checkpoint::open(folder.path().join("step-2"))?;
+    let mut engine = Setup::new(&comm, &config(plain)).resume(&earlier).engine(Toy::tangled())?;
+    checkpoints.save(engine.partition(), json!("again"))?;
+    assert_eq!(checkpoints.newest()?.unwrap().state(), "again");
+    assert_eq!(names(folder.path()), ["step-2", "step-3.superseded-1"]);
+
+    // The check that gradients reach every parameter was passed before the checkpoint.
+    let (_, handle) = engine.forward(&crate::toy::micro_batch(0, 0))?;
+    engine.backward(handle, Vec::new())?;
+    assert!(engine.step()?.skipped());
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_that_could_not_be_loaded_is_not_committed() -> Result<()> {
+    let folder = tempdir()?;
+    let saved = job().threads(2, |comm| {
+        let mut partition =
+            Setup::new(&comm, &fixture_config()).frozen_source("seed").partition(fixture_specs())?;
+        let mut gathered = partition.gathered(&[ParamId::new(3)])?;
+        if comm.rank() == 0 {
+            gathered.get_mut(ParamId::new(3));
+        }
+        gathered.commit()?;
+        let mut checkpoints = Checkpoints::open(&comm, folder.path())?;
+        checkpoints.save(&partition, Value::Null).and_then(|()| checkpoints.wait())
+    });
+    assert!(saved.unwrap_err().to_string().contains("does not account for all of `base`"));
+    assert!(!folder.path().join("step-0").exists());
     Ok(())
 }
 

@@ -161,7 +161,9 @@ fn the_model_sees_edits_of_weights_that_it_held() -> Result<()> {
     let toy = Toy::new(vec![ParamSpec::new("w", [1], DType::F32)], &[&[0]]);
     let mut engine = Setup::new(&job().join()?, &config).engine(toy)?;
     let id = engine.partition().find("w").unwrap();
+    let (_, handle) = engine.forward(&micro_batch(0, 0))?;
     engine.gathered(&[id])?.get_mut(id).unwrap().as_mut_slice::<f32>()?[0] = 0.0;
+    assert!(matches!(engine.backward(handle, Vec::new()), Err(Error::Misuse(_))));
     let outputs = engine.predict_batch(&[MicroBatch::new(1.0).input("x", tensor(vec![5f32]))])?;
     assert_eq!(outputs[0][0].buffer.as_slice::<f32>()?, [0.1f32.tanh().powi(2)]);
     Ok(())

@@ -33,6 +33,8 @@ pub struct Toy {
     /// The gradient of this parameter is infinite in micro-batches that have a second label. Setting it also
     /// stops the seeded noise of training, so that a step's number does not matter.
     pub poisoned: Option<ParamId>,
+    /// Called with the unit's number.
+    pub on_forward: fn(usize),
     weights: Vec<Option<Vec<f32>>>,
     /// Held by each live tape of a unit.
     pins: Vec<Rc<()>>,
@@ -64,6 +66,7 @@ impl Toy {
             units: units.iter().enumerate().map(unit).collect(),
             evicts_under_tape: true,
             poisoned: None,
+            on_forward: |_| {},
             installs: 0,
             most_live: 0,
         }
@@ -182,6 +185,7 @@ impl Model for Toy {
         inputs: &[Tensor],
         context: &Context<'_, Tensor>,
     ) -> Result<(Vec<Tensor>, Option<Tape>)> {
+        (self.on_forward)(unit);
         self.seen[unit] = inputs.iter().map(|input| input.buffer.dtype()).collect();
         if let [_, ids, flags] = inputs {
             let ids = ids.buffer.as_slice::<i64>()?;
