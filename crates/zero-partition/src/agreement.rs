@@ -25,6 +25,13 @@ pub(crate) fn share<T: Serialize + DeserializeOwned>(
 ///
 /// # Errors
 /// On every rank, naming the first fact in which a rank differs from rank 0, with both values.
+///
+/// ```
+/// use zero_partition::{Job, agree};
+///
+/// let checked = Job::new().threads(2, |comm| agree(&comm, vec![("the data".into(), format!("v{}", comm.rank()))]));
+/// assert!(checked.unwrap_err().to_string().contains("rank 0 has v0, but rank 1 has v1"));
+/// ```
 pub fn agree(comm: &Comm, facts: Vec<(String, String)>) -> Result<()> {
     let hashes = comm.exchange("compare ranks", &xxh3_128(format!("{facts:?}").as_bytes()).to_le_bytes())?;
     let Some(rank) = hashes.iter().position(|hash| *hash != hashes[0]) else { return Ok(()) };

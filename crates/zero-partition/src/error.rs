@@ -18,73 +18,97 @@ pub enum Error {
     #[error(
         "ranks disagree on {what}: rank 0 has {first}, but rank {rank} has {other}; start all ranks alike"
     )]
+    #[non_exhaustive]
     Disagreement { what: String, first: String, rank: usize, other: String },
     #[error("`{param}` {problem}")]
+    #[non_exhaustive]
     Declaration { param: String, problem: String },
     #[error("{0}")]
     Layout(String),
     #[error("cannot load weights from {}: {problem}", path.display())]
+    #[non_exhaustive]
     Load { path: PathBuf, problem: String },
     #[error("cannot write {}: {cause}", path.display())]
+    #[non_exhaustive]
     Save { path: PathBuf, cause: std::io::Error },
     #[error("the checkpoint {} is damaged: {problem}; restore it from a copy, or remove it", path.display())]
+    #[non_exhaustive]
     Damaged { path: PathBuf, problem: String },
     #[error(
         "the checkpoint {} has format version {version}, but this build reads up to {known}; upgrade",
         path.display()
     )]
+    #[non_exhaustive]
     NewerFormat { path: PathBuf, version: u64, known: u64 },
     #[error("the checkpoint {} does not fit: {problem}", path.display())]
+    #[non_exhaustive]
     Misfit { path: PathBuf, problem: String },
     #[error("rank {rank} could not {what}: {cause}; earlier checkpoints are unharmed")]
+    #[non_exhaustive]
     Checkpointing { rank: usize, what: String, cause: String },
     #[error(
         "rank {rank} does not see the folder {} that rank 0 sees; put it on a file system that all ranks share",
         path.display()
     )]
+    #[non_exhaustive]
     FolderNotShared { rank: usize, path: PathBuf },
     #[error("cannot offload to {}: {cause}; set `nvme_path` to a writable folder with room", path.display())]
+    #[non_exhaustive]
     Offload { path: PathBuf, cause: std::io::Error },
     #[error("the shard of `{param}` is offloaded; gather or `read` the parameter instead")]
+    #[non_exhaustive]
     Offloaded { param: String },
     #[error("{0:?} was never declared; an id is a position in the list of parameters")]
     UnknownParam(ParamId),
     #[error("`{param}` is held by another pipeline stage; use `read` to fetch it")]
+    #[non_exhaustive]
     NotHeld { param: String },
     #[error("`{param}` is frozen, so it has no gradient or master weights; declare it trainable")]
+    #[non_exhaustive]
     Frozen { param: String },
     #[error(
         "the gradient of `{param}` is {len} × {dtype}, but the parameter is {numel} × {declared}; make them match"
     )]
+    #[non_exhaustive]
     GradientMismatch { param: String, len: usize, dtype: DType, numel: usize, declared: DType },
     #[error(
         "`{param}` got a gradient twice, or from a unit that does not list it; give one sum from each of its units"
     )]
+    #[non_exhaustive]
     StrayGradient { param: String },
     #[error(
         "`{param}` is trainable, but got no gradient in the first step; it is unused or behind an op with no \
          backward. Fix the model, freeze it, or declare it optional"
     )]
+    #[non_exhaustive]
     NoGradient { param: String },
     #[error(
         "the gradient of `{param}` is not finite even at the minimum loss scale of {scale}; \
          lower the learning rate, check the data, or train in bf16"
     )]
+    #[non_exhaustive]
     ScaleAtMinimum { param: String, scale: f64 },
     #[error("rank {rank} cannot use its batch: {problem}")]
+    #[non_exhaustive]
     Batch { rank: usize, problem: String },
     #[error(
         "the last unit, `{unit}`, must return an fp32 loss sum and any other fp32 sums, but returned {found}"
     )]
+    #[non_exhaustive]
     NotALoss { unit: String, found: String },
     #[error(
         "unit `{unit}` gave another result when it was recomputed; \
          take randomness from the context's seed, and update state only outside a replay"
     )]
+    #[non_exhaustive]
     NotReplayable { unit: String },
+    #[error("the adapter breaks the contract of `Model`: {problem}")]
+    #[non_exhaustive]
+    Contract { problem: String },
     #[error("{0}")]
     Misuse(&'static str),
     #[error("{during} failed: {cause:#}")]
+    #[non_exhaustive]
     Callback { during: String, cause: anyhow::Error },
     #[error(transparent)]
     Comm(#[from] zero_comm::Error),

@@ -45,6 +45,7 @@ mod scaler;
 mod setup;
 mod source;
 mod storage;
+pub mod testing;
 mod topology;
 
 pub use agreement::agree;
@@ -63,6 +64,9 @@ pub use zero_comm::{self as comm, Comm, Job, Pending, Reduction};
 pub use zero_device::{self as device, Buffer, DType, Device, bf16, f16};
 
 /// What a pipeline's executor needs: an engine that holds some of the units, and runs them one pass at a time.
+///
+/// It is `zero-pipe`'s alone, which depends on this exact version, and may change in any release.
+#[doc(hidden)]
 pub mod stage {
     pub use crate::engine::{Direction, Mode, Outcome, Pass, Run};
     pub use crate::topology::Placement;

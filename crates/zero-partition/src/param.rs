@@ -34,12 +34,21 @@ pub enum Init {
 }
 
 /// The declaration of a parameter. Its dtype is fixed here, and travels with every buffer of it.
+///
+/// ```
+/// use zero_partition::{DType, Init, ParamSpec};
+///
+/// let base = ParamSpec::new("q.weight", [64, 32], DType::BF16).frozen();
+/// let lora = ParamSpec::new("q.lora_a", [8, 32], DType::F32).init(Init::Normal { mean: 0.0, std: 0.02 });
+/// assert_eq!((base.is_trainable(), lora.numel()), (false, 256));
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct ParamSpec {
     name: String,
     shape: Vec<usize>,
     dtype: DType,
     trainable: bool,
+    statistic: bool,
     pub(crate) optional: bool,
     pub(crate) group: Option<String>,
     pub(crate) init: Init,
@@ -48,8 +57,8 @@ pub struct ParamSpec {
 impl ParamSpec {
     /// A trainable parameter of zeros, in the default optimizer group.
     pub fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>, dtype: DType) -> Self {
-        let (name, shape) = (name.into(), shape.into());
-        Self { name, shape, dtype, trainable: true, optional: false, group: None, init: Init::Constant(0.0) }
+        let (name, shape, init) = (name.into(), shape.into(), Init::Constant(0.0));
+        Self { name, shape, dtype, trainable: true, statistic: false, optional: false, group: None, init }
     }
 
     /// Keeps it from training. A frozen parameter may have any dtype, and costs only its shard.
@@ -57,6 +66,16 @@ impl ParamSpec {
     pub fn frozen(mut self) -> Self {
         self.trainable = false;
         self
+    }
+
+    /// Makes it state that the forward pass updates itself, such as a batch norm's running mean.
+    ///
+    /// It gets no gradient, and an engine keeps it whole on every rank. At each step all ranks take the values of
+    /// the first, as under PyTorch's `DistributedDataParallel`, and those are what checkpoints hold.
+    #[must_use]
+    pub fn statistic(mut self) -> Self {
+        self.statistic = true;
+        self.frozen()
     }
 
     /// Allows it to get no gradient in the engine's first step, as an expert that no token chose.
@@ -105,6 +124,16 @@ impl ParamSpec {
         self.trainable
     }
 
+    /// Whether it is a [`statistic`](Self::statistic).
+    pub fn is_statistic(&self) -> bool {
+        self.statistic
+    }
+
+    /// Whether no step changes it.
+    pub(crate) fn is_constant(&self) -> bool {
+        !self.trainable && !self.statistic
+    }
+
     pub(crate) fn error(&self, problem: impl Into<String>) -> Error {
         Error::Declaration { param: self.name.clone(), problem: problem.into() }
     }
@@ -112,7 +141,11 @@ impl ParamSpec {
     /// All that ranks must agree on.
     pub(crate) fn describe(&self) -> String {
         let shape: Vec<_> = self.shape.iter().map(usize::to_string).collect();
-        let role = if self.trainable { "trainable" } else { "frozen" };
+        let role = match (self.trainable, self.statistic) {
+            (true, _) => "trainable",
+            (_, true) => "a statistic",
+            _ => "frozen",
+        };
         let optional = if self.optional { ", optional" } else { "" };
         let group = self.group.as_ref().map(|group| format!(", group `{group}`")).unwrap_or_default();
         format!("`{}` ({} {}, {role}{optional}{group})", self.name, shape.join("×"), self.dtype)

@@ -12,6 +12,16 @@ use crate::{
 ///
 /// Building is collective. Ranks first compare their parameters, config and these choices, and a difference is
 /// an error that names it.
+///
+/// ```
+/// use zero_partition::{Config, DType, Error, Group, Job, ParamSpec, Setup};
+///
+/// let (comm, config) = (Job::new().join()?, Config::default());
+/// let params = vec![ParamSpec::new("weight", [4, 4], DType::BF16), ParamSpec::new("bias", [4], DType::F32).group("biases")];
+/// let partition = Setup::new(&comm, &config).seed(7).group("biases", Group::new().weight_decay(0.0)).partition(params)?;
+/// assert!(partition.find("bias").is_some());
+/// # Ok::<(), Error>(())
+/// ```
 #[must_use]
 pub struct Setup<'a> {
     pub(crate) comm: &'a Comm,
@@ -141,6 +151,7 @@ impl<'a> Setup<'a> {
     ///
     /// # Errors
     /// As for [`engine`](Self::engine), and if the placement does not fit the model or the ranks.
+    #[doc(hidden)]
     pub fn stage<M: Model>(self, model: M, placement: Placement) -> Result<Engine<M>> {
         Engine::new(self, model, placement)
     }

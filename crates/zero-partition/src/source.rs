@@ -11,6 +11,19 @@ use crate::{Error, Init, ParamSpec};
 /// Supplies any range of any parameter, so that each rank reads only its own shard.
 ///
 /// A closure with the signature of [`fill`](Self::fill) is a source, which is the way to combine others.
+///
+/// ```
+/// use zero_partition::device::SliceMut;
+/// use zero_partition::{Initialiser, ParamSpec, Safetensors, Source};
+///
+/// /// The file's weights, and fresh ones for what it lacks.
+/// fn pretrained(file: Safetensors) -> impl Source {
+///     move |spec: &ParamSpec, start: usize, out: SliceMut<'_>| match file.shape(spec.name()) {
+///         Some(_) => file.fill(spec, start, out),
+///         None => Initialiser::new(0).fill(spec, start, out),
+///     }
+/// }
+/// ```
 pub trait Source {
     /// Writes the elements of the flattened parameter from `start` on into `out`, which has its dtype.
     ///

@@ -54,8 +54,9 @@ impl Chain {
         }
     }
 
-    /// Has `declare` adjust each weight that later blocks ask for: to freeze it, make it optional, or put it in
-    /// an optimizer group. Without this, all weights train.
+    /// Has `declare` adjust each weight that later blocks ask for: to freeze it, make it optional, put it in an
+    /// optimizer group, or make it a running statistic, which comes as a variable to `set`. Without this, all
+    /// weights train.
     ///
     /// ```
     /// # use candle_core::{DType, Device};
@@ -152,6 +153,10 @@ impl Model for Chain {
         self.bridge.empty(self.slots.tensor(id)?)
     }
 
+    fn statistic(&self, id: ParamId) -> anyhow::Result<Buffer> {
+        Ok(self.export(self.slots.tensor(id)?)?.buffer)
+    }
+
     fn forward(
         &mut self,
         unit: usize,
@@ -160,7 +165,12 @@ impl Model for Chain {
     ) -> anyhow::Result<(Vec<Tensor>, Option<Tape>)> {
         let advice = "it uses a weight that is not gathered; ask this unit's own `VarBuilder` for it, and keep no copy";
         let explain = |error| self.bridge.explain(storage::explain_absence(error, advice));
+        // A replay may update statistics like any pass, and is undone.
+        let moves = |id: &&ParamId| context.is_replay() && self.params()[id.index()].is_statistic();
+        let before = self.units[unit].params().iter().filter(moves).map(|&id| Ok((id, self.statistic(id)?)));
+        let before = before.collect::<anyhow::Result<Vec<_>>>()?;
         let outputs = self.forwards[unit](inputs, context).map_err(explain)?;
+        before.into_iter().try_for_each(|(id, values)| self.bridge.fill(self.slots.tensor(id)?, values))?;
         let next = outputs.iter().map(|output| cut(output, inputs, context.is_training()));
         let next = next.collect::<Result<_>>().map_err(explain)?;
         let recorded = context.records() && outputs.iter().any(Tensor::track_op);

@@ -56,7 +56,8 @@ impl Slots {
             );
         }
         let id = ParamId::new(self.specs.len());
-        let tensor = bridge.slot(spec.shape(), dtype, spec.is_trainable())?;
+        // candle's layers update their statistics through `Var::set`.
+        let tensor = bridge.slot(spec.shape(), dtype, spec.is_trainable() || spec.is_statistic())?;
         if spec.is_trainable() {
             self.variables.insert(tensor.id(), id);
         }

@@ -10,11 +10,19 @@ struct Input<T> {
 }
 
 /// What one rank computes on at a time.
+///
+/// ```
+/// # let (images, positions, classes) = ((), (), ());
+/// let batch = zero_partition::MicroBatch::new(32.0) // 32 rows
+///     .input("images", images)
+///     .exact_input("positions", positions)
+///     .label(classes);
+/// ```
 #[derive(Clone, Debug)]
 pub struct MicroBatch<T> {
     pub(super) weight: f64,
     inputs: Vec<Input<T>>,
-    pub(super) labels: Vec<T>,
+    pub(crate) labels: Vec<T>,
 }
 
 impl<T: Clone> MicroBatch<T> {
@@ -45,7 +53,7 @@ impl<T: Clone> MicroBatch<T> {
     }
 
     /// The inputs as the first unit gets them.
-    pub(super) fn admit<M: Model<Tensor = T>>(
+    pub(crate) fn admit<M: Model<Tensor = T>>(
         &self,
         model: &M,
         device: &Device,

@@ -7,6 +7,7 @@ mod run;
 mod units;
 
 use std::fmt;
+use std::sync::Arc;
 
 pub use batch::{Loss, MicroBatch};
 pub use model::{Context, GradSink, Model, Shaped, UnitSpec};
@@ -17,12 +18,28 @@ use zero_device::View;
 
 use crate::config::Batch;
 use crate::stage::Placement;
-use crate::{DType, Error, Gathered, ParamId, Partition, Result, Setup, StepReport};
+use crate::{DType, Error, Gathered, ParamId, ParamSpec, Partition, Result, Setup, StepReport};
 
 /// Trains a [`Model`] whose parameters are sharded over the ranks. [`Setup::engine`] builds one.
 ///
 /// Every method that takes `&mut self` is collective. If the model or a collective fails in the middle of a
 /// batch, the job is ended on all ranks.
+///
+/// ```
+/// use zero_partition::{Comm, Config, MicroBatch, Model, Result, Setup};
+///
+/// fn train<M: Model>(comm: &Comm, config: &Config, model: M, load: impl Fn(usize) -> MicroBatch<M::Tensor>) -> Result<()> {
+///     let mut engine = Setup::new(comm, config).engine(model)?;
+///     let count = engine.batch().accumulation() * comm.size();
+///     for step in 0..100 {
+///         let mine = (comm.rank()..count).step_by(comm.size());
+///         let batches: Vec<_> = mine.map(|index| load(step * count + index)).collect();
+///         let (loss, report) = engine.train_batch(&batches)?;
+///         println!("step {}: loss {:.4}", report.step(), loss.mean());
+///     }
+///     Ok(())
+/// }
+/// ```
 pub struct Engine<M: Model> {
     model: M,
     partition: Partition,
@@ -40,12 +57,25 @@ pub struct Engine<M: Model> {
     loss_shape: Vec<usize>,
     /// Calls of `forward` since the last step.
     forwards: usize,
+    /// Shared with its handles, so that another engine's is recognised.
+    identity: Arc<()>,
 }
 
 /// What [`Engine::forward`] leaves for [`Engine::backward`]. Dropping it frees the tapes.
+///
+/// One forward pass has one backward pass:
+///
+/// ```compile_fail,E0382
+/// # use zero_partition::{Engine, Handle, Model, Result};
+/// # fn twice<M: Model>(engine: &mut Engine<M>, handle: Handle<M>) -> Result<()> {
+/// engine.backward(handle, Vec::new())?;
+/// engine.backward(handle, Vec::new())
+/// # }
+/// ```
 #[must_use = "pass it to `backward`"]
 pub struct Handle<M: Model> {
     trail: Trail<M>,
+    engine: Arc<()>,
     version: (u64, u64),
 }
 
@@ -88,6 +118,7 @@ impl<M: Model> Engine<M> {
             gradients_checked: partition.has_trained(),
             loss_shape: Vec::new(),
             forwards: 0,
+            identity: Arc::default(),
             model,
             partition,
             residency,
@@ -182,7 +213,7 @@ impl<M: Model> Engine<M> {
         self.residency.expect(units.clone().chain(self.differentiated(units.clone()).rev()));
         let result = inputs.and_then(|inputs| self.forward_units(units, Some((frame, inputs)), false));
         let (outputs, trail) = self.end_job_on_error(result)?;
-        Ok((outputs, Handle { trail, version: self.partition.version() }))
+        Ok((outputs, Handle { trail, engine: self.identity.clone(), version: self.partition.version() }))
     }
 
     /// Adds the parameters' gradients of one [`forward`](Self::forward), given those of its outputs.
@@ -190,8 +221,12 @@ impl<M: Model> Engine<M> {
     /// Nothing is averaged: scale the loss by [`Partition::loss_scale`] over the weight of the global batch.
     ///
     /// # Errors
-    /// If the weights were stepped or edited since the forward pass, or the model or a collective fails.
+    /// If the handle is another engine's, the weights were stepped or edited since the forward pass, or the model or
+    /// a collective fails.
     pub fn backward(&mut self, handle: Handle<M>, gradients: Vec<Option<M::Tensor>>) -> Result<()> {
+        if !Arc::ptr_eq(&handle.engine, &self.identity) {
+            return Err(Error::Misuse("this handle is another engine's; give it to the one that made it"));
+        }
         if handle.version != self.partition.version() {
             return Err(Error::Misuse(
                 "the weights have changed since this forward pass; call `backward` before a step or an edit",
@@ -212,13 +247,30 @@ impl<M: Model> Engine<M> {
     }
 
     fn step_sharing(&mut self, scalars: &[View<'_>], computed: bool) -> Result<(StepReport, Vec<Vec<f32>>)> {
+        let statistics = self.statistics();
+        let statistics = self.end_job_on_error(statistics)?;
         let Self { residency, partition, model, .. } = self;
         self.forwards = 0;
-        residency.forget(|id| partition.params()[id.0].is_trainable(), partition, model)?;
+        residency.forget(|id| !partition.params()[id.0].is_constant(), partition, model)?;
+        partition.share_statistics(&statistics)?;
         let shared = partition.step_sharing(scalars, computed && !self.gradients_checked)?;
         self.gradients_checked |= computed;
         residency.restore_persistent(partition, model)?;
         Ok(shared)
+    }
+
+    /// The model's values of the statistics that this rank speaks for.
+    fn statistics(&mut self) -> Result<Vec<Buffer>> {
+        let Self { residency, partition, model, .. } = self;
+        if partition.params().iter().any(ParamSpec::is_statistic) {
+            // An edit may have evicted one.
+            residency.restore_persistent(partition, model)?;
+        }
+        let read = |id: ParamId| {
+            let during = || format!("reading `{}`", partition.params()[id.0].name());
+            Ok(partition.device().download(model.statistic(id).map_err(Error::callback(during))?)?)
+        };
+        partition.statistics_of(partition.topology().world().rank()).map(read).collect()
     }
 
     /// Gathers parameters to read or edit. The model sees the edits from its next pass on.
@@ -243,6 +295,12 @@ impl<M: Model> Engine<M> {
             self.partition.topology().world().abort(error);
         }
         result
+    }
+}
+
+impl<M: Model> fmt::Debug for Handle<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Handle(units {:?})", self.trail.units)
     }
 }
 

@@ -51,12 +51,12 @@ impl Shaped {
 /// What a unit's forward pass is told besides its inputs.
 #[derive(Debug)]
 pub struct Context<'a, T> {
-    pub(super) labels: &'a [T],
-    pub(super) training: bool,
-    pub(super) records: bool,
-    pub(super) replay: bool,
-    pub(super) seed: u64,
-    pub(super) loss_gradient: Option<f32>,
+    pub(crate) labels: &'a [T],
+    pub(crate) training: bool,
+    pub(crate) records: bool,
+    pub(crate) replay: bool,
+    pub(crate) seed: u64,
+    pub(crate) loss_gradient: Option<f32>,
 }
 
 impl<T> Context<'_, T> {
@@ -95,7 +95,7 @@ impl<T> Context<'_, T> {
 
 /// Collects the parameters' gradients of one backward pass.
 #[derive(Debug)]
-pub struct GradSink(pub(super) Vec<(ParamId, Buffer)>);
+pub struct GradSink(pub(crate) Vec<(ParamId, Buffer)>);
 
 impl GradSink {
     /// Hands over the whole gradient of one of the unit's trainable parameters, in the parameter's dtype.
@@ -110,6 +110,68 @@ impl GradSink {
 /// The engine installs a unit's parameters before its forward and its backward pass, and may evict them in
 /// between. Any number of tensors of any dtype flow from one unit to the next. For a loss, the last unit returns
 /// its fp32 sum over the micro-batch, then any other fp32 sums to report.
+///
+/// This is a whole adapter, for a "framework" of one number. [`check_model`](crate::testing::check_model) holds it
+/// to the contract.
+///
+/// ```
+/// use anyhow::{Context as _, Result};
+/// use zero_partition::{Buffer, Context, DType, GradSink, Init, MicroBatch, Model, ParamId, ParamSpec, Shaped, UnitSpec};
+///
+/// /// The loss is (w × x)².
+/// struct Square {
+///     params: [ParamSpec; 1],
+///     units: [UnitSpec; 1],
+///     w: Option<Buffer>,
+/// }
+///
+/// impl Square {
+///     fn w(&self) -> Result<f32> {
+///         Ok(self.w.as_ref().context("`w` is evicted")?.as_slice::<f32>()?[0])
+///     }
+/// }
+///
+/// impl Model for Square {
+///     type Tensor = f32;
+///     type Tape = f32; // the input, and no copy of the weight
+///
+///     fn params(&self) -> &[ParamSpec] {
+///         &self.params
+///     }
+///     fn units(&self) -> &[UnitSpec] {
+///         &self.units
+///     }
+///     fn install(&mut self, _: ParamId, full: Buffer) -> Result<()> {
+///         self.w = Some(full);
+///         Ok(())
+///     }
+///     fn evict(&mut self, _: ParamId) -> Result<Option<Buffer>> {
+///         Ok(self.w.take())
+///     }
+///     fn forward(&mut self, _: usize, x: &[f32], context: &Context<f32>) -> Result<(Vec<f32>, Option<f32>)> {
+///         Ok((vec![(self.w()? * x[0]).powi(2)], context.records().then_some(x[0])))
+///     }
+///     fn backward(&mut self, x: f32, dy: Vec<Option<f32>>, sink: &mut GradSink) -> Result<Vec<Option<f32>>> {
+///         let dw = dy[0].unwrap_or(0.0) * 2.0 * self.w()? * x * x;
+///         sink.put(ParamId::new(0), Buffer::from_vec(vec![dw]));
+///         Ok(Vec::new())
+///     }
+///     fn dtype(&self, _: &f32) -> Result<DType> {
+///         Ok(DType::F32)
+///     }
+///     fn export(&self, x: &f32) -> Result<Shaped> {
+///         Ok(Shaped::new(Buffer::from_vec(vec![*x]), [], false))
+///     }
+///     fn import(&self, x: Shaped) -> Result<f32> {
+///         Ok(x.buffer.as_slice::<f32>()?[0])
+///     }
+/// }
+///
+/// let params = [ParamSpec::new("w", [1], DType::F32).init(Init::Constant(0.5))];
+/// let build = || Ok(Square { params: params.clone(), units: [UnitSpec::new("square", [ParamId::new(0)])], w: None });
+/// zero_partition::testing::check_model(build, |index| Ok(MicroBatch::new(1.0).input("x", 1.0 + index as f32)))?;
+/// # anyhow::Ok(())
+/// ```
 pub trait Model {
     /// The framework's tensor, cheap to clone.
     type Tensor: Clone;
@@ -133,6 +195,13 @@ pub trait Model {
 
     /// Frees an installed parameter. An adopted buffer is returned, and goes back to the pool.
     fn evict(&mut self, id: ParamId) -> anyhow::Result<Option<Buffer>>;
+
+    /// A copy of the present values of an installed [`statistic`](ParamSpec::statistic). Only a model that
+    /// declares one needs this. A [replay](Context::is_replay) must leave them as they were.
+    fn statistic(&self, id: ParamId) -> anyhow::Result<Buffer> {
+        let _ = id;
+        anyhow::bail!("this adapter does not support running statistics; declare the parameter frozen")
+    }
 
     /// Whether a tape survives the eviction of its unit's parameters. If not, the engine recomputes each unit.
     fn evicts_under_tape(&self) -> bool {

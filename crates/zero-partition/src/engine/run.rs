@@ -33,7 +33,7 @@ pub enum Direction {
 pub struct Pass {
     /// Forward or backward.
     pub direction: Direction,
-    /// The chunk, as the [`Placement`](crate::stage::Placement) numbers them.
+    /// The chunk, as the placement numbers them.
     pub chunk: usize,
     /// The micro-batch, among this rank's.
     pub micro: usize,
@@ -75,6 +75,7 @@ impl<M: Model> Engine<M> {
     ///
     /// # Errors
     /// On every rank, if any rank's micro-batches are unusable. The engine can go on with another batch.
+    #[doc(hidden)]
     pub fn begin<'a>(&'a mut self, mode: Mode, batches: &'a [MicroBatch<M::Tensor>]) -> Result<Run<'a, M>> {
         if mode == Mode::Train && self.forwards > 0 {
             return Err(Error::Misuse("`train_batch` cannot follow `forward`; call `step` first"));

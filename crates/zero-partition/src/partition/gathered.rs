@@ -12,6 +12,28 @@ use crate::{Buffer, Error, ParamId, Result};
 ///
 /// Each rank keeps its own range of its own copy, so all must make the same edits. The master weights of an
 /// edited parameter restart from the edited values.
+///
+/// ```
+/// # use zero_partition::{Config, DType, Error, Job, ParamId, ParamSpec, Setup};
+/// # let (comm, config) = (Job::new().join()?, Config::default());
+/// let mut partition = Setup::new(&comm, &config).partition(vec![ParamSpec::new("w", [3], DType::F32)])?;
+/// let id = ParamId::new(0);
+/// let mut gathered = partition.gathered(&[id])?;
+/// gathered.get_mut(id).unwrap().as_mut_slice::<f32>()?[1] = 7.0;
+/// gathered.commit()?;
+/// assert_eq!(partition.ds_tensor(id)?.as_slice::<f32>()?, [0.0, 7.0, 0.0]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// No step can come between the gather and the write-back:
+///
+/// ```compile_fail,E0499
+/// # fn edit(partition: &mut zero_partition::Partition) -> zero_partition::Result<()> {
+/// let gathered = partition.gathered(&[])?;
+/// partition.step()?;
+/// gathered.commit()
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct Gathered<'a> {
     partition: &'a mut Partition,
@@ -31,7 +53,7 @@ impl Partition {
         Ok(Gathered { params: params.collect::<Result<_>>()?, partition: self })
     }
 
-    fn overwrite(&mut self, id: ParamId, full: Buffer) -> Result<()> {
+    pub(super) fn overwrite(&mut self, id: ParamId, full: Buffer) -> Result<()> {
         let (spec, range) = (&self.specs[id.0], self.range(id));
         if (full.dtype(), full.len()) != (spec.dtype(), spec.numel()) {
             return Err(spec.error("was replaced by a buffer of another dtype or length; edit it in place"));

@@ -5,6 +5,7 @@ mod gathered;
 mod gradients;
 mod loading;
 mod saving;
+mod statistics;
 mod step;
 
 use std::cell::Cell;
@@ -130,7 +131,7 @@ impl Partition {
             global_batch: None,
             from_source: specs
                 .iter()
-                .map(|spec| setup.frozen_source.is_some() && !spec.is_trainable())
+                .map(|spec| setup.frozen_source.is_some() && spec.is_constant())
                 .collect(),
             frozen_source: setup.frozen_source.take(),
             storage,
@@ -307,7 +308,7 @@ fn persistent(config: &Config, specs: &[ParamSpec], ids: &[ParamId]) -> Vec<Para
         allowance -= if fits { numel } else { 0 };
         fits
     };
-    ids.iter().copied().filter(|id| zero.stage() < 3 || small(specs[id.0].numel())).collect()
+    ids.iter().copied().filter(|id| zero.stage() < 3 || specs[id.0].is_statistic() || small(specs[id.0].numel())).collect()
 }
 
 /// A call about `ids`, which errors name by the first of them.

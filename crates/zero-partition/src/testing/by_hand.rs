@@ -1,0 +1,204 @@
+//! One micro-batch through a model with no engine, in each of the ways that an engine may drive it.
+
+use std::collections::BTreeMap;
+
+use super::broken;
+use crate::{
+    Buffer, Context, DType, Device, Error, GradSink, Initialiser, MicroBatch, Model, ParamId, ParamSpec, Result, Shaped,
+    param, source,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Drive {
+    /// All weights are installed throughout.
+    Whole,
+    /// Likewise, with no tapes and no backward pass.
+    Untaped,
+    /// A unit's weights are installed only while it runs.
+    Evicting,
+    /// Likewise, and each unit runs again for its tape.
+    Replaying,
+    /// Like `Whole`, with every tensor between units exported and imported.
+    Crossing,
+}
+
+/// All that a pass gives.
+pub(super) struct Answer {
+    pub loss: f32,
+    /// Each parameter's gradient, summed over its units.
+    pub gradients: BTreeMap<ParamId, Vec<f32>>,
+    /// The bytes of each gradient and statistic, under its name in messages.
+    bits: BTreeMap<String, Vec<u8>>,
+}
+
+impl Answer {
+    pub fn expect(&self, other: &Self, when: &str) -> Result<()> {
+        if self.loss.to_bits() != other.loss.to_bits() {
+            return Err(broken(format!("the loss changes {when}")));
+        }
+        let mut names = self.bits.keys().chain(other.bits.keys());
+        let changed = names.find(|&name| self.bits.get(name) != other.bits.get(name));
+        changed.map_or(Ok(()), |name| Err(broken(format!("{name} changes {when}"))))
+    }
+}
+
+pub(super) struct Rig<M: Model> {
+    model: M,
+    batch: MicroBatch<M::Tensor>,
+    installed: Vec<bool>,
+}
+
+fn failed(call: &str) -> impl FnOnce(anyhow::Error) -> Error {
+    Error::callback(move || format!("the adapter's `{call}`"))
+}
+
+impl<M: Model> Rig<M> {
+    pub fn new(mut model: M, batch: MicroBatch<M::Tensor>) -> Result<Self> {
+        param::check(model.params())?;
+        let mut listed = model.units().iter().flat_map(|unit| unit.params());
+        if let Some(&id) = listed.find(|id| id.0 >= model.params().len()) {
+            return Err(Error::UnknownParam(id));
+        }
+        model.attach(&Device::host()).map_err(failed("attach"))?;
+        Ok(Self { installed: vec![false; model.params().len()], model, batch })
+    }
+
+    pub fn model(&self) -> &M {
+        &self.model
+    }
+
+    /// Every parameter's initial values under `seed`.
+    pub fn weights(&self, seed: u64) -> Result<Vec<Buffer>> {
+        let initial = |spec: &ParamSpec| {
+            let mut values = Device::host().zeros(spec.dtype(), spec.numel())?;
+            source::fill(&Initialiser::new(seed), spec, 0, values.host_mut()?)?;
+            Ok(values)
+        };
+        self.model.params().iter().map(initial).collect()
+    }
+
+    pub fn run(&mut self, weights: &[Buffer], drive: Drive) -> Result<Answer> {
+        let units = self.model.units().len();
+        let mut values = self.batch.admit(&self.model, &Device::host(), None).map_err(failed("export"))?;
+        let mut kept = Vec::new();
+        for unit in 0..units {
+            self.enter(weights, unit, drive)?;
+            let records = !matches!(drive, Drive::Untaped | Drive::Replaying);
+            let (outputs, tape) = self.forward(unit, &values, records, false)?;
+            let outputs = outputs.into_iter().map(|output| self.cross(output, drive)).collect::<Result<_>>()?;
+            kept.push((std::mem::replace(&mut values, outputs), tape));
+            self.leave(drive)?;
+        }
+        let loss = values.first().map(|loss| self.model.export(loss)).transpose().map_err(failed("export"))?;
+        let Some(loss) = loss.filter(|loss| (loss.buffer.dtype(), loss.buffer.len()) == (DType::F32, 1)) else {
+            return Err(broken("the last unit's first output is no loss; return one fp32 sum"));
+        };
+        let mut answer =
+            Answer { loss: loss.buffer.as_slice()?[0], gradients: BTreeMap::new(), bits: BTreeMap::new() };
+
+        let one = Shaped::new(Buffer::from_vec(vec![1f32]), loss.shape, false);
+        let mut gradients = vec![Some(self.model.import(one).map_err(failed("import"))?)];
+        for (unit, (inputs, mut tape)) in kept.into_iter().enumerate().rev() {
+            self.enter(weights, unit, drive)?;
+            if drive == Drive::Replaying {
+                tape = self.forward(unit, &inputs, true, true)?.1;
+            }
+            let (upstream, mut sink) = (std::mem::take(&mut gradients), GradSink(Vec::new()));
+            if let Some(tape) = tape.filter(|_| drive != Drive::Untaped && upstream.iter().any(Option::is_some)) {
+                for gradient in self.model.backward(tape, upstream, &mut sink).map_err(failed("backward"))? {
+                    gradients.push(gradient.map(|gradient| self.cross(gradient, drive)).transpose()?);
+                }
+            }
+            sink.0.into_iter().try_for_each(|(id, gradient)| self.note(&mut answer, unit, id, &gradient))?;
+            self.leave(drive)?;
+        }
+        for id in (0..weights.len()).map(ParamId) {
+            if self.installed[id.0] && self.model.params()[id.0].is_statistic() {
+                let values = self.model.statistic(id).map_err(failed("statistic"))?;
+                let name = format!("the statistic `{}`", self.model.params()[id.0].name());
+                answer.bits.insert(name, values.host()?.bytes().to_vec());
+            }
+            self.evict(id)?;
+        }
+        Ok(answer)
+    }
+
+    fn enter(&mut self, weights: &[Buffer], unit: usize, drive: Drive) -> Result<()> {
+        for (id, values) in weights.iter().enumerate() {
+            let own = self.model.units()[unit].params().contains(&ParamId(id));
+            if !self.installed[id] && (own || !drive.evicts()) {
+                let copy = Device::host().cast(values, values.dtype())?;
+                self.model.install(ParamId(id), copy).map_err(failed("install"))?;
+                self.installed[id] = true;
+            }
+        }
+        Ok(())
+    }
+
+    fn leave(&mut self, drive: Drive) -> Result<()> {
+        for id in (0..self.installed.len()).filter(|_| drive.evicts()) {
+            if !self.model.params()[id].is_statistic() {
+                self.evict(ParamId(id))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn evict(&mut self, id: ParamId) -> Result<()> {
+        if std::mem::take(&mut self.installed[id.0])
+            && let Some(mut returned) = self.model.evict(id).map_err(failed("evict"))?
+        {
+            // The pool would give it to another parameter. These bytes are NaN in every float type.
+            returned.host_mut()?.bytes().fill(0xff);
+        }
+        Ok(())
+    }
+
+    #[allow(clippy::type_complexity, reason = "it is that of `Model::forward`")]
+    fn forward(
+        &mut self,
+        unit: usize,
+        inputs: &[M::Tensor],
+        records: bool,
+        replay: bool,
+    ) -> Result<(Vec<M::Tensor>, Option<M::Tape>)> {
+        let (labels, seed) = (&self.batch.labels[..], 1 + unit as u64);
+        let context = Context { labels, training: true, records, replay, seed, loss_gradient: Some(1.0) };
+        self.model.forward(unit, inputs, &context).map_err(failed("forward"))
+    }
+
+    fn cross(&self, tensor: M::Tensor, drive: Drive) -> Result<M::Tensor> {
+        if drive != Drive::Crossing {
+            return Ok(tensor);
+        }
+        let exported = self.model.export(&tensor).map_err(failed("export"))?;
+        let (buffer, dtype) = (&exported.buffer, self.model.dtype(&tensor).map_err(failed("dtype"))?);
+        if (buffer.dtype(), buffer.len()) != (dtype, exported.shape.iter().product()) {
+            let shape = &exported.shape;
+            return Err(broken(format!("a {dtype} tensor of shape {shape:?} is exported as {buffer:?}; make them agree")));
+        }
+        self.model.import(exported).map_err(failed("import"))
+    }
+
+    fn note(&self, answer: &mut Answer, unit: usize, id: ParamId, gradient: &Buffer) -> Result<()> {
+        let (spec, unit) = (self.model.params().get(id.0).ok_or(Error::UnknownParam(id))?, &self.model.units()[unit]);
+        let name = format!("the gradient of `{}` in unit `{}`", spec.name(), unit.name());
+        if (gradient.dtype(), gradient.len()) != (spec.dtype(), spec.numel()) {
+            return Err(broken(format!("{name} is {gradient:?}; give it the parameter's dtype and length")));
+        }
+        let repeated = answer.bits.insert(name.clone(), gradient.host()?.bytes().to_vec()).is_some();
+        if repeated || !spec.is_trainable() || !unit.params().contains(&id) {
+            return Err(broken(format!("{name} is not wanted; give one for each trainable parameter of the unit")));
+        }
+        let terms = Device::host().cast(gradient, DType::F32)?;
+        let sums = answer.gradients.entry(id).or_insert_with(|| vec![0.0; spec.numel()]);
+        sums.iter_mut().zip(terms.as_slice::<f32>()?).for_each(|(sum, term)| *sum += term);
+        Ok(())
+    }
+}
+
+impl Drive {
+    fn evicts(self) -> bool {
+        matches!(self, Self::Evicting | Self::Replaying)
+    }
+}
