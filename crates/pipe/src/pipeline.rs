@@ -47,6 +47,19 @@ impl Stages {
 /// Every method that takes `&mut self` is collective over all ranks. The ranks of one pipeline, which have the
 /// same [`data_rank`](zero_partition::Topology::data_rank), pass the same micro-batches: only the first stage
 /// reads the inputs, and any stage may read the labels.
+///
+/// ```
+/// use zero_partition::{MicroBatch, Model, Result, Setup};
+/// use zero_pipe::{Pipeline, ScheduleKind, Stages};
+///
+/// fn train<M: Model>(setup: Setup, model: M, load: impl Fn(usize) -> MicroBatch<M::Tensor>) -> Result<f64> {
+///     let mut pipeline = Pipeline::new(setup, model, Stages::new(2).schedule(ScheduleKind::OneFOneB))?;
+///     let topology = pipeline.partition().topology();
+///     let count = pipeline.engine().batch().accumulation() * topology.data_ranks();
+///     let batches: Vec<_> = (topology.data_rank()..count).step_by(topology.data_ranks()).map(load).collect();
+///     Ok(pipeline.train_batch(&batches)?.0.mean())
+/// }
+/// ```
 pub struct Pipeline<M: Model> {
     engine: Engine<M>,
     kind: ScheduleKind,

@@ -78,7 +78,7 @@ pub enum Error {
     StrayGradient { param: String },
     #[error(
         "`{param}` is trainable, but got no gradient in the first step; it is unused or behind an op with no \
-         backward. Fix the model, freeze it, or declare it optional"
+         backward. Fix the model, or declare it frozen, optional or a statistic"
     )]
     #[non_exhaustive]
     NoGradient { param: String },

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::manifest::MOST_STEPS;
 use crate::config::{Config, LossScale};
 
 /// Gradients overflowed, and the scale may not fall any further.
@@ -21,7 +22,7 @@ pub(crate) struct ScalerState {
 
 impl ScalerState {
     pub(crate) fn is_valid(self) -> bool {
-        self.scale.is_normal() && self.scale > 0.0
+        self.scale.is_normal() && self.scale > 0.0 && self.clean_steps <= MOST_STEPS
     }
 }
 

@@ -21,7 +21,10 @@ struct Attention {
 impl Attention {
     fn new(vb: VarBuilder) -> candle_core::Result<Self> {
         let linear = |name| Linear::no_bias(WIDTH, WIDTH, vb.pp(name));
-        Ok(Self { norm: LayerNorm::new(WIDTH, 1e-5, vb.pp("norm"))?, projections: [linear("q")?, linear("k")?, linear("v")?] })
+        Ok(Self {
+            norm: LayerNorm::new(WIDTH, 1e-5, vb.pp("norm"))?,
+            projections: [linear("q")?, linear("k")?, linear("v")?],
+        })
     }
 
     /// `visible` is u8, and says which rows of `memory` may be seen.

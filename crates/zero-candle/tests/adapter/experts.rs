@@ -35,7 +35,11 @@ fn unit(index: usize, vb: VarBuilder) -> candle_core::Result<Unit> {
 
 fn sample(index: usize) -> Sample {
     let rows = 1 + index;
-    Sample { weight: rows, inputs: vec![uniform(index, rows, WIDTH), Tensor::new(0f32, CPU).unwrap()], labels: vec![] }
+    Sample {
+        weight: rows,
+        inputs: vec![uniform(index, rows, WIDTH), Tensor::new(0f32, CPU).unwrap()],
+        labels: vec![],
+    }
 }
 
 #[test]
@@ -52,7 +56,8 @@ fn experts_that_some_ranks_never_use_have_the_unsharded_gradients() -> Result<()
         let outputs = plain.forward(&sample(index), true)?;
         let gradients = outputs[0].backward()?;
         for (expert, count) in users.iter_mut().enumerate() {
-            *count += usize::from(gradients.get(&plain.vars[&format!("u0.experts.{expert}.weight")]).is_some());
+            *count +=
+                usize::from(gradients.get(&plain.vars[&format!("u0.experts.{expert}.weight")]).is_some());
         }
         auxiliary = (auxiliary + &outputs[1])?;
     }

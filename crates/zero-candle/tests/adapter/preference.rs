@@ -27,7 +27,9 @@ fn unit(index: usize, vb: VarBuilder) -> candle_core::Result<Unit> {
         }
         _ => {
             let head = Linear::no_bias(WIDTH, VOCABULARY, vb)?;
-            Box::new(move |x, labels, _| Ok(vec![ops::cross_entropy(&x[0], head.weight(), &labels[0], None)?.neg()?]))
+            Box::new(move |x, labels, _| {
+                Ok(vec![ops::cross_entropy(&x[0], head.weight(), &labels[0], None)?.neg()?])
+            })
         }
     })
 }
@@ -56,7 +58,8 @@ fn a_dpo_step_has_the_unsharded_gradients() -> Result<()> {
             let config = config();
             let mut policy = Setup::new(&comm, &config).recompute(recompute).engine(POLICY.chain()?)?;
             let mut reference = Setup::new(&comm, &config).seed(1).engine(REFERENCE.chain()?)?;
-            let starts = [read(policy.partition(), Content::Weights)?, read(reference.partition(), Content::Weights)?];
+            let starts =
+                [read(policy.partition(), Content::Weights)?, read(reference.partition(), Content::Weights)?];
             for index in (comm.rank()..PAIRS).step_by(ranks) {
                 let batches = pair(index).map(Sample::micro_batch);
                 let (chosen, first) = policy.forward(&batches[0])?;
@@ -86,12 +89,17 @@ fn a_dpo_step_has_the_unsharded_gradients() -> Result<()> {
 #[test]
 fn a_handle_serves_only_its_own_engine_and_step() -> Result<()> {
     let (comm, config) = (zero_partition::Job::new().join()?, config());
-    let [mut one, mut other] = [0, 1].map(|_| Setup::new(&comm, &config).engine(POLICY.chain().unwrap()).unwrap());
+    let [mut one, mut other] =
+        [0, 1].map(|_| Setup::new(&comm, &config).engine(POLICY.chain().unwrap()).unwrap());
     let [batch, _] = pair(0).map(Sample::micro_batch);
     let [(_, foreign), (_, stale), (outputs, live)] = [0; 3].map(|_| one.forward(&batch).unwrap());
-    assert!(matches!(other.backward(foreign, vec![]), Err(Error::Misuse(text)) if text.contains("another engine")));
+    assert!(
+        matches!(other.backward(foreign, vec![]), Err(Error::Misuse(text)) if text.contains("another engine"))
+    );
     one.backward(live, vec![Some(outputs[0].ones_like()?)])?;
     one.step()?;
-    assert!(matches!(one.backward(stale, vec![]), Err(Error::Misuse(text)) if text.contains("weights have changed")));
+    assert!(
+        matches!(one.backward(stale, vec![]), Err(Error::Misuse(text)) if text.contains("weights have changed"))
+    );
     Ok(())
 }

@@ -34,14 +34,20 @@ fn sample(index: usize) -> Sample {
 
 /// Goes on from the newest checkpoint in `folder` to step `last`. Returns the weights before and after, and the loss
 /// of one sample in evaluation.
-fn train(folder: &Path, (ranks, stages): (usize, usize), recompute: bool, last: u64) -> Result<(Named, Named, f64)> {
+fn train(
+    folder: &Path,
+    (ranks, stages): (usize, usize),
+    recompute: bool,
+    last: u64,
+) -> Result<(Named, Named, f64)> {
     let mut results = on_ranks(ranks, |comm| {
         let (config, mut checkpoints) = (config(), Checkpoints::open(&comm, folder)?);
         let newest = checkpoints.newest()?;
         let setup = newest.iter().fold(Setup::new(&comm, &config), Setup::resume).frozen_source("nowhere");
         let stages = Stages::new(stages).split(Split::Even);
         let mut pipeline = Pipeline::new(setup.recompute(recompute), MODEL.chain()?, stages)?;
-        let (start, topology) = (read(pipeline.partition(), Content::Weights)?, pipeline.partition().topology().clone());
+        let (start, topology) =
+            (read(pipeline.partition(), Content::Weights)?, pipeline.partition().topology().clone());
         for _ in pipeline.partition().steps()..last {
             let mine = (topology.data_rank()..4).step_by(topology.data_ranks());
             pipeline.train_batch(&mine.map(|index| sample(index).micro_batch()).collect::<Vec<_>>())?;

@@ -66,7 +66,10 @@ pub fn read(partition: &Partition, content: Content) -> Result<Named> {
         if (content != Content::Gradient || spec.is_trainable())
             && let Some(values) = partition.read(ParamId::new(id), content)?
         {
-            all.insert(spec.name().to_owned(), Tensor::from_vec(values.into_vec::<f32>()?, spec.shape(), CPU)?);
+            all.insert(
+                spec.name().to_owned(),
+                Tensor::from_vec(values.into_vec::<f32>()?, spec.shape(), CPU)?,
+            );
         }
     }
     Ok(all)
@@ -110,13 +113,18 @@ impl Blueprint {
     /// model and the loss.
     pub fn check_gradients(self, sample: fn(usize) -> Sample) -> Result<(Plain, Loss)> {
         let mut checked = None;
-        for (ranks, stages, recompute) in [(1, 1, false), (3, 1, true), (4, 2, false), (self.units, self.units, true)] {
+        for (ranks, stages, recompute) in
+            [(1, 1, false), (3, 1, true), (4, 2, false), (self.units, self.units, true)]
+        {
             let mut results = on_ranks(ranks, |comm| {
                 let (config, stages) = (config(), Stages::new(stages).split(Split::Even));
-                let mut pipeline = Pipeline::new(Setup::new(&comm, &config).recompute(recompute), self.chain()?, stages)?;
-                let (start, topology) = (read(pipeline.partition(), Content::Weights)?, pipeline.partition().topology());
+                let mut pipeline =
+                    Pipeline::new(Setup::new(&comm, &config).recompute(recompute), self.chain()?, stages)?;
+                let (start, topology) =
+                    (read(pipeline.partition(), Content::Weights)?, pipeline.partition().topology());
                 let mine = (topology.data_rank()..4).step_by(topology.data_ranks());
-                let (loss, _) = pipeline.train_batch(&mine.map(|index| sample(index).micro_batch()).collect::<Vec<_>>())?;
+                let (loss, _) = pipeline
+                    .train_batch(&mine.map(|index| sample(index).micro_batch()).collect::<Vec<_>>())?;
                 anyhow::Ok((start, loss, read(pipeline.partition(), Content::Gradient)?))
             })?;
             let (start, loss, gradients) = results.remove(0);
@@ -151,7 +159,11 @@ impl Plain {
     #[track_caller]
     pub fn assert_gradients(&self, got: &Named, want: &GradStore) {
         for (name, got) in got {
-            assert_close(name, got, &want.get(&self.vars[name]).cloned().unwrap_or(got.zeros_like().unwrap()));
+            assert_close(
+                name,
+                got,
+                &want.get(&self.vars[name]).cloned().unwrap_or(got.zeros_like().unwrap()),
+            );
         }
         assert!(got.values().flat_map(values).any(|value| value.abs() > 1e-3));
     }

@@ -18,6 +18,8 @@ pub(crate) const VERSION: u64 = 1;
 const OPENING: &str = "{\"checksum\":\"";
 /// Elements under one checksum, so that a rank can check its own range without reading the rest.
 pub(crate) const BLOCK: usize = 1 << 18;
+/// More than any run takes, and few enough that counting on cannot overflow.
+pub(crate) const MOST_STEPS: u64 = 1 << 53;
 
 /// The field that holds a frozen parameter, in its own dtype. All others are fp32.
 pub(crate) const WEIGHT: &str = "weight";
@@ -153,6 +155,10 @@ impl Manifest {
         if let Some((name, _)) = self.files.iter().find(|(_, file)| file.header_size > file.size.min(1 << 27))
         {
             return Err(format!("gives `{name}` an impossible header"));
+        }
+        let counts = self.params.iter().map(|param| param.updates);
+        if counts.chain([self.steps, self.updates]).any(|count| count > MOST_STEPS) {
+            return Err("has an impossible number of steps".into());
         }
         if self.loss_scaler.is_some_and(|state| !state.is_valid()) {
             return Err("has an impossible loss scale".into());

@@ -18,7 +18,7 @@ use zero_device::View;
 
 use crate::config::Batch;
 use crate::stage::Placement;
-use crate::{DType, Error, Gathered, ParamId, ParamSpec, Partition, Result, Setup, StepReport};
+use crate::{Buffer, DType, Error, Gathered, ParamId, ParamSpec, Partition, Result, Setup, StepReport};
 
 /// Trains a [`Model`] whose parameters are sharded over the ranks. [`Setup::engine`] builds one.
 ///

@@ -308,7 +308,10 @@ fn persistent(config: &Config, specs: &[ParamSpec], ids: &[ParamId]) -> Vec<Para
         allowance -= if fits { numel } else { 0 };
         fits
     };
-    ids.iter().copied().filter(|id| zero.stage() < 3 || specs[id.0].is_statistic() || small(specs[id.0].numel())).collect()
+    ids.iter()
+        .copied()
+        .filter(|id| zero.stage() < 3 || specs[id.0].is_statistic() || small(specs[id.0].numel()))
+        .collect()
 }
 
 /// A call about `ids`, which errors name by the first of them.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::broken;
 use crate::{
-    Buffer, Context, DType, Device, Error, GradSink, Initialiser, MicroBatch, Model, ParamId, ParamSpec, Result, Shaped,
-    param, source,
+    Buffer, Context, DType, Device, Error, GradSink, Initialiser, MicroBatch, Model, ParamId, ParamSpec,
+    Result, Shaped, param, source,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,12 +85,15 @@ impl<M: Model> Rig<M> {
             self.enter(weights, unit, drive)?;
             let records = !matches!(drive, Drive::Untaped | Drive::Replaying);
             let (outputs, tape) = self.forward(unit, &values, records, false)?;
-            let outputs = outputs.into_iter().map(|output| self.cross(output, drive)).collect::<Result<_>>()?;
+            let outputs =
+                outputs.into_iter().map(|output| self.cross(output, drive)).collect::<Result<_>>()?;
             kept.push((std::mem::replace(&mut values, outputs), tape));
             self.leave(drive)?;
         }
-        let loss = values.first().map(|loss| self.model.export(loss)).transpose().map_err(failed("export"))?;
-        let Some(loss) = loss.filter(|loss| (loss.buffer.dtype(), loss.buffer.len()) == (DType::F32, 1)) else {
+        let loss =
+            values.first().map(|loss| self.model.export(loss)).transpose().map_err(failed("export"))?;
+        let Some(loss) = loss.filter(|loss| (loss.buffer.dtype(), loss.buffer.len()) == (DType::F32, 1))
+        else {
             return Err(broken("the last unit's first output is no loss; return one fp32 sum"));
         };
         let mut answer =
@@ -104,7 +107,9 @@ impl<M: Model> Rig<M> {
                 tape = self.forward(unit, &inputs, true, true)?.1;
             }
             let (upstream, mut sink) = (std::mem::take(&mut gradients), GradSink(Vec::new()));
-            if let Some(tape) = tape.filter(|_| drive != Drive::Untaped && upstream.iter().any(Option::is_some)) {
+            if let Some(tape) =
+                tape.filter(|_| drive != Drive::Untaped && upstream.iter().any(Option::is_some))
+            {
                 for gradient in self.model.backward(tape, upstream, &mut sink).map_err(failed("backward"))? {
                     gradients.push(gradient.map(|gradient| self.cross(gradient, drive)).transpose()?);
                 }
@@ -175,20 +180,25 @@ impl<M: Model> Rig<M> {
         let (buffer, dtype) = (&exported.buffer, self.model.dtype(&tensor).map_err(failed("dtype"))?);
         if (buffer.dtype(), buffer.len()) != (dtype, exported.shape.iter().product()) {
             let shape = &exported.shape;
-            return Err(broken(format!("a {dtype} tensor of shape {shape:?} is exported as {buffer:?}; make them agree")));
+            return Err(broken(format!(
+                "a {dtype} tensor of shape {shape:?} is exported as {buffer:?}; make them agree"
+            )));
         }
         self.model.import(exported).map_err(failed("import"))
     }
 
     fn note(&self, answer: &mut Answer, unit: usize, id: ParamId, gradient: &Buffer) -> Result<()> {
-        let (spec, unit) = (self.model.params().get(id.0).ok_or(Error::UnknownParam(id))?, &self.model.units()[unit]);
+        let (spec, unit) =
+            (self.model.params().get(id.0).ok_or(Error::UnknownParam(id))?, &self.model.units()[unit]);
         let name = format!("the gradient of `{}` in unit `{}`", spec.name(), unit.name());
         if (gradient.dtype(), gradient.len()) != (spec.dtype(), spec.numel()) {
             return Err(broken(format!("{name} is {gradient:?}; give it the parameter's dtype and length")));
         }
         let repeated = answer.bits.insert(name.clone(), gradient.host()?.bytes().to_vec()).is_some();
         if repeated || !spec.is_trainable() || !unit.params().contains(&id) {
-            return Err(broken(format!("{name} is not wanted; give one for each trainable parameter of the unit")));
+            return Err(broken(format!(
+                "{name} is not wanted; give one for each trainable parameter of the unit"
+            )));
         }
         let terms = Device::host().cast(gradient, DType::F32)?;
         let sums = answer.gradients.entry(id).or_insert_with(|| vec![0.0; spec.numel()]);

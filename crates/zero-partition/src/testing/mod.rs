@@ -58,8 +58,14 @@ pub fn check_model<M: Model>(
     let want = rig.run(&weights, Drive::Whole)?;
     let mut used = Rig::new(build()?, batch(0)?)?;
     used.run(&used.weights(1)?, Drive::Whole)?;
-    want.expect(&rig.run(&weights, Drive::Whole)?, "when the pass is repeated; take randomness from the context's seed")?;
-    want.expect(&used.run(&weights, Drive::Whole)?, "after other weights were installed; keep no copy of a weight")?;
+    want.expect(
+        &rig.run(&weights, Drive::Whole)?,
+        "when the pass is repeated; take randomness from the context's seed",
+    )?;
+    want.expect(
+        &used.run(&weights, Drive::Whole)?,
+        "after other weights were installed; keep no copy of a weight",
+    )?;
     if rig.run(&weights, Drive::Untaped)?.loss.to_bits() != want.loss.to_bits() {
         return Err(broken("the loss changes when no tape is asked for; compute the same either way"));
     }
@@ -67,15 +73,21 @@ pub fn check_model<M: Model>(
         let rule = "when weights are evicted under a tape; return false from `evicts_under_tape`";
         want.expect(&rig.run(&weights, Drive::Evicting)?, rule)?;
     }
-    want.expect(&rig.run(&weights, Drive::Replaying)?, "when units are recomputed; change no state in a replay")?;
-    let rule = "when tensors are exported and imported; keep their bits, shape and whether they are differentiable";
+    want.expect(
+        &rig.run(&weights, Drive::Replaying)?,
+        "when units are recomputed; change no state in a replay",
+    )?;
+    let rule =
+        "when tensors are exported and imported; keep their bits, shape and whether they are differentiable";
     want.expect(&rig.run(&weights, Drive::Crossing)?, rule)?;
     slopes::check(&mut rig, weights, &want)?;
 
     let alone = train(1, &build, &batch)?;
     for ranks in [2, 3] {
         if train(ranks, &build, &batch)? != alone {
-            return Err(broken(format!("{ranks} ranks train other weights than one; share no state between models")));
+            return Err(broken(format!(
+                "{ranks} ranks train other weights than one; share no state between models"
+            )));
         }
     }
     Ok(())

@@ -35,7 +35,8 @@ pub(super) fn check<M: Model>(rig: &mut Rig<M>, mut weights: Vec<Buffer>, answer
             let (mut measured, mut agrees) = (f64::NAN, false);
             for step in STEPS {
                 measured = (loss_at(step)? - loss_at(-step)?) / (2.0 * step);
-                let allowed = CURVATURE * dot(&gradient, &gradient).sqrt() + ROUNDING * f64::from(answer.loss.abs()) / step;
+                let allowed = CURVATURE * dot(&gradient, &gradient).sqrt()
+                    + ROUNDING * f64::from(answer.loss.abs()) / step;
                 agrees = (measured - claimed).abs() <= allowed;
                 if agrees {
                     break;

@@ -255,10 +255,69 @@ fn any_flipped_byte_or_cut_file_is_found() -> Result<()> {
         fs::write(folder.path().join("manifest.json"), manifest.replace(from, to))?;
         assert!(fault().to_string().contains(problem), "{}", fault());
     }
-    let rest = manifest[29..].replace("\"version\":1", "\"version\":2");
-    let sealed = format!("{}{:016x}{rest}", &manifest[..13], xxhash_rust::xxh3::xxh3_64(rest.as_bytes()));
-    fs::write(folder.path().join("manifest.json"), sealed)?;
+    fs::write(
+        folder.path().join("manifest.json"),
+        seal(&manifest.replace("\"version\":1", "\"version\":2")),
+    )?;
     assert!(matches!(fault(), Error::NewerFormat { version: 2, known: 1, .. }));
+    Ok(())
+}
+
+/// An edited manifest with its checksum made right.
+fn seal(manifest: &str) -> String {
+    let (opening, rest) = (&manifest[..13], &manifest[29..]);
+    format!("{opening}{:016x}{rest}", xxhash_rust::xxh3::xxh3_64(rest.as_bytes()))
+}
+
+/// Replaces, removes or repeats something at a random depth.
+fn mutate(value: &mut Value, rng: &mut fastrand::Rng) {
+    let deeper = rng.u8(..12) > 0;
+    match value {
+        Value::Object(map) if !map.is_empty() => {
+            // Most of what a reader trusts is in the list of parameters.
+            let listed = map.keys().position(|key| key == "params").filter(|_| rng.bool());
+            let key = map.keys().nth(listed.unwrap_or(rng.usize(..map.len()))).unwrap().clone();
+            if deeper { mutate(&mut map[&key], rng) } else { drop(map.shift_remove(&key)) }
+        }
+        Value::Array(items) if !items.is_empty() => match rng.usize(..items.len()) {
+            index if deeper => mutate(&mut items[index], rng),
+            index if rng.bool() => items.push(items[index].clone()),
+            index => drop(items.remove(index)),
+        },
+        Value::Number(_) if deeper => {
+            *value = json!([rng.u64(..9), 1 << rng.u8(..64), u64::MAX][rng.usize(..3)])
+        }
+        _ => {
+            let others =
+                json!([null, true, false, -1, 1e300, 1e-300, "", "..", "u8", "fp32", "half", "ff", [], {}]);
+            *value = others[rng.usize(..14)].clone();
+        }
+    }
+}
+
+/// A manifest that passes its checksum may still be wrong. `ZERO_FUZZ_ITERATIONS` runs more of them.
+#[test]
+fn no_manifest_makes_a_reader_panic() -> Result<()> {
+    let folder = tempdir()?;
+    copy(&fixture(), folder.path());
+    let path = folder.path().join("manifest.json");
+    let mut whole: Value = serde_json::from_slice(&fs::read(&path)?)?;
+    whole.as_object_mut().unwrap().shift_remove("checksum");
+    let (mut resumed, mut refused) = (0, 0);
+    for seed in 0..std::env::var("ZERO_FUZZ_ITERATIONS").map_or(Ok(600), |count| count.parse())? {
+        let (mut rng, mut manifest) = (fastrand::Rng::with_seed(seed), whole.clone());
+        (0..rng.u8(1..3)).for_each(|_| mutate(&mut manifest, &mut rng));
+        fs::write(&path, seal(&format!("{{\"checksum\":\"{:16}\",{}", "", &manifest.to_string()[1..])))?;
+        let outcome = std::panic::catch_unwind(|| {
+            let verified = Checkpoint::open(folder.path())?.verify();
+            resume(folder.path(), fixture_specs(), None).and(Ok(verified?))
+        });
+        match outcome.unwrap_or_else(|_| panic!("seed {seed}: {manifest}")) {
+            Ok(()) => resumed += 1,
+            Err(_) => refused += 1,
+        }
+    }
+    assert!(resumed > 0 && refused > resumed, "{resumed} resumed, and {refused} were refused");
     Ok(())
 }
 

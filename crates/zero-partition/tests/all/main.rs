@@ -1,10 +1,12 @@
 //! Both levels of the API, on ranks that are threads.
 
 mod checkpoints;
+mod contract;
 mod engine;
 mod files;
 mod offload;
 mod optimizers;
+mod own_optimizer;
 mod partition;
 mod steps;
 #[path = "../toy/mod.rs"]
