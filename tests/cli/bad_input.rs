@@ -35,6 +35,12 @@ fn unsupported_and_wrong_model_settings() {
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
         (json!({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}), "rope_scaling"),
         (json!({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}), "yarn"),
+        (json!({"rope_parameters": {"rope_type": "default", "mrope_section": [2, 2]}}), "mrope_section"),
+        (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        (json!({"layer_types": ["linear_attention"]}), "linear_attention"),
+        (json!({"model_type": "qwen3_moe"}), "qwen3_moe"),
+        (json!({"model_type": "qwen2", "architectures": null}), "q_proj.bias"),
+        (json!({"quantization_config": {"bits": 4}}), "quantization_config"),
         (json!({"attention_bias": true}), "attention_bias"),
         (json!({"attention_dropout": 0.1}), "attention_dropout"),
         (json!({"hidden_act": "gelu"}), "hidden_act"),
@@ -81,6 +87,9 @@ fn a_bad_data_line_is_named_even_if_no_step_would_reach_it() {
         (br#"{"input_ids": [1, 2], "labels": [1]}"#, "`labels` has 1"),
         (br#"{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}"#, "attention_mask"),
         (br#"{"txet": "a"}"#, "neither `text` nor `input_ids`"),
+        (br#"{"messages": [{"role": "user", "content": "a"}]}"#, "need a chat template"),
+        (br#"{"prompt": "a", "completion": ["b"]}"#, "`completion` is not text"),
+        (&[&br#"{"a": "#[..], &[b'['; 100_000]].concat(), "nested more than 64"),
         (br#"["a"]"#, "not a JSON object"),
         (b"{\"text\": \"caf\xe9\"}", "UTF-8"),
     ] {
@@ -93,6 +102,7 @@ fn a_bad_data_line_is_named_even_if_no_step_would_reach_it() {
 fn data_with_nothing_to_train_on() {
     let scratch = Scratch::new();
     train(&scratch).set("--data", scratch.fresh("absent")).is_refused(&["absent"]);
+    train(&scratch).set("--eval-data", scratch.file("held-out", "{}")).is_refused(&["held-out, line 1"]);
     train(&scratch).set("--data", tiny("model")).is_refused(&["not a regular file"]);
     train(&scratch).set("--data", scratch.file("blank", "\n \n")).is_refused(&["no samples"]);
     train(&scratch)
@@ -108,11 +118,19 @@ fn bad_configs_and_flags() {
     config(r#"{"optimizer": {"type": "Lamb"}}"#).is_refused(&["Lamb"]);
     config(r#"{"optimizer": {"params": {"lr": 0.5}}}"#).with("--lr 0.25").is_refused(&["0.5", "0.25"]);
     train(&scratch).with("--lora 2").set("--adapter", tiny("adapter")).is_refused(&["--lora", "--adapter"]);
+    train(&scratch).with("--lora-dropout 0.1").set("--adapter", tiny("adapter")).is_refused(&["--adapter"]);
+    train(&scratch).without("--steps").with("--epochs 0").is_refused(&["--epochs"]);
     for flags in [
         "--ranks 0",
         "--ranks 100000",
         "--lora 0",
         "--lora 99999999999",
+        "--lora 2 --lora-alpha nan",
+        "--lora 2 --lora-dropout 1",
+        "--lora 2 --lora-targets q_proj,lm_head",
+        "--lora-alpha 8",
+        "--eval-every 1",
+        "--epochs 1 --steps 1",
         "--steps 0",
         "--seq-len 1",
         "--lr nan",

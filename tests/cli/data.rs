@@ -1,5 +1,6 @@
 //! What a data file's lines mean.
 
+use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -88,6 +89,152 @@ fn long_samples_are_cut_and_counted() {
     let whole = one_epoch(&scratch, &data([8; 4]), "--seq-len 8 --ranks 2");
     assert!(!whole.log.contains("were cut"), "{}", whole.log);
     cut.assert_same_bits(&whole, "cut");
+}
+
+#[test]
+fn a_cut_that_leaves_nothing_to_predict_is_counted_apart() {
+    let scratch = Scratch::new();
+    let data =
+        scratch.data(&["a long prompt", "q", "1234567"].map(|q| json!({"prompt": q, "completion": "yes"})));
+    let run = one_epoch(&scratch, &data, "--seq-len 8").said("step 1 is the first to cut");
+    run.said("2 of 3 samples were cut to 8 tokens, which left 1 with nothing to predict");
+}
+
+/// A line of tokens from pieces of text, of which every second is learned. `$` is the end-of-text token.
+fn tokens(pieces: &[&str]) -> Value {
+    let token = |byte| if byte == b'$' { 257 } else { i64::from(byte) };
+    let pairs = pieces.iter().enumerate().flat_map(|(at, piece)| {
+        piece.bytes().map(token).map(move |id| (id, if at % 2 == 1 { id } else { -100 }))
+    });
+    let (ids, labels): (Vec<_>, Vec<_>) = pairs.unzip();
+    json!({"input_ids": ids, "labels": labels})
+}
+
+#[test]
+fn each_format_trains_as_the_tokens_that_it_stands_for() {
+    let scratch = Scratch::new();
+    let model = scratch.copy("model");
+    let template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}";
+    edit_json(&model.join("tokenizer_config.json"), json!({"chat_template": template}));
+    let run = |data| {
+        let train = scratch.train().set("--model", &model).set("--data", data);
+        train.with("--no-shuffle --ranks 2 --lora 2").succeeds()
+    };
+    let turns = |turns: &[(&str, &str)]| -> Value {
+        turns.iter().map(|(role, content)| json!({"role": role, "content": content})).collect()
+    };
+    let chat = [("system", "s"), ("user", "سؤال"), ("assistant", "答"), ("user", "?"), ("assistant", "🦀")];
+    let words = json!([
+        {"messages": turns(&chat), "source": {"id": 1}},
+        {"prompt": "2+2=", "completion": "4"},
+        {"instruction": "Add.", "input": "", "output": "5"},
+        {"messages": turns(&chat[..2])},
+    ]);
+    let want = run(scratch.data(&[
+        tokens(&["s:s$u:سؤال$a:", "答$", "u:?$a:", "🦀$"]),
+        tokens(&["2+2=", "4$"]),
+        tokens(&["u:Add.$a:", "5$"]),
+        tokens(&["s:s$u:سؤال$"]),
+    ]));
+    let array = format!("\u{feff}{words:#}\n\n").replace('\n', "\r\n");
+    for data in [scratch.data(words.as_array().unwrap()), scratch.file("array.json", array)] {
+        run(data).said("1 of 4 samples in").assert_same_bits(&want, "words");
+    }
+
+    let want = run(scratch.data(&[tokens(&["", "[1] नमस्ते"]), tokens(&["", " {b}"])]));
+    run(scratch.file("a.txt", "\u{feff}[1] नमस्ते\r\n\r\n {b}")).assert_same_bits(&want, "plain text");
+}
+
+#[test]
+fn a_run_does_not_resume_under_another_chat_template() {
+    let scratch = Scratch::new();
+    let (model, source) = (scratch.copy("model"), "{% for m in messages %}>{{ m.content }}{% endfor %}");
+    let template = model.join("chat_template.jinja");
+    fs::write(&template, source).unwrap();
+    let data = scratch.data(&[json!({"instruction": "q", "output": "yes"})]);
+    let train = scratch.train().set("--model", &model).set("--data", data).with("--lora 2 --resume");
+    train.succeeds();
+    fs::write(&template, source.replace('>', ":")).unwrap();
+    train.run().failed(2, &["chat template has changed"]);
+    fs::remove_file(&template).unwrap();
+    train.run().failed(2, &["chat template has changed"]);
+}
+
+#[test]
+fn epochs_set_the_last_step() {
+    let scratch = Scratch::new();
+    let train =
+        || scratch.train().set("--data", scratch.data(&uneven_lines(5))).with("--lora 2 --batch-size 2");
+    let by_epochs = train().without("--steps").with("--epochs 2.1").succeeds();
+    by_epochs.assert_same_bits(&train().with("--steps 7").succeeds(), "epochs");
+    let tokens = by_epochs.column("tokens");
+    assert!(
+        tokens[..3] != tokens[3..6] && tokens[..3].iter().sum::<f64>() == tokens[3..6].iter().sum::<f64>()
+    );
+}
+
+/// Each evaluation's step, loss and tokens.
+fn evaluations(run: &Run) -> Vec<[f64; 3]> {
+    let fields = |line: &Value| ["step", "loss", "tokens"].map(|field| line[field].as_f64().unwrap());
+    read_lines(run.out.join("eval.jsonl")).iter().map(fields).collect()
+}
+
+/// Seven steps with dropout, three to an epoch, evaluated on three batches of which one has nothing to predict.
+fn evaluated(scratch: &Scratch) -> Train {
+    let lines = uneven_lines(8);
+    let held_out = [&[json!({"input_ids": [1]}), json!({"input_ids": []})], &lines[5..]].concat();
+    let train =
+        scratch.train().set("--data", scratch.data(&lines[..5])).set("--eval-data", scratch.data(&held_out));
+    train.with("--lora 2 --lora-dropout 0.2 --lr 0.01 --batch-size 2 --micro-batch 1 --steps 7")
+}
+
+#[test]
+fn evaluation_is_the_mean_loss_without_dropout_and_leaves_training_alone() {
+    let scratch = Scratch::new();
+    let run = evaluated(&scratch).succeeds().said("step 7: evaluation loss");
+    let lines = evaluations(&run);
+    assert_eq!(Vec::from_iter(lines.iter().map(|line| line[0])), [3.0, 6.0, 7.0]);
+
+    edit_json(&run.result().join("adapter_config.json"), json!({"lora_dropout": 0}));
+    let held_out = scratch.train().set("--data", scratch.data(&uneven_lines(8)[5..]));
+    let want = held_out.set("--adapter", run.result()).with("--batch-size 3 --steps 1").succeeds();
+    assert_close(&[lines[2][1]], &want.column("loss"), |_| 2e-6, "loss");
+    assert_eq!(lines[2][2], want.column("tokens")[0] + 1.0);
+
+    for layout in ["--ranks 2 --eval-every 3", "--ranks 2 --stages 2"] {
+        assert_eq!(evaluations(&evaluated(&scratch).with(layout).succeeds()), lines, "{layout}");
+    }
+    let without = evaluated(&scratch).without("--eval-data").succeeds();
+    without.assert_same_bits(&run, "without evaluation");
+    evaluated(&scratch)
+        .without("--eval-data")
+        .set("--out", &run.out)
+        .with("--overwrite --steps 1")
+        .succeeds();
+    assert!(!run.out.join("eval.jsonl").exists());
+}
+
+#[test]
+fn a_run_with_dropout_and_evaluation_resumes_to_the_same_bits_across_epochs() {
+    let scratch = Scratch::new();
+    let unbroken = evaluated(&scratch).succeeds();
+    let first = evaluated(&scratch).with("--steps 2 --save-every 2").succeeds();
+    let resume = |flags| evaluated(&scratch).set("--out", &first.out).with("--resume").with(flags).run();
+    // As if it had been killed after evaluating a later step.
+    fs::write(first.out.join("eval.jsonl"), "{\"step\":3,\"loss\":1,\"tokens\":1,\"seconds\":1}\n{").unwrap();
+
+    // This stops at the epoch's end, and leaves the evaluation to the next job.
+    assert_eq!(resume("--max-time 0 --ranks 2").status, Some(75));
+    assert!(!first.out.join("eval.jsonl").exists());
+    resume("--steps 6 --ranks 2 --stages 2").succeeded();
+    // This stops inside the last step's evaluation.
+    assert_eq!(resume("--max-time 0").status, Some(75));
+    resume("--lora-dropout 0.3").failed(2, &["`lora_dropout` was 0.2 and is now 0.3"]);
+    resume("--lora-alpha 5").failed(2, &["`lora_alpha`"]);
+    resume("--lora-targets q_proj").failed(2, &["`target_modules`"]);
+    let last = resume("").succeeded();
+    last.assert_same_bits(&unbroken, "resumed");
+    assert_eq!(evaluations(&last), evaluations(&unbroken));
 }
 
 #[test]

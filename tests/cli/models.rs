@@ -44,6 +44,67 @@ fn a_new_adapter_starts_as_the_base_and_is_saved_as_peft_saves_it() {
 }
 
 #[test]
+fn flags_set_a_new_adapters_targets_alpha_and_dropout() {
+    let scratch = Scratch::new();
+    let run = |flags| scratch.train().with("--lora 4 --lora-targets v_proj,up_proj").with(flags).succeeds();
+    let (plain, scaled, dropped) = (run(""), run("--lora-alpha 16"), run("--lora-dropout 0.25"));
+    // B starts at zero, so only it has a gradient at first, and that grows with alpha.
+    let norm = |run: &Run| run.column("grad_norm")[0];
+    assert_close(&[norm(&scaled)], &[2.0 * norm(&plain)], |norm| norm * 1e-6, "norm");
+    assert_ne!(norm(&dropped), norm(&plain));
+
+    let saved = |run: &Run, key| read_json(run.result().join("adapter_config.json"))[key].take();
+    assert_eq!([saved(&scaled, "lora_alpha"), saved(&dropped, "lora_dropout")], [json!(16), json!(0.25)]);
+    assert_eq!(saved(&plain, "target_modules"), json!(["v_proj", "up_proj"]));
+    let weights = load(plain.weights_file());
+    assert!(
+        weights.len() == 12 && weights.keys().all(|name| name.contains("v_proj") || name.contains("up_proj"))
+    );
+}
+
+#[test]
+fn each_family_trains_as_in_transformers_and_loads_again() {
+    let scratch = Scratch::new();
+    for family in ["qwen2", "qwen3", "mistral", "llama3"] {
+        let model = tiny("../families").join(family);
+        let ids = load(model.join("answers.safetensors"))["input_ids"].to_vec2::<i64>().unwrap();
+        let data = scratch.data(&Vec::from_iter(ids.iter().map(|ids| json!({"input_ids": ids}))));
+        let train = |model: &Path| {
+            scratch
+                .train()
+                .set("--model", model)
+                .set("--data", &data)
+                .with("--batch-size 2 --lr 0.01 --no-shuffle")
+        };
+        let (run, want) =
+            (train(&model).with("--ranks 2 --stages 2").succeeds(), read_json(model.join("results.json")));
+        for field in ["loss", "grad_norm"] {
+            assert_close(
+                &run.column(field)[..1],
+                &[want[field].as_f64().unwrap()],
+                |want| want * 1e-5,
+                family,
+            );
+        }
+        let one_step = train(&model).with("--steps 1").succeeds().result();
+        assert_eq!(
+            train(&one_step).with("--lora 2").succeeds().column("loss")[0],
+            run.column("loss")[1],
+            "{family}"
+        );
+    }
+}
+
+#[test]
+fn samples_are_cut_to_a_sliding_window() {
+    let scratch = Scratch::new();
+    let data = scratch.data(&[json!({"input_ids": vec![1; 30]})]);
+    let train = || scratch.train().set("--model", tiny("../families/mistral")).set("--data", &data);
+    train().succeeds().said("2 of 2 samples were cut to 24 tokens");
+    train().with("--seq-len 25").is_refused(&["sliding_window", "--seq-len 24"]);
+}
+
+#[test]
 fn an_adapter_may_cover_some_linears_and_be_rank_stabilised() {
     let scratch = Scratch::new();
     let (partial, zeroed) = (scratch.copy("adapter"), scratch.copy("adapter"));

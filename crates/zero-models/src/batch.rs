@@ -7,6 +7,17 @@ use zero_partition::MicroBatch;
 use crate::{Error, Result};
 
 /// Tokens with their labels. As in transformers, position `t` predicts label `t + 1`, unless that is -100.
+///
+/// ```
+/// use zero_models::{Sample, micro_batch};
+///
+/// let answer = Sample::new(vec![5, 6, 7, 8], Some(vec![-100, -100, 7, 8]), 10)?;
+/// let text = Sample::new(vec![1, 2], None, 10)?;
+/// assert_eq!((answer.predictions(), text.predictions()), (2, 1));
+/// let batch = micro_batch(&[answer, text], &candle_core::Device::Cpu)?;
+/// assert!(Sample::new(vec![10], None, 10).is_err());
+/// # Ok::<(), zero_models::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sample {
     ids: Vec<u32>,
@@ -45,6 +56,11 @@ impl Sample {
     /// The tokens.
     pub fn ids(&self) -> &[u32] {
         &self.ids
+    }
+
+    /// Each token's label.
+    pub fn labels(&self) -> &[i64] {
+        &self.labels
     }
 
     /// How many tokens are predicted.

@@ -3,15 +3,28 @@
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
+use zero_candle::Chain;
 use zero_partition::DType;
 
-use crate::Result;
+use crate::family::Family;
 use crate::files::CONFIG;
 use crate::json::{self, JsonFile, is_off};
+use crate::{Lora, Result, rope, units};
 
-/// The shape of a Llama model. Defaults are those of transformers.
+const DTYPES: [(DType, &str); 3] =
+    [(DType::BF16, "bfloat16"), (DType::F16, "float16"), (DType::F32, "float32")];
+
+/// The shape of a Llama, Mistral, Qwen2 or Qwen3 model. Defaults are those of transformers.
+///
+/// ```
+/// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/families/mistral");
+/// let config = zero_models::LlamaConfig::read(folder)?;
+/// assert_eq!((config.layers(), config.sliding_window()), (2, Some(24)));
+/// # Ok::<(), zero_models::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct LlamaConfig {
+    pub(crate) family: Family,
     pub(crate) vocab_size: usize,
     pub(crate) hidden_size: usize,
     pub(crate) intermediate_size: usize,
@@ -21,7 +34,8 @@ pub struct LlamaConfig {
     pub(crate) head_dim: usize,
     pub(crate) max_positions: usize,
     pub(crate) norm_eps: f64,
-    pub(crate) rope_theta: f64,
+    pub(crate) rope_frequencies: Vec<f32>,
+    pub(crate) window: Option<usize>,
     pub(crate) tied_head: bool,
     /// The embedding row that gets no gradient from look-ups.
     pub(crate) padding_token: Option<u32>,
@@ -34,14 +48,17 @@ impl LlamaConfig {
     ///
     /// # Errors
     /// If it is missing or malformed, is of another architecture, or has a setting that is not implemented.
-    pub fn read(folder: &Path) -> Result<Self> {
-        let file = JsonFile::read(folder.join(CONFIG))?;
+    pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
+        let file = JsonFile::read(folder.as_ref().join(CONFIG))?;
+        let family = Family::read(&file)?;
         refuse_unsupported(&file)?;
 
         let hidden_size = file.size("hidden_size", None)?;
         let heads = file.size("num_attention_heads", None)?;
-        let kv_heads = file.size("num_key_value_heads", Some(heads))?;
-        let head_dim = file.size("head_dim", Some(hidden_size / heads))?;
+        let usual = family.kv_heads().filter(|_| !file.entries.contains_key("num_key_value_heads"));
+        let kv_heads = file.size("num_key_value_heads", usual.or(Some(heads)))?;
+        let head_dim =
+            file.size("head_dim", Some(if family == Family::Qwen3 { 128 } else { hidden_size / heads }))?;
         if !heads.is_multiple_of(kv_heads) {
             let problem = format!(
                 "`num_attention_heads` ({heads}) is not a multiple of `num_key_value_heads` ({kv_heads})"
@@ -54,22 +71,22 @@ impl LlamaConfig {
             );
         }
         let vocab_size = file.size("vocab_size", None)?;
+        let layers = file.size("num_hidden_layers", None)?;
         // PyTorch counts a negative row from the end.
         let padding_row = |id: i64| u32::try_from(if id < 0 { id + vocab_size as i64 } else { id }).ok();
         Ok(Self {
+            family,
             vocab_size,
             hidden_size,
             intermediate_size: file.size("intermediate_size", None)?,
-            layers: file.size("num_hidden_layers", None)?,
+            layers,
             heads,
             kv_heads,
             head_dim,
-            max_positions: file.optional("max_position_embeddings")?.unwrap_or(2048),
+            max_positions: file.optional("max_position_embeddings")?.unwrap_or(family.max_positions()),
             norm_eps: file.positive("rms_norm_eps")?.unwrap_or(1e-6),
-            rope_theta: file
-                .positive("rope_parameters.rope_theta")?
-                .or(file.positive("rope_theta")?)
-                .unwrap_or(1e4),
+            rope_frequencies: rope::frequencies(&file, head_dim)?,
+            window: family.window(&file, layers)?,
             tied_head: file.optional("tie_word_embeddings")?.unwrap_or(false),
             padding_token: file.optional("pad_token_id")?.and_then(padding_row),
             entries: file.entries,
@@ -91,13 +108,46 @@ impl LlamaConfig {
         self.max_positions
     }
 
+    /// The number of blocks.
+    pub fn layers(&self) -> usize {
+        self.layers
+    }
+
+    /// How far back attention reaches, if the model limits that. Sliding is not implemented, so a longer
+    /// sequence is an error.
+    pub fn sliding_window(&self) -> Option<usize> {
+        self.window
+    }
+
+    /// The dtype that the file says the weights have.
+    pub fn dtype(&self) -> Option<DType> {
+        let name = ["dtype", "torch_dtype"].iter().find_map(|key| self.entries.get(*key)?.as_str())?;
+        DTYPES.into_iter().find(|known| known.1 == name).map(|known| known.0)
+    }
+
+    /// The model's units with no weights behind them, from which to count parameters.
+    ///
+    /// # Errors
+    /// If the units cannot be built on `device`.
+    pub fn chain(
+        &self,
+        lora: Option<&Lora>,
+        dtype: candle_core::DType,
+        device: &candle_core::Device,
+    ) -> Result<Chain> {
+        Ok(units::chain(self, lora.map(Lora::config).as_ref(), dtype, device)?)
+    }
+
+    /// The elements that a block keeps for each token, from its forward pass until its backward pass.
+    pub fn block_activations(&self) -> usize {
+        let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
+        let head_norms = if self.family == Family::Qwen3 { queries + keys } else { 0 };
+        4 * self.hidden_size + 2 * (queries + keys) + head_norms + 3 * self.intermediate_size
+    }
+
     /// Writes `config.json` into `folder` as it was read, but for weights of `dtype`.
     pub(crate) fn write(&self, folder: &Path, dtype: DType) -> Result<()> {
-        let name = match dtype {
-            DType::BF16 => "bfloat16",
-            DType::F16 => "float16",
-            _ => "float32",
-        };
+        let name = DTYPES.into_iter().find(|known| known.0 == dtype).map_or("float32", |known| known.1);
         let mut entries = self.entries.clone();
         // The key was renamed in transformers 5; readers of either age find theirs.
         entries.extend(["dtype", "torch_dtype"].map(|key| (key.to_owned(), json!(name))));
@@ -106,41 +156,15 @@ impl LlamaConfig {
 }
 
 fn refuse_unsupported(file: &JsonFile) -> Result<()> {
-    const ARCHITECTURE: &str = "only Llama models (LlamaForCausalLM) can be trained";
-    if file.value("model_type").is_none() {
-        return Err(file.invalid(format!("`model_type` is missing; {ARCHITECTURE}")));
-    }
-    file.require("model_type", |name| name == "llama", ARCHITECTURE)?;
-    let is_llama =
-        |name: &Value| name.as_str().is_some_and(|name| name.eq_ignore_ascii_case("LlamaForCausalLM"));
-    file.require(
-        "architectures",
-        |names| names.as_array().is_some_and(|names| names.iter().all(is_llama)),
-        ARCHITECTURE,
-    )?;
+    const BIASES: &str = "the only biases that are implemented are Qwen2's";
     file.require("hidden_act", |name| name == "silu" || name == "swish", "only silu is implemented")?;
-
-    const ROPE: &str = "only plain rotary embeddings over the whole head are implemented";
-    let is_plain = |(key, value): (&String, &Value)| match key.as_str() {
-        "rope_type" | "type" => value == "default",
-        "partial_rotary_factor" => value.as_f64() == Some(1.0),
-        "rope_theta" => true,
-        _ => value.is_null(),
-    };
-    file.require(
-        "rope_parameters",
-        |rope| rope.as_object().is_some_and(|rope| rope.iter().all(is_plain)),
-        ROPE,
-    )?;
-    file.require("rope_scaling", |rope| is_off(rope) || *rope == json!({"rope_type": "default"}), ROPE)?;
-    file.require("partial_rotary_factor", |share| share.as_f64() == Some(1.0), ROPE)?;
-
+    file.require("is_causal", |causal| causal == true, "only causal attention is implemented")?;
     [
-        ("rope_interleaved", ROPE),
-        ("attention_bias", "only linears without a bias are implemented"),
-        ("mlp_bias", "only linears without a bias are implemented"),
+        ("rope_interleaved", rope::SUPPORTED),
+        ("attention_bias", BIASES),
+        ("mlp_bias", BIASES),
         ("attention_dropout", "set it to 0 to train without dropout"),
-        ("sliding_window", "only full causal attention is implemented"),
+        ("dual_chunk_attention_config", "only plain causal attention is implemented"),
         ("quantization_config", "use the model's unquantised weights"),
     ]
     .into_iter()

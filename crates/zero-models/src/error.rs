@@ -12,13 +12,18 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[allow(missing_docs, reason = "each message explains its variant and fields")]
 pub enum Error {
     #[error("cannot {action} {}: {cause}", path.display())]
+    #[non_exhaustive]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
     #[error("{}: {problem}", path.display())]
+    #[non_exhaustive]
     Invalid { path: PathBuf, problem: String },
     #[error("{}: `{key}` is {found}, which is not supported; {supported}", path.display())]
+    #[non_exhaustive]
     Unsupported { path: PathBuf, key: String, found: String, supported: &'static str },
     #[error("{0}")]
     Sample(String),
+    #[error("{0}")]
+    Lora(String),
     #[error(transparent)]
     Partition(#[from] zero_partition::Error),
     #[error(transparent)]

@@ -27,7 +27,8 @@ const INCIDENTAL: &[&str] = &[
     "use_cache",
 ];
 
-/// The settings of a model and of its adapter, which a checkpoint needs beside its weights.
+/// The settings of a model and of its adapter, which a checkpoint needs beside its weights. [`Llama::recipe`]
+/// gives it, and [`Export`] shows it in use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recipe {
     config: Map<String, Value>,
@@ -56,12 +57,14 @@ impl Recipe {
     }
 
     /// The model's recipe, without the adapter.
+    #[doc(hidden)]
     #[must_use]
     pub fn base(&self) -> Self {
         Self { config: self.config.clone(), adapter: None }
     }
 
-    /// The settings that decide what the weights mean, each under a name for messages.
+    /// The settings that decide what the weights mean, each under a name for `zero`'s messages.
+    #[doc(hidden)]
     pub fn settings(&self) -> BTreeMap<String, String> {
         let mut settings = BTreeMap::new();
         let adapter = self.adapter.as_ref().map(|adapter| ("adapter", &adapter.config));
@@ -80,13 +83,28 @@ impl Recipe {
 
 /// Writes what a checkpoint has trained: a PEFT adapter if its recipe has one, and else a whole model.
 ///
-/// ```no_run
-/// use zero_models::{Export, Llama};
-/// use zero_partition::Checkpoint;
+/// ```
+/// use candle_core::{DType, Device};
+/// use zero_models::{Export, Llama, Lora};
+/// use zero_partition::{Checkpoint, Checkpoints, Config, Job, Setup};
 ///
-/// let checkpoint = Checkpoint::open("run/checkpoints/step-100")?;
-/// let recipe = serde_json::from_value(checkpoint.state()["recipe"].clone())?;
-/// Export::new(&checkpoint, &recipe).merge_into(&Llama::open("base")?).write("merged".as_ref(), "base")?;
+/// # let base = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/tiny-llama/model");
+/// # let (run, merged) = (tempfile::tempdir()?, tempfile::tempdir()?);
+/// # let (run, merged, config) = (run.path(), merged.path(), Config::default());
+/// let llama = Llama::open(base)?.with_lora(&Lora::new(2.try_into()?), 0);
+/// Job::new().threads(2, |comm| {
+///     let chain = llama.chain(DType::F32, &Device::Cpu)?;
+///     let engine = Setup::new(&comm, &config).weights(&llama).frozen_source("base").engine(chain)?;
+///     let mut checkpoints = Checkpoints::open(&comm, run)?;
+///     checkpoints.save(engine.partition(), serde_json::to_value(llama.recipe())?)?;
+///     checkpoints.wait()?;
+///     anyhow::Ok(())
+/// })?;
+///
+/// let checkpoint = Checkpoint::open(run.join("step-0"))?;
+/// let recipe = serde_json::from_value(checkpoint.state().clone())?;
+/// Export::new(&checkpoint, &recipe).merge_into(&Llama::open(base)?).write(merged, "base")?;
+/// assert!(!Llama::open(merged)?.recipe().has_adapter());
 /// # Ok::<(), anyhow::Error>(())
 /// ```
 #[derive(Debug)]
@@ -115,7 +133,7 @@ impl<'a> Export<'a> {
         Self { base: Some(base), ..self }
     }
 
-    /// Copies the tokenizer and the other [companions](files::COMPANIONS) from a model's folder.
+    /// Copies the tokenizer, the chat template and generation settings from a model's folder.
     pub fn tokenizer_from(self, folder: &'a Path) -> Self {
         Self { tokenizer: Some(folder), ..self }
     }

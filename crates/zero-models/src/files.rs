@@ -15,6 +15,12 @@ pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 /// The tokenizer.
 pub const TOKENIZER: &str = "tokenizer.json";
+/// The tokenizer's settings, which name its special tokens and may hold the chat template.
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+/// Where older models name their special tokens.
+pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+/// The chat template, where it has a file of its own.
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// An adapter's settings.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// An adapter's weights.
@@ -22,11 +28,11 @@ pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// The files that training leaves as they are, and that a trained model needs beside it. Each is optional.
 pub const COMPANIONS: &[&str] = &[
     TOKENIZER,
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "tokenizer.model",
-    "special_tokens_map.json",
+    SPECIAL_TOKENS,
     "added_tokens.json",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
     "generation_config.json",
 ];
 

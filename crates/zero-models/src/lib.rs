@@ -1,16 +1,16 @@
-//! Llama models and LoRA for zero-partition, with Hugging Face and PEFT files.
+//! Llama, Mistral and Qwen models and LoRA for zero-partition, with Hugging Face and PEFT files.
 //!
 //! A [`Llama`] is a model's folder, opened. It gives the engine a chain of units to run, fills each rank's shards
 //! from the files, and saves what was trained.
 //!
 //! ```
 //! use candle_core::{DType, Device};
-//! use zero_models::{Llama, Sample, micro_batch};
+//! use zero_models::{Llama, Lora, Sample, micro_batch};
 //! use zero_partition::{Config, Job, Setup};
 //!
 //! # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/tiny-llama/model");
 //! # let out = tempfile::tempdir()?;
-//! let llama = Llama::open(folder)?.with_new_adapter(8.try_into()?, 0);
+//! let llama = Llama::open(folder)?.with_lora(&Lora::new(8.try_into()?), 0);
 //! let config = Config::default();
 //! Job::new().threads(2, |comm| {
 //!     let chain = llama.chain(DType::BF16, &Device::Cpu)?;
@@ -29,10 +29,14 @@ mod batch;
 mod config;
 mod error;
 mod export;
+mod family;
+// For `zero train`'s downloads and tokenizer. It is not part of the API.
+#[doc(hidden)]
 pub mod files;
 mod json;
 mod llama;
 mod lora;
+mod rope;
 mod units;
 
 pub use batch::{Sample, micro_batch};
@@ -40,3 +44,4 @@ pub use config::LlamaConfig;
 pub use error::{Error, Result};
 pub use export::{Export, Recipe};
 pub use llama::Llama;
+pub use lora::Lora;

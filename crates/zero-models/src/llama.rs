@@ -1,7 +1,6 @@
 //! A model on disk, with or without an adapter: checking it, loading it into shards, and saving it again.
 
 use std::collections::HashSet;
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use zero_candle::Chain;
@@ -11,12 +10,13 @@ use zero_partition::{Content, DType, Initialiser, Model, ParamSpec, Partition, S
 use crate::files::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS};
 use crate::lora::LoraConfig;
 use crate::units::{self, EMBEDDING, HEAD, is_adapter};
-use crate::{Error, LlamaConfig, Result};
+use crate::{Error, LlamaConfig, Lora, Result};
 
 /// What PEFT puts before a module's name.
 pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
 
-/// A Hugging Face Llama model. Every weight trains, unless it is given an adapter: then only the adapter does.
+/// A Hugging Face Llama, Mistral, Qwen2 or Qwen3 model. Every weight trains, unless it is given an adapter: then
+/// only the adapter does.
 ///
 /// It is the [`Source`] of its own [`chain`](Self::chain). The [crate's example](crate) trains one.
 #[derive(Debug)]
@@ -58,10 +58,10 @@ impl Llama {
         Ok(Self { config, base, adapter: None })
     }
 
-    /// Adds a new fp32 LoRA adapter to all of each block's linears, with alpha twice the rank.
+    /// Adds a new fp32 LoRA adapter with these settings. `seed` draws its first weights, alike on any number of ranks.
     #[must_use]
-    pub fn with_new_adapter(self, rank: NonZeroUsize, seed: u64) -> Self {
-        Self { adapter: Some((LoraConfig::new(rank), Start::New(Initialiser::new(seed)))), ..self }
+    pub fn with_lora(self, lora: &Lora, seed: u64) -> Self {
+        Self { adapter: Some((lora.config(), Start::New(Initialiser::new(seed)))), ..self }
     }
 
     /// Adds the PEFT adapter in `folder`, to be trained in fp32.
@@ -84,7 +84,8 @@ impl Llama {
         self.base.tensors.dtype(EMBEDDING)
     }
 
-    /// Every file that the weights and their meaning are read from.
+    /// Every file that the weights and their meaning are read from, for `zero train` to compare between ranks.
+    #[doc(hidden)]
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         let stored = [&self.base].into_iter().chain(self.stored_adapter());
         stored.flat_map(|stored| stored.paths.iter().chain([&stored.settings])).map(PathBuf::as_path)

@@ -5,12 +5,13 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use crate::Result;
 use crate::files::ADAPTER_CONFIG;
 use crate::json::{self, JsonFile, is_off};
+use crate::{Error, Result};
 
 /// A block's linears, as transformers names them.
 const LINEARS: [&str; 7] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
+const TARGETS: &str = "list some of q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and down_proj";
 
 /// Keys that are read, or that say nothing about how a saved adapter computes. PEFT adds keys with each release,
 /// and any other must be switched off.
@@ -33,6 +34,87 @@ const UNDERSTOOD: &[&str] = &[
     "use_rslora",
 ];
 
+/// The settings of a new LoRA adapter.
+///
+/// ```
+/// let lora = zero_models::Lora::new(8.try_into()?).alpha(32.0)?.dropout(0.05)?.targets(&["q_proj", "v_proj"])?;
+/// assert!(lora.targets(&["lm_head"]).is_err());
+/// # Ok::<(), anyhow::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lora {
+    rank: usize,
+    alpha: f64,
+    dropout: f64,
+    targets: Vec<&'static str>,
+}
+
+impl Lora {
+    /// Adapters of this rank on all of each block's linears, with alpha twice the rank and no dropout.
+    pub fn new(rank: NonZeroUsize) -> Self {
+        Self { rank: rank.get(), alpha: 2.0 * rank.get() as f64, dropout: 0.0, targets: LINEARS.to_vec() }
+    }
+
+    /// Scales each adapter's output by `alpha` over the rank.
+    ///
+    /// # Errors
+    /// Unless it is above 0 and at most a million.
+    pub fn alpha(self, alpha: f64) -> Result<Self> {
+        if !(alpha > 0.0 && alpha <= 1e6) {
+            return Err(Error::Lora(format!(
+                "LoRA's alpha is {alpha:?}, but must be above 0 and at most 1e6"
+            )));
+        }
+        Ok(Self { alpha, ..self })
+    }
+
+    /// Drops this share of each adapter's inputs in training.
+    ///
+    /// # Errors
+    /// Unless it is at least 0 and below 1.
+    pub fn dropout(self, dropout: f64) -> Result<Self> {
+        if !(0.0..1.0).contains(&dropout) {
+            return Err(Error::Lora(format!(
+                "LoRA's dropout is {dropout:?}, but must be at least 0 and below 1"
+            )));
+        }
+        Ok(Self { dropout, ..self })
+    }
+
+    /// Adapts only these linears of each block, such as `q_proj`. `all-linear` names all seven.
+    ///
+    /// # Errors
+    /// If there are none, or a name is not that of a block's linear.
+    pub fn targets(self, names: &[impl AsRef<str>]) -> Result<Self> {
+        let names: Vec<&str> = names.iter().map(|name| name.as_ref().trim()).collect();
+        let picks = |name: &str, linear: &str| name == linear || name == "all-linear";
+        let unknown = names.iter().find(|name| !LINEARS.iter().any(|linear| picks(name, linear)));
+        if let Some(name) = unknown.or(names.is_empty().then_some(&"")) {
+            return Err(Error::Lora(format!("{name:?} cannot be a LoRA target; {TARGETS}")));
+        }
+        let targets = LINEARS.into_iter().filter(|linear| names.iter().any(|name| picks(name, linear)));
+        Ok(Self { targets: targets.collect(), ..self })
+    }
+
+    pub(crate) fn config(&self) -> LoraConfig {
+        let Self { rank, alpha, dropout, ref targets } = *self;
+        let settings = [
+            ("peft_type", json!("LORA")),
+            ("task_type", json!("CAUSAL_LM")),
+            ("r", json!(rank)),
+            // Some readers take only an integer.
+            ("lora_alpha", if alpha.fract() == 0.0 { json!(alpha as u64) } else { json!(alpha) }),
+            ("lora_dropout", json!(dropout)),
+            ("bias", json!("none")),
+            ("target_modules", json!(targets)),
+            ("inference_mode", json!(true)),
+        ];
+        let entries = settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        let targets = targets.iter().map(|&target| target.to_owned()).collect();
+        LoraConfig { rank, scale: alpha / rank as f64, dropout, targets, entries }
+    }
+}
+
 /// Which linears have a low-rank adapter, and of what size: `y = base(x) + B(A(x)) * scale`.
 #[derive(Clone, Debug)]
 pub(crate) struct LoraConfig {
@@ -45,28 +127,6 @@ pub(crate) struct LoraConfig {
 }
 
 impl LoraConfig {
-    /// Adapters of this rank on all of each block's linears, with alpha twice the rank.
-    pub(crate) fn new(rank: NonZeroUsize) -> Self {
-        let settings = [
-            ("peft_type", json!("LORA")),
-            ("task_type", json!("CAUSAL_LM")),
-            ("r", json!(rank)),
-            ("lora_alpha", json!(rank.get().saturating_mul(2))),
-            ("lora_dropout", json!(0.0)),
-            ("bias", json!("none")),
-            ("target_modules", json!(LINEARS)),
-            ("inference_mode", json!(true)),
-        ];
-        let entries = settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
-        Self {
-            rank: rank.get(),
-            scale: 2.0,
-            dropout: 0.0,
-            targets: LINEARS.map(str::to_owned).to_vec(),
-            entries,
-        }
-    }
-
     /// Reads `adapter_config.json` from an adapter's folder.
     pub(crate) fn read(folder: &Path) -> Result<Self> {
         let file = JsonFile::read(folder.join(ADAPTER_CONFIG))?;
@@ -92,8 +152,7 @@ impl LoraConfig {
         let listed = |targets: &Value| {
             targets.as_array().is_some_and(|list| !list.is_empty() && list.iter().all(is_linear))
         };
-        let supported = "list some of q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and down_proj";
-        file.require("target_modules", |targets| targets == "all-linear" || listed(targets), supported)?;
+        file.require("target_modules", |targets| targets == "all-linear" || listed(targets), TARGETS)?;
         let targets = match file.value("target_modules") {
             Some(Value::String(_)) => LINEARS.map(str::to_owned).to_vec(),
             // PEFT's choice for Llama.

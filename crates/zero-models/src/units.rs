@@ -1,11 +1,12 @@
 //! Llama's forward code, as a chain of units: the embedding, each block, and the head.
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{D, DType, Device, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 use zero_candle::ops::{self, Lora, Rope};
 use zero_candle::{Chain, Context};
 
 use crate::LlamaConfig;
+use crate::family::Family;
 use crate::lora::LoraConfig;
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -30,10 +31,18 @@ pub(crate) fn chain(
 
     chain.unit("embedding", |vb| {
         let (table, padding) = (vb.root().get(table_shape, EMBEDDING)?, config.padding_token);
-        Ok(move |inputs: &[Tensor], _: &Context<'_>| Ok(vec![embed(&table, only(inputs)?, padding)?]))
+        let window = config.window.unwrap_or(usize::MAX);
+        Ok(move |inputs: &[Tensor], _: &Context<'_>| {
+            let ids = only(inputs)?;
+            let len = ids.dim(D::Minus1)?;
+            if len > window {
+                bail!("{len} tokens exceed the model's `sliding_window` of {window}; cut them, as sliding is not implemented");
+            }
+            Ok(vec![embed(&table, ids, padding)?])
+        })
     })?;
 
-    let rope = Rope::new(config.head_dim, config.rope_theta);
+    let rope = Rope::from_frequencies(config.rope_frequencies.clone());
     for layer in 0..config.layers {
         chain.unit(&format!("model.layers.{layer}"), |vb| {
             let block = Block::new(config, lora, rope.clone(), &vb)?;
@@ -80,6 +89,8 @@ struct Block {
     query: Linear,
     key: Linear,
     value: Linear,
+    /// For each head of the queries, and of the keys.
+    head_norms: Option<[Tensor; 2]>,
     output: Linear,
     mlp_norm: Tensor,
     gate: Linear,
@@ -94,15 +105,24 @@ impl Block {
         let (hidden, inner) = (config.hidden_size, config.intermediate_size);
         let (queries, keys) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
         let mut stream = 0;
-        let mut linear = |name, from, to| {
+        let mut linear = |name: &str, from, to| {
             stream += 1;
-            Linear::new(from, to, lora, stream, &vb.pp(name))
+            let biased =
+                config.family == Family::Qwen2 && name.starts_with("self_attn") && !name.ends_with("o_proj");
+            Linear::new(from, to, biased, lora, stream, &vb.pp(name))
         };
+        let head_norm = |name| vb.get(config.head_dim, name);
         Ok(Self {
             attention_norm: vb.get(hidden, "input_layernorm.weight")?,
             query: linear("self_attn.q_proj", hidden, queries)?,
             key: linear("self_attn.k_proj", hidden, keys)?,
             value: linear("self_attn.v_proj", hidden, keys)?,
+            head_norms: match config.family {
+                Family::Qwen3 => {
+                    Some([head_norm("self_attn.q_norm.weight")?, head_norm("self_attn.k_norm.weight")?])
+                }
+                _ => None,
+            },
             output: linear("self_attn.o_proj", queries, hidden)?,
             mlp_norm: vb.get(hidden, "post_attention_layernorm.weight")?,
             gate: linear("mlp.gate_proj", hidden, inner)?,
@@ -117,17 +137,26 @@ impl Block {
         let normed = ops::rms_norm(x, &self.attention_norm, self.eps)?;
         let [query, key, value] =
             [&self.query, &self.key, &self.value].map(|linear| linear.forward(&normed, context));
-        let attended = ops::attention(&query?, &key?, &value?, &self.rope)?;
+        let (query, key) = match &self.head_norms {
+            Some([queries, keys]) => (self.norm_heads(&query?, queries)?, self.norm_heads(&key?, keys)?),
+            None => (query?, key?),
+        };
+        let attended = ops::attention(&query, &key, &value?, &self.rope)?;
         let x = ops::add(x, &self.output.forward(&attended, context)?)?;
 
         let normed = ops::rms_norm(&x, &self.mlp_norm, self.eps)?;
         let gated = ops::swiglu(&self.gate.forward(&normed, context)?, &self.up.forward(&normed, context)?)?;
         ops::add(&x, &self.down.forward(&gated, context)?)
     }
+
+    fn norm_heads(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        ops::rms_norm(&x.reshape(((), self.rope.head_dim()))?, weight, self.eps)?.reshape(x.shape())
+    }
 }
 
 struct Linear {
     weight: Tensor,
+    bias: Option<Tensor>,
     adapter: Option<Adapter>,
 }
 
@@ -144,6 +173,7 @@ impl Linear {
     fn new(
         from: usize,
         to: usize,
+        biased: bool,
         lora: Option<&LoraConfig>,
         stream: u64,
         vb: &VarBuilder<'_>,
@@ -162,7 +192,12 @@ impl Linear {
             })
         };
         let weight = vb.get((to, from), "weight")?;
-        Ok(Self { weight, adapter: lora.filter(|lora| lora.adapts(&vb.prefix())).map(adapter).transpose()? })
+        let bias = biased.then(|| vb.get_with_hints(to, "bias", Init::Const(0.0))).transpose()?;
+        Ok(Self {
+            weight,
+            bias,
+            adapter: lora.filter(|lora| lora.adapts(&vb.prefix())).map(adapter).transpose()?,
+        })
     }
 
     fn forward(&self, x: &Tensor, context: &Context<'_>) -> Result<Tensor> {
@@ -170,6 +205,6 @@ impl Linear {
             let dropout = if context.is_training() { *dropout } else { 0.0 };
             Lora::new(a, b, *scale).dropout(dropout, context.seed().wrapping_add(*stream))
         });
-        ops::linear(x, &self.weight, None, lora)
+        ops::linear(x, &self.weight, self.bias.as_ref(), lora)
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
+use zero_models::Lora;
 use zero_pipe::ScheduleKind;
 
 use crate::ranks::Ranks;
@@ -19,7 +20,7 @@ pub struct Args {
     /// The branch, tag or commit of a model on the Hub [default: main]
     #[arg(long, value_name = "NAME")]
     pub revision: Option<String>,
-    /// JSON Lines of {"text"} or {"input_ids"}, one sample a line
+    /// JSON Lines or a JSON array of chats, prompts with completions, Alpaca's fields, text or tokens; or a .txt file
     #[arg(long, value_name = "FILE")]
     pub data: PathBuf,
     /// The folder for metrics.jsonl, checkpoints/ and final/
@@ -34,6 +35,15 @@ pub struct Args {
     /// Train a new LoRA adapter of this rank, and freeze the model
     #[arg(long, value_name = "RANK", conflicts_with = "adapter", value_parser = value_parser!(u16).range(1..=4096))]
     pub lora: Option<u16>,
+    /// Scale the new adapter's output by this over its rank [default: twice the rank]
+    #[arg(long, value_name = "ALPHA", requires = "lora", conflicts_with = "adapter")]
+    lora_alpha: Option<f64>,
+    /// The share of the new adapter's inputs that training drops [default: 0]
+    #[arg(long, value_name = "SHARE", requires = "lora", conflicts_with = "adapter")]
+    lora_dropout: Option<f64>,
+    /// The linears that the new adapter covers, such as q_proj,v_proj [default: all-linear]
+    #[arg(long, value_name = "NAMES", requires = "lora", conflicts_with = "adapter", value_delimiter = ',', num_args = 1..)]
+    lora_targets: Option<Vec<String>>,
     /// Go on training the PEFT adapter in this folder, and freeze the model
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
@@ -41,6 +51,15 @@ pub struct Args {
     /// The run's last step [default: one epoch]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), help_heading = "Training")]
     pub steps: Option<u64>,
+    /// Passes over the data, which may be a fraction, in place of --steps
+    #[arg(long, value_name = "N", value_parser = epochs, conflicts_with = "steps", help_heading = "Training")]
+    epochs: Option<f64>,
+    /// Held-out samples, whose loss goes to eval.jsonl
+    #[arg(long, value_name = "FILE", help_heading = "Training")]
+    pub eval_data: Option<PathBuf>,
+    /// Evaluate every N steps, and after the last [default: after each epoch]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), requires = "eval_data", help_heading = "Training")]
+    pub eval_every: Option<u64>,
     /// Cut longer samples to this many tokens [default: the model's limit, at most 2048]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..), help_heading = "Training")]
     pub seq_len: Option<u32>,
@@ -99,11 +118,33 @@ impl Args {
         self.seed.unwrap_or(0)
     }
 
+    /// The run's last step.
+    pub fn last_step(&self, steps_per_epoch: u64) -> u64 {
+        // Less a hair, because 0.07 × 100 comes out just above 7.
+        let steps = self.epochs.unwrap_or(1.0) * steps_per_epoch as f64 * (1.0 - 1e-15);
+        self.steps.unwrap_or(steps.ceil() as u64)
+    }
+
+    /// The settings of the adapter that `--lora` asks for.
+    pub fn new_adapter(&self) -> zero_models::Result<Option<Lora>> {
+        let Some(rank) = self.lora.and_then(|rank| NonZeroUsize::new(rank.into())) else { return Ok(None) };
+        let lora = self.lora_alpha.into_iter().try_fold(Lora::new(rank), Lora::alpha)?;
+        let lora = self.lora_dropout.into_iter().try_fold(lora, Lora::dropout)?;
+        self.lora_targets.iter().try_fold(lora, |lora, names| lora.targets(names)).map(Some)
+    }
+
     /// These flags for a run that goes on from a checkpoint.
     pub fn resuming(&self, saved: Inherited) -> Self {
         let settings = self.settings.resuming(saved.global_batch, saved.micro_batch);
         Self { seed: self.seed.or(Some(saved.seed)), settings, ..self.clone() }
     }
+}
+
+fn epochs(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|epochs| (1e-9..=1e6).contains(epochs))
+        .ok_or("give a number above 0, up to a million")
 }
 
 fn time(text: &str) -> Result<Duration, &'static str> {

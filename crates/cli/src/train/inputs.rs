@@ -1,17 +1,16 @@
 //! From flags to a checked model, data set and config, which are the same on every rank.
 
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use zero_models::Llama;
-use zero_models::files::TOKENIZER;
+use zero_models::{Llama, LlamaConfig, Lora};
 use zero_partition::config::Batch;
 use zero_partition::{Comm, Config, agree};
 
 use super::Args;
 use super::start::{gather, off_the_clock, same_files};
-use crate::data::{Dataset, Dealer};
+use crate::data::{Dataset, Dealer, Encoder};
 use crate::hub::{self, Repository};
 use crate::settings;
 use crate::status::{bad_input, refuse};
@@ -24,6 +23,7 @@ pub struct Inputs {
     /// What an adapter should call its base model.
     pub model_name: String,
     pub data: Dataset,
+    pub eval_data: Option<Dataset>,
     pub dealer: Dealer,
     pub config: Config,
     pub batch: Batch,
@@ -39,41 +39,73 @@ impl Inputs {
         if comm.rank() == 0 {
             settings::note_unused_keys(&config);
         }
-        Dataset::check_path(&args.data).map_err(bad_input)?;
+        let lora = args.new_adapter().map_err(bad_input)?;
+        let paths: Vec<_> = [&args.data].into_iter().chain(&args.eval_data).cloned().collect();
+        paths.iter().try_for_each(|path| Dataset::check_path(path)).map_err(bad_input)?;
 
         let (folder, model_name) = find_model(args, comm)?;
-        let llama = open_model(args, &folder).map_err(bad_input)?;
-        let shape = llama.config().clone();
-        let (path, model) = (args.data.clone(), folder.clone());
-        let open = move || Dataset::open(&path, &model, shape.vocab_size()).map_err(bad_input);
-        let data = off_the_clock(comm, "checking the data", open)?;
-
+        let llama = open_model(args, lora.as_ref(), &folder).map_err(bad_input)?;
         let shape = llama.config();
+        let seq_len = seq_len(args, shape, comm.rank() == 0)?;
+        let encoder = Arc::new(Encoder::new(&folder, shape.vocab_size(), seq_len));
+        let data = open_data(comm, &args.data, &encoder)?;
         let dealer = Dealer::new(data.len(), batch, (!args.no_shuffle).then_some(args.seed()));
-        let steps = args.steps.unwrap_or(dealer.steps_per_epoch());
-        let default_len = shape.max_positions().clamp(2, LONGEST_DEFAULT_SEQUENCE);
-        let seq_len = args.seq_len.map_or(default_len, |len| len as usize);
-        if seq_len > shape.max_positions() && comm.rank() == 0 {
-            tracing::warn!(
-                "--seq-len is {seq_len}, but the model was made for {} tokens",
-                shape.max_positions()
-            );
-        }
+        let steps = args.last_step(dealer.steps_per_epoch());
+        let flags = [
+            ("--steps", steps.to_string()),
+            ("--seq-len", seq_len.to_string()),
+            ("--no-shuffle", args.no_shuffle.to_string()),
+            ("--eval-data", if args.eval_data.is_some() { "given" } else { "not given" }.to_owned()),
+            ("--eval-every", format!("{:?}", args.eval_every)),
+            ("--lora", format!("{lora:?}")),
+        ];
+        agree(comm, flags.map(|(flag, value)| (flag.to_owned(), value)).into())?;
+        let eval_data = args.eval_data.as_ref().map(|path| open_data(comm, path, &encoder)).transpose()?;
+
         let stored = llama.stored_dtype().filter(|_| args.config.is_none());
         let fill = args.settings.fill(stored).hidden_size(shape.hidden_size()).steps(steps);
         let config = config.fill(&fill).map_err(bad_input)?;
 
-        let tokenizer = data.has_text().then(|| folder.join(TOKENIZER));
-        let data_files = [args.data.clone()].into_iter().chain(tokenizer).collect();
+        let data_files = paths.into_iter().chain(encoder.paths()).collect();
         same_files(
             comm,
             vec![("the model", llama.paths().map(Path::to_owned).collect()), ("the data", data_files)],
         )?;
-        let flags =
-            [("--steps", steps), ("--seq-len", seq_len as u64), ("--no-shuffle", args.no_shuffle.into())];
-        agree(comm, flags.map(|(flag, value)| (flag.to_owned(), value.to_string())).into())?;
-        Ok(Self { llama, model_name, data, dealer, config, batch, steps, seq_len })
+        Ok(Self { llama, model_name, data, eval_data, dealer, config, batch, steps, seq_len })
     }
+}
+
+fn seq_len(args: &Args, model: &LlamaConfig, warns: bool) -> Result<usize> {
+    let (positions, window) = (model.max_positions(), model.sliding_window().unwrap_or(usize::MAX));
+    let Some(len) = args.seq_len.map(|len| len as usize) else {
+        return Ok(positions.min(window).clamp(2, LONGEST_DEFAULT_SEQUENCE));
+    };
+    if len > window {
+        refuse!(
+            "--seq-len is {len}, but attention beyond the model's `sliding_window` is not implemented; pass \
+             --seq-len {window} or less"
+        );
+    }
+    if len > positions && warns {
+        tracing::warn!("--seq-len is {len}, but the model was made for {positions} tokens");
+    }
+    Ok(len)
+}
+
+/// Collective.
+fn open_data(comm: &Comm, path: &Path, encoder: &Arc<Encoder>) -> Result<Dataset> {
+    let (owned, encoder) = (path.to_owned(), Arc::clone(encoder));
+    let data =
+        off_the_clock(comm, "checking the data", move || Dataset::open(&owned, encoder).map_err(bad_input))?;
+    if data.unlabelled() > 0 && comm.rank() == 0 {
+        tracing::warn!(
+            "{} of {} samples in {} have no answer or label to predict",
+            data.unlabelled(),
+            data.len(),
+            path.display()
+        );
+    }
+    Ok(data)
 }
 
 /// Collective: the model's folder on this machine, and its name for others.
@@ -105,11 +137,11 @@ fn find_model(args: &Args, comm: &Comm) -> Result<(PathBuf, String)> {
     Ok((off_the_clock(comm, "downloading the model", move || repository.fetch(&snapshot))?, id))
 }
 
-fn open_model(args: &Args, folder: &Path) -> zero_models::Result<Llama> {
+fn open_model(args: &Args, lora: Option<&Lora>, folder: &Path) -> zero_models::Result<Llama> {
     let llama = Llama::open(folder)?;
-    match (&args.adapter, args.lora.and_then(|rank| NonZeroUsize::new(rank.into()))) {
+    match (&args.adapter, lora) {
         (Some(adapter), _) => llama.with_adapter(adapter),
-        (None, Some(rank)) => Ok(llama.with_new_adapter(rank, args.seed())),
+        (None, Some(lora)) => Ok(llama.with_lora(lora, args.seed())),
         (None, None) => Ok(llama),
     }
 }

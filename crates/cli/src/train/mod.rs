@@ -1,6 +1,8 @@
 //! `zero train`: what each rank does.
 
 mod args;
+mod evaluate;
+mod feed;
 mod inputs;
 mod output;
 mod progress;
@@ -13,15 +15,16 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::Result;
-use candle_core::{Device, Tensor};
+use candle_core::Device;
 use indicatif::HumanCount;
-use serde::{Deserialize, Serialize};
 use zero_candle::{Chain, compute_device, compute_dtype};
 use zero_partition::comm::Call;
-use zero_partition::{Checkpoint, Comm, DType, MicroBatch, ParamSpec, Reduction, Setup};
+use zero_partition::{Checkpoint, Comm, DType, ParamSpec, Reduction, Setup};
 use zero_pipe::{Pipeline, Stages};
 
 pub use self::args::Args;
+use self::evaluate::Evaluator;
+use self::feed::{Fed, feed};
 use self::inputs::Inputs;
 pub use self::output::{CHECKPOINTS, METRICS, checkpoints};
 use self::output::{Metrics, Output};
@@ -31,24 +34,6 @@ pub use self::state::{State, changes};
 use crate::report;
 use crate::status::bad_input;
 use crate::stop::{self, Stopped};
-
-/// Counts of what was fed to the model.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct Fed {
-    samples: u64,
-    cut: u64,
-    tokens: u64,
-}
-
-impl Fed {
-    fn and(self, more: Self) -> Self {
-        Self {
-            samples: self.samples + more.samples,
-            cut: self.cut + more.cut,
-            tokens: self.tokens + more.tokens,
-        }
-    }
-}
 
 pub fn main(args: &Args) -> ExitCode {
     let began = Instant::now();
@@ -88,7 +73,8 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
             None => {}
         }
     }
-    train(&mut inputs, &mut pipeline, &device, output.as_mut(), &mut saver, state)?;
+    let evaluator = Evaluator::start(args, &mut inputs, &mut pipeline, &device)?;
+    train(&mut inputs, &mut pipeline, &device, output.as_mut(), evaluator, &mut saver, state)?;
 
     output.iter().try_for_each(Output::stage)?;
     inputs.llama.save(pipeline.partition(), &output::staging(&args.out), &inputs.model_name)?;
@@ -155,6 +141,7 @@ fn train(
     pipeline: &mut Pipeline<Chain>,
     device: &Device,
     output: Option<&mut Output>,
+    mut evaluator: Option<Evaluator>,
     saver: &mut Saver,
     mut state: State,
 ) -> Result<()> {
@@ -164,15 +151,16 @@ fn train(
     // A step begins where the last one's line was written, so that a wait for a save is counted too.
     let mut began = Instant::now();
     for step in done + 1..=inputs.steps {
-        let (batches, fed) = feed(inputs, step, topology.data_rank(), device)?;
+        let (batches, fed) = feed(&inputs.data, inputs.dealer.deal(step, topology.data_rank()), device)?;
         let (loss, report) = pipeline.train_batch(&batches)?;
-        let (all, reasons): (Vec<_>, Vec<_>) =
-            start::gather(topology.world(), "ending a step", &(fed, saver.reason_to_stop()))?
-                .into_iter()
-                .unzip();
-        // Every stage reads the same samples, so the first stage's ranks speak for all.
-        let fed = all.into_iter().take(topology.data_ranks()).fold(Fed::default(), Fed::and);
-        state.fed = state.fed.and(fed);
+        let (fed, reason) = fed.share(&topology, saver.reason_to_stop())?;
+        if reporter.is_some() && state.fed.cut == 0 && fed.cut > 0 && step < inputs.steps {
+            tracing::warn!(
+                "step {step} is the first to cut a sample to {} tokens (--seq-len)",
+                inputs.seq_len
+            );
+        }
+        state.fed = state.fed + fed;
         state.skipped += u64::from(report.skipped());
 
         if let Some((output, progress)) = &mut reporter {
@@ -191,7 +179,10 @@ fn train(
         }
 
         let is_last = step == inputs.steps;
-        let reason = reasons.into_iter().flatten().next().filter(|_| !is_last);
+        let reason = match (reason.filter(|_| !is_last), &mut evaluator) {
+            (None, Some(evaluator)) => evaluator.after(step, pipeline, || saver.reason_to_stop())?,
+            (reason, _) => reason,
+        };
         if reason.is_some() || saver.is_due(step, is_last) {
             reporter.iter().try_for_each(|(output, _)| output.prepare_save())?;
             saver.checkpoints.save(pipeline.partition(), serde_json::to_value(&state)?)?;
@@ -208,12 +199,8 @@ fn train(
     // Taking the reporter ends its bar, which must not be drawn over the warnings.
     let State { fed: total, skipped, .. } = state;
     let reports = reporter.take().is_some();
-    if reports && total.cut > 0 {
-        let Fed { cut, samples, .. } = total;
-        tracing::warn!(
-            "{cut} of {samples} samples were cut to {} tokens; raise --seq-len to keep more",
-            inputs.seq_len
-        );
+    if reports {
+        total.warn_of_cuts("samples", inputs.seq_len);
     }
     if reports && skipped > 0 {
         tracing::warn!(
@@ -222,26 +209,4 @@ fn train(
         );
     }
     Ok(())
-}
-
-/// This rank's micro-batches of a step.
-fn feed(
-    inputs: &mut Inputs,
-    step: u64,
-    data_rank: usize,
-    device: &Device,
-) -> Result<(Vec<MicroBatch<Tensor>>, Fed)> {
-    let (mut batches, mut fed) = (Vec::new(), Fed::default());
-    for indices in inputs.dealer.deal(step, data_rank) {
-        let mut samples = Vec::new();
-        for index in indices {
-            let mut sample = inputs.data.sample(index).map_err(bad_input)?;
-            let cut = (sample.ids().len() > inputs.seq_len).into();
-            sample.truncate(inputs.seq_len);
-            fed = fed.and(Fed { samples: 1, cut, tokens: sample.ids().len() as u64 });
-            samples.push(sample);
-        }
-        batches.push(zero_models::micro_batch(&samples, device)?);
-    }
-    Ok((batches, fed))
 }

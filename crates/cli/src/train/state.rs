@@ -8,7 +8,6 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use zero_models::Recipe;
-use zero_models::files::TOKENIZER;
 use zero_partition::{Checkpoint, Comm, agree};
 
 use super::args::Inherited;
@@ -44,12 +43,14 @@ impl State {
         agree(comm, flags.map(|(flag, value)| (flag.to_owned(), value)).into())?;
 
         let folder = inputs.llama.folder();
-        let tokenizer = inputs.data.has_text().then(|| ("the tokenizer", folder.join(TOKENIZER)));
-        let paths = [("the data file", args.data.clone())].into_iter().chain(tokenizer);
+        let paths = [
+            ("the data file", vec![args.data.clone()]),
+            ("the tokenizer or its chat template", inputs.data.sources().to_vec()),
+        ];
         // The ranks have already found that their files are alike.
-        let paths: Vec<_> = paths.filter(|_| comm.rank() == 0).collect();
+        let paths: Vec<_> = paths.into_iter().filter(|_| comm.rank() == 0).collect();
         let files: BTreeMap<_, _> = off_the_clock(comm, "fingerprinting the data", move || {
-            let named = |(name, path): (&str, PathBuf)| Ok((name.to_owned(), fingerprint(&[path])?));
+            let named = |(name, paths): (&str, Vec<PathBuf>)| Ok((name.to_owned(), fingerprint(&paths)?));
             paths.into_iter().map(named).collect()
         })?;
         Ok(Self {
@@ -119,8 +120,9 @@ impl State {
         };
         let file = self.files.iter().find(|(name, found)| saved.files.get(*name) != Some(found));
         (changes(&saved.recipe.settings(), &self.recipe.settings()).into_iter().next())
-            .or(file
-                .map(|(name, _)| format!("{name} has changed, so the run would lose its place in the data")))
+            .or(file.map(|(name, _)| {
+                format!("{name} has changed, so the run would not go on with the same samples")
+            }))
             .or(changes(&order(saved), &order(self)).into_iter().next())
     }
 

@@ -1,0 +1,78 @@
+//! The architectures that are Llama but for a detail, and transformers' defaults for each.
+
+use serde_json::Value;
+
+use crate::Result;
+use crate::json::{JsonFile, is_off};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
+    Llama,
+    /// Has a sliding window.
+    Mistral,
+    /// Has biases on queries, keys and values.
+    Qwen2,
+    /// Normalises each head of the queries and the keys.
+    Qwen3,
+}
+
+const NAMES: [(&str, Family); 4] = [
+    ("llama", Family::Llama),
+    ("mistral", Family::Mistral),
+    ("qwen2", Family::Qwen2),
+    ("qwen3", Family::Qwen3),
+];
+
+impl Family {
+    pub(crate) fn read(file: &JsonFile) -> Result<Self> {
+        const SUPPORTED: &str = "only Llama, Mistral, Qwen2 and Qwen3 causal language models can be trained";
+        let find = |given: &Value| NAMES.into_iter().find(|(name, _)| given == name);
+        file.require("model_type", |name| find(name).is_some(), SUPPORTED)?;
+        let Some((name, family)) = file.value("model_type").and_then(find) else {
+            return Err(file.invalid(format!("`model_type` is missing; {SUPPORTED}")));
+        };
+        let class = format!("{name}ForCausalLM");
+        let is_class = |given: &Value| given.as_str().is_some_and(|given| given.eq_ignore_ascii_case(&class));
+        let all_are = |names: &Value| names.as_array().is_some_and(|names| names.iter().all(is_class));
+        file.require("architectures", all_are, SUPPORTED)?;
+        Ok(family)
+    }
+
+    /// What a missing `num_key_value_heads` means, unless it is one for each query head.
+    pub(crate) fn kv_heads(self) -> Option<usize> {
+        match self {
+            Self::Llama => None,
+            Self::Mistral => Some(8),
+            Self::Qwen2 | Self::Qwen3 => Some(32),
+        }
+    }
+
+    pub(crate) fn max_positions(self) -> usize {
+        match self {
+            Self::Llama => 2048,
+            Self::Mistral => 131_072,
+            Self::Qwen2 | Self::Qwen3 => 32_768,
+        }
+    }
+
+    /// The sliding window, if any of the `layers` has one.
+    pub(crate) fn window(self, file: &JsonFile, layers: usize) -> Result<Option<usize>> {
+        let is_known = |kind: &Value| kind == "full_attention" || kind == "sliding_attention";
+        let all_known = |kinds: &Value| kinds.as_array().is_some_and(|kinds| kinds.iter().all(is_known));
+        file.require("layer_types", all_known, "only full_attention and sliding_attention are known")?;
+        let slides = match self {
+            Self::Llama => file.value("sliding_window").is_some_and(|window| !is_off(window)),
+            Self::Mistral => true,
+            Self::Qwen2 | Self::Qwen3 => {
+                let some_layer = match file.optional::<Vec<String>>("layer_types")? {
+                    Some(kinds) => kinds.iter().any(|kind| kind == "sliding_attention"),
+                    None => file.optional("max_window_layers")?.unwrap_or(28) < layers,
+                };
+                some_layer && file.optional("use_sliding_window")?.unwrap_or(false)
+            }
+        };
+        // Null means no window, but a missing key means the default one.
+        let is_null = file.entries.get("sliding_window").is_some_and(Value::is_null);
+        (slides && !is_null).then(|| file.size("sliding_window", Some(4096))).transpose()
+    }
+}

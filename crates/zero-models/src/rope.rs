@@ -1,0 +1,62 @@
+//! The frequencies of rotary position embeddings, from either spelling that `config.json` has had.
+
+use std::f32::consts::TAU;
+
+use serde_json::Value;
+
+use crate::Result;
+use crate::json::{JsonFile, is_off};
+
+pub(crate) const SUPPORTED: &str =
+    "only default, linear and llama3 rotary embeddings over the whole head are implemented";
+const LLAMA3: [&str; 4] =
+    ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"];
+
+/// One frequency for each pair of a head's elements. They are computed in fp32, as when the models were trained.
+pub(crate) fn frequencies(file: &JsonFile, head_dim: usize) -> Result<Vec<f32>> {
+    // Where a file has both sections, transformers reads the older.
+    let section =
+        if file.value("rope_scaling").is_none_or(is_off) { "rope_parameters" } else { "rope_scaling" };
+    let key = |name: &str| format!("{section}.{name}");
+    let kind_key = key(if file.value(&key("rope_type")).is_some() { "rope_type" } else { "type" });
+    file.require(section, Value::is_object, SUPPORTED)?;
+    file.require(&kind_key, |kind| kind == "default" || kind == "linear" || kind == "llama3", SUPPORTED)?;
+    let kind = file.value(&kind_key).and_then(Value::as_str).unwrap_or("default");
+    let read = match kind {
+        "linear" => &LLAMA3[..1],
+        "llama3" => &LLAMA3[..],
+        _ => &[],
+    };
+    let is_whole = |share: &Value| share.as_f64() == Some(1.0);
+    file.require("partial_rotary_factor", is_whole, SUPPORTED)?;
+    for (name, _) in file.value(section).and_then(Value::as_object).into_iter().flatten() {
+        let is_read = read.iter().chain(&["rope_type", "type", "rope_theta"]).any(|known| known == name);
+        file.require(
+            &key(name),
+            |value| is_read || name == "partial_rotary_factor" && is_whole(value),
+            SUPPORTED,
+        )?;
+    }
+
+    let number = |name: &&str| match file.positive(&key(name))? {
+        Some(number) => Ok(number as f32),
+        None => Err(file.invalid(format!("`{}` is missing", key(name)))),
+    };
+    let theta = file.positive(&key("rope_theta"))?.or(file.positive("rope_theta")?).unwrap_or(1e4) as f32;
+    let plain = (0..head_dim / 2).map(|pair| theta.powf((2 * pair) as f32 / head_dim as f32).recip());
+    match read.iter().map(number).collect::<Result<Vec<_>>>()?[..] {
+        [factor] => Ok(plain.map(|frequency| frequency / factor).collect()),
+        [_, low, high, _] if high < low => {
+            Err(file.invalid(format!("`{}` is below `low_freq_factor`", key("high_freq_factor"))))
+        }
+        // A pair that turns often within the original context keeps its speed, and one that does not is slowed.
+        [factor, low, high, context] => Ok(plain
+            .map(|frequency| {
+                let turns = context / (TAU / frequency);
+                let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).max(0.0) };
+                (1.0 - kept) * frequency / factor + kept * frequency
+            })
+            .collect()),
+        _ => Ok(plain.collect()),
+    }
+}
