@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::path::PathBuf;
 
+use super::walk::MAX_KEYS;
+
 /// Why a config cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -17,6 +19,10 @@ pub enum ConfigError {
     Syntax { line: usize, column: usize, problem: String },
     #[error("a config must be an object of settings, such as {{\"train_batch_size\": 8}}")]
     NotAnObject,
+    #[error(
+        "the config has over {MAX_KEYS} keys; move the application's own data into one section, or another file"
+    )]
+    TooManyKeys,
     #[error("`{key}` is {found}, but must be {expected}")]
     #[non_exhaustive]
     Invalid { key: String, found: String, expected: String },

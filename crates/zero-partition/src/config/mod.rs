@@ -101,8 +101,8 @@ impl Config {
     /// ```
     ///
     /// # Errors
-    /// If a value is out of range, two keys conflict, a key is misspelt, or a feature is not supported.
-    /// [`ConfigError::Several`] lists the faults of more than one key.
+    /// If a value is out of range, two keys conflict, a key is misspelt, a feature is not supported, or there
+    /// are over 2,000 keys. [`ConfigError::Several`] lists the faults of more than one key.
     pub fn from_json(json: Value) -> Result<Self, ConfigError> {
         let (mut given, texts, notices) = walk::read(&json)?;
         resolve::complete_sections(&mut given)?;
@@ -121,6 +121,7 @@ impl Config {
         notices.extend(
             given.keys().filter_map(|&key| Some(Notice::new(key, resolve::why_unread(&given, key)?))),
         );
+        notices.sort_by(|left, right| left.key.cmp(&right.key));
         let (zero, optimizer) = (Zero::new(&resolved), OptimizerConfig::new(&resolved));
         Ok(Self { given, texts, preset, notices, resolved, zero, optimizer })
     }
@@ -140,8 +141,9 @@ impl Config {
         if let Some(stages) = self.pipeline_stages().filter(|&stages| !ranks.is_multiple_of(stages)) {
             self.given.remove(keys::STAGES);
             self.resolved.0.remove(keys::STAGES);
-            self.notices
-                .push(Notice::new(keys::STAGES, format!("{stages} stages cannot share {ranks} rank(s)")));
+            let at = self.notices.partition_point(|notice| notice.key() < keys::STAGES);
+            let reason = format!("{stages} stages cannot share {ranks} rank(s)");
+            self.notices.insert(at, Notice::new(keys::STAGES, reason));
         }
         self
     }
@@ -202,7 +204,7 @@ impl Config {
         self.resolved.flag(enabled).then(|| if folder.as_os_str().is_empty() { ".".into() } else { folder })
     }
 
-    /// The keys that were read and have no effect.
+    /// The keys that were read and have no effect, sorted by key.
     pub fn notices(&self) -> &[Notice] {
         &self.notices
     }

@@ -34,7 +34,7 @@ pub(super) fn parse(text: &str) -> Result<Value> {
     let text = text.trim_start_matches('\u{feff}');
     let mut parser = Parser { text, rest: text };
     let root = match parser.peek()? {
-        None => return Err(ConfigError::NotAnObject),
+        None => return parser.fail("the config is empty; write `{}` to take every default"),
         Some('{' | '[') => parser.value(0)?,
         Some(_) => parser.members(None, 1)?,
     };
@@ -160,6 +160,9 @@ impl<'a> Parser<'a> {
             Some(quote @ ('"' | '\'')) => self.quoted(quote),
             Some('“' | '”' | '„' | '‘' | '’') => {
                 self.fail("this quote is typographic; use plain `\"`")
+            }
+            Some('`') if self.rest.starts_with("```") => {
+                self.fail("this is a Markdown fence; remove its line")
             }
             Some(mark) if PUNCTUATION.contains(&mark) => self.fail(format!("expected a key, not `{mark}`")),
             _ => {

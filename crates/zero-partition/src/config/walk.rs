@@ -8,6 +8,9 @@ use super::keys::{self, ALIASES, ALTERNATIVES, Fate, HONOURED, join};
 use super::setting::{self, Kind, Setting};
 use super::{ConfigError, Notice, unknown};
 
+/// Real configs have about a hundred. Each unknown one costs a search for its nearest spelling.
+pub(super) const MAX_KEYS: usize = 2000;
+
 /// Values by canonical key.
 pub(super) type Settings = BTreeMap<&'static str, Setting>;
 
@@ -19,6 +22,7 @@ pub(super) fn read(root: &Value) -> Result<(Settings, Texts, Vec<Notice>), Confi
     let mut walk = Walk::default();
     walk.section("", "", root.as_object().ok_or(ConfigError::NotAnObject)?);
     match walk.errors.len() {
+        _ if walk.spellings.len() > MAX_KEYS => Err(ConfigError::TooManyKeys),
         0 => Ok((walk.settings, walk.texts, walk.notices)),
         1 => Err(walk.errors.remove(0)),
         _ => Err(ConfigError::Several(walk.errors)),
@@ -59,6 +63,9 @@ impl Walk {
     fn section(&mut self, name: &str, spelled: &str, entries: &Map<String, Value>) {
         let (types, rest): (Vec<_>, Vec<_>) = entries.iter().partition(|(key, _)| *key == "type");
         for (key, value) in types.into_iter().chain(rest).filter(|(_, value)| !value.is_null()) {
+            if self.spellings.len() > MAX_KEYS {
+                return;
+            }
             let path = join(name, key);
             let path = ALIASES.iter().find(|row| row.0 == path).map_or(path.as_str(), |row| row.1);
             let spelled = join(spelled, &key.escape_debug().to_string());

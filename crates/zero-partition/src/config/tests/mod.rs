@@ -122,7 +122,8 @@ fn hjson_and_loose_values_read_as_the_plain_file() {
 fn refusals_name_the_cause() {
     let deep = "[".repeat(100_000);
     for (text, want) in [
-        ("", "must be an object"),
+        ("", "the config is empty"),
+        ("```json\n{}\n```", "line 1, column 1: this is a Markdown fence"),
         ("[1]", "must be an object"),
         (&deep, "nested more than"),
         ("{\n\"fp16\": {\n\"enabled\": true\n}", "line 4"),
@@ -211,6 +212,9 @@ fn files_are_utf8_or_utf16_and_bounded() {
 
     let deep = |levels| format!("{}1{}", "{a:".repeat(levels), "}".repeat(levels));
     assert!(read(deep(32).as_bytes()).is_ok() && read(deep(33).as_bytes()).is_err());
+    let wide = |keys| (0..keys).map(|key| format!("_{key}: 1\n")).collect::<String>();
+    assert_eq!(read(wide(2000).as_bytes()), Ok(0));
+    assert!(read(wide(2001).as_bytes()).unwrap_err().contains("over 2000 keys"));
 }
 
 #[test]
@@ -244,6 +248,12 @@ fn keys_with_no_effect_are_noted_once() {
         let config = text.parse::<Config>().unwrap();
         assert_eq!(config.fill(&Fill::new().steps(5)).unwrap().notices(), config.notices());
     }
+}
+
+#[test]
+fn notices_do_not_depend_on_the_files_order() {
+    let [forward, backward] = ["wandb: {}, aio: {}, mine: 1", "mine: 1, aio: {}, wandb: {}"].map(notices);
+    assert!(forward == backward && forward.len() == 3 && forward.is_sorted(), "{forward:?} {backward:?}");
 }
 
 #[test]
