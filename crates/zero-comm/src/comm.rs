@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use std::{fmt, thread};
 
+use tracing::debug_span;
 use zero_device::{Buffer, DType, Device};
 
 use crate::transport::Transport;
@@ -126,12 +127,16 @@ impl Comm {
 
     /// Collective: waits until every rank has arrived.
     pub fn barrier(&self, call: impl Into<Call>) -> Result<()> {
-        self.transport.exchange(self.collective(call, "barrier", ()), &[]).map(drop)
+        self.meet(self.collective(call, "barrier", ()), &[]).map(drop)
     }
 
     /// Collective: every rank's `bytes`, in rank order. They may differ in length, and never touch the device.
     pub fn exchange(&self, call: impl Into<Call>, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.transport.exchange(self.collective(call, "exchange", ()), bytes)
+        self.meet(self.collective(call, "exchange", ()), bytes)
+    }
+
+    fn meet(&self, call: Call, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        debug_span!("wait for ranks", %call).in_scope(|| self.transport.exchange(call, bytes))
     }
 
     /// Collective: starts one gather of all `shards`. Each output comes from the pool, has its own shard's
@@ -144,8 +149,10 @@ impl Comm {
             expect_len(&shard.buffer, shard_len(shard.numel, self.size()))?;
         }
         let sizes: Vec<_> = shards.iter().map(|shard| (shard.buffer.dtype(), shard.numel)).collect();
-        let call = self.collective(call, "all-gather", sizes);
-        self.transport.all_gather(call, shards.iter().map(|shard| shard.lend()).collect())
+        let call = self.collective(call, "all-gather", &sizes);
+        let flight = debug_span!(parent: None, "gather", %call, bytes = bytes(&sizes));
+        let pending = self.transport.all_gather(call, shards.iter().map(|shard| shard.lend()).collect())?;
+        Ok(pending.traced(flight, || debug_span!("wait for gather")))
     }
 
     /// Collective: starts adding every rank's gradients to the fp32 sums, each rank to its own shard of them.
@@ -189,7 +196,11 @@ impl Comm {
             }
         }
         let sizes: Vec<_> = parts.iter().map(|part| (part.gradient.dtype(), part.numel)).collect();
-        self.transport.reduce_scatter(self.collective(call, "reduce-scatter", (sizes, order)), parts, order)
+        let call = self.collective(call, "reduce-scatter", (&sizes, order));
+        let flight = debug_span!(parent: None, "reduction", %call, bytes = bytes(&sizes));
+        let pending =
+            debug_span!("start reduction").in_scope(|| self.transport.reduce_scatter(call, parts, order))?;
+        Ok(pending.traced(flight, || debug_span!("wait for reduction")))
     }
 
     /// Starts sends and receives as one group. The result is the messages received, in the order asked for.
@@ -224,10 +235,13 @@ impl Comm {
             return Err(Error::NoSuchPeer { peer, size: self.size() });
         }
         let named = |call: Call| call.of("message", ());
-        self.transport.send_receive(
+        let sent = || sends.iter().flat_map(|send| &send.2.buffers).map(Buffer::size).sum::<usize>();
+        let flight = debug_span!(parent: None, "messages", sends = sends.len(), receives = receives.len(), bytes = sent());
+        let pending = self.transport.send_receive(
             sends.into_iter().map(|(peer, call, message)| (peer, named(call), message)).collect(),
             receives.into_iter().map(|(peer, call)| (peer, named(call))).collect(),
-        )
+        )?;
+        Ok(pending.traced(flight, || debug_span!("wait for messages")))
     }
 
     /// Collective: the group of the ranks that gave the same `colour`, in their present order.
@@ -256,6 +270,11 @@ impl Comm {
     pub fn abort(&self, cause: impl fmt::Display) -> bool {
         self.transport.abort(&format!("{cause:#}"))
     }
+}
+
+/// The size of whole tensors with these dtypes and lengths.
+fn bytes(tensors: &[(DType, usize)]) -> usize {
+    tensors.iter().map(|(dtype, numel)| dtype.size() * numel).sum()
 }
 
 fn expect_len(buffer: &Buffer, wanted: usize) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use tracing::Span;
 use zero_device::{Buffer, DType, Device};
 
 use crate::{Call, Result, Shard};
@@ -14,6 +15,17 @@ pub struct Pending<T>(Box<dyn FnOnce() -> Result<T> + Send>);
 impl<T: 'static> Pending<T> {
     pub(crate) fn new(finish: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
         Self(Box::new(finish))
+    }
+
+    /// Keeps `flight` open until the result is in, and does the waiting inside the span that `waiting` makes.
+    pub(crate) fn traced(self, flight: Span, waiting: fn() -> Span) -> Self {
+        if flight.is_disabled() {
+            return self;
+        }
+        Self::new(move || {
+            let _flight = flight;
+            waiting().in_scope(self.0)
+        })
     }
 
     /// Returns the result, ready for the device's next call.

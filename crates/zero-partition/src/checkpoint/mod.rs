@@ -166,6 +166,7 @@ impl Checkpoints {
     /// # Errors
     /// If this save or the one before it failed on any rank. Earlier checkpoints are unharmed.
     pub fn save(&mut self, partition: &Partition, state: Value) -> Result<()> {
+        let _span = tracing::debug_span!("checkpoint").entered();
         self.wait()?;
         let (staging, rank) = (folder::staging(&self.folder, partition.steps()), self.comm.rank());
         self.on_rank_0("save a checkpoint", || {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use tracing::debug_span;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::{Context, Engine, GradSink, Model};
@@ -89,6 +90,12 @@ impl<M: Model> Engine<M> {
                 && upstream.iter().any(Option::is_some)
                 && let Some(tape) = self.tape(unit, kept, frame)?
             {
+                let _span = debug_span!(
+                    "backward",
+                    unit = self.model.units()[unit].name(),
+                    micro_batch = frame.index
+                )
+                .entered();
                 let result = self.model.backward(tape, upstream, &mut sink);
                 gradients = result.map_err(self.unit_failed("backward", unit))?;
             }
@@ -124,6 +131,11 @@ impl<M: Model> Engine<M> {
         let seed = xxh3_64(bytemuck::bytes_of(&place));
         let context =
             Context { labels, training: *training, records, replay, seed, loss_gradient: *loss_gradient };
+        let name = || self.model.units()[unit].name();
+        let _span = match replay {
+            false => debug_span!("forward", unit = name(), micro_batch = frame.index).entered(),
+            true => debug_span!("recompute", unit = name(), micro_batch = frame.index).entered(),
+        };
         let result = self.model.forward(unit, inputs, &context);
         result.map_err(self.unit_failed("forward", unit))
     }

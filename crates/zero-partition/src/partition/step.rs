@@ -75,6 +75,7 @@ impl Partition {
         scalars: &[View<'_>],
         strict: bool,
     ) -> Result<(StepReport, Vec<Vec<f32>>)> {
+        let _span = tracing::debug_span!("optimizer").entered();
         // First, so that a gather in flight refuses the step before any gradient is spent.
         for held in self.held.iter_mut().flatten().filter(|held| held.training.is_some()) {
             held.weight.reclaim()?;

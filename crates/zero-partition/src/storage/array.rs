@@ -49,7 +49,7 @@ impl Reading {
         Ok(to.upload(match self.0 {
             Source::Done(buffer) => buffer,
             Source::Pinned(transfer) => transfer.wait()?,
-            Source::File(read) => read.wait()?,
+            Source::File(read) => tracing::debug_span!("wait for disk").in_scope(|| read.wait())?,
         })?)
     }
 }
