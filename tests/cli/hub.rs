@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -123,4 +124,25 @@ fn a_model_that_cannot_be_used_is_refused_before_its_weights_are_fetched() {
     hub.run(train().with("--revision absent"), TOKEN).failed(2, &[ID, "revision"]);
     hub.run(train(), TOKEN).failed(2, &["bert"]);
     assert_eq!(hub.downloads_of("model.safetensors"), 0);
+}
+
+#[test]
+fn a_plan_fetches_only_the_config_and_leaves_the_cache_fit_for_training() {
+    let (scratch, hub) = (Scratch::new(), Hub::serve(tiny("model")));
+    let plan = |offline| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_zero"));
+        command
+            .env_clear()
+            .envs(scratch.train().command().get_envs().filter_map(|(key, value)| Some((key, value?))));
+        command.env("HF_HUB_OFFLINE", offline).env("HF_ENDPOINT", &hub.endpoint).env("HF_TOKEN", TOKEN);
+        command.args(["plan", "--model", ID]).output().unwrap().status.code()
+    };
+    assert_eq!(["1", "0", "1"].map(plan), [2, 0, 0].map(Some));
+    assert_eq!(hub.state.lock().unwrap().downloads.iter().filter(|name| !name.is_empty()).count(), 1);
+
+    hub.run(scratch.train(), TOKEN).succeeded();
+    hub.state.lock().unwrap().commit = "b".repeat(40);
+    assert_eq!(plan("0"), Some(0));
+    assert_eq!(hub.downloads_of("config.json"), 2);
+    scratch.train().set("--model", ID).succeeds();
 }

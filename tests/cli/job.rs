@@ -43,7 +43,7 @@ fn a_finished_run_is_replaced_only_when_asked() {
     let mut left: Vec<_> =
         fs::read_dir(&first.out).unwrap().map(|entry| entry.unwrap().file_name()).collect();
     left.sort();
-    assert_eq!(left, ["final", "metrics.jsonl", "notes.txt"]);
+    assert_eq!(left, ["final", "loss.svg", "metrics.jsonl", "notes.txt"]);
 }
 
 #[test]

@@ -15,6 +15,8 @@ mod hub;
 mod job;
 mod layouts;
 mod models;
+mod monitor;
+mod plan;
 mod reference;
 mod resume;
 mod signals;

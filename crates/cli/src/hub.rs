@@ -27,12 +27,31 @@ pub struct Snapshot {
     files: Vec<String>,
 }
 
+/// How much of a model is wanted.
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Config,
+    Whole,
+}
+
 /// A model's repository, and its folder in this machine's cache.
 pub struct Repository {
     id: String,
     folder: PathBuf,
     offline: bool,
     client: Option<HFRepositorySync<RepoTypeModel>>,
+}
+
+/// The Hub's name for `--model`, or `None` if that is a folder.
+pub fn id_of(model: &Path, revision: Option<&str>) -> Result<Option<String>> {
+    let id = model.to_str().filter(|name| !model.exists() && is_id(name)).map(str::to_owned);
+    if id.is_none() && !model.is_dir() {
+        refuse!("--model {} is neither a folder nor a name on the Hub, such as owner/model", model.display());
+    }
+    if id.is_none() && revision.is_some() {
+        refuse!("--revision is for models on the Hub, but {} is a folder", model.display());
+    }
+    Ok(id)
 }
 
 /// Whether `name` has the form `owner/model`.
@@ -56,13 +75,23 @@ impl Repository {
     /// Finds the commit that `revision` names now and fetches it. If the Hub is not to be reached, the answer
     /// is the cache's.
     pub fn pin(&mut self, revision: &str) -> Result<Snapshot> {
+        self.pin_part(revision, Part::Whole)
+    }
+
+    /// A folder with the `config.json` that [`pin`](Self::pin) would find. Nothing else is downloaded.
+    pub fn fetch_config(&mut self, revision: &str) -> Result<PathBuf> {
+        self.pin_part(revision, Part::Config).map(|snapshot| self.snapshot_folder(&snapshot.commit))
+    }
+
+    fn pin_part(&mut self, revision: &str, part: Part) -> Result<Snapshot> {
         if !revision.split('/').all(is_word) {
             refuse!("{revision:?} is not the name of a branch, a tag or a commit");
         }
-        let cached = self.cached(revision);
+        let cached = self.cached(revision, part);
         // A commit never changes, but another client may have cached it without its tokenizer.
         let is_final = |cached: &Snapshot| {
-            cached.commit == revision && cached.files.iter().any(|name| name == TOKENIZER)
+            cached.commit == revision
+                && (part == Part::Config || cached.files.iter().any(|name| name == TOKENIZER))
         };
         if let Some(cached) = cached.clone().filter(|cached| self.offline || is_final(cached)) {
             return Ok(cached);
@@ -94,6 +123,13 @@ impl Repository {
         let mut snapshot = Snapshot { commit, files: vec![CONFIG.to_owned()] };
         let folder = self.fetch(&snapshot)?;
         LlamaConfig::read(&folder).map_err(bad_input)?;
+        if part == Part::Config {
+            // Offline runs must still find an older commit that is whole.
+            if self.cached(revision, Part::Whole).is_none() {
+                self.remember(revision, &snapshot.commit);
+            }
+            return Ok(snapshot);
+        }
         snapshot
             .files
             .extend(COMPANIONS.iter().copied().filter(is_listed).chain([weights]).map(str::to_owned));
@@ -130,13 +166,13 @@ impl Repository {
         self.folder.join("snapshots").join(commit)
     }
 
-    /// What the cache holds for `revision`, if that is a whole model.
-    fn cached(&self, revision: &str) -> Option<Snapshot> {
+    /// What the cache holds for `revision`, if that includes all of `part`.
+    fn cached(&self, revision: &str, part: Part) -> Option<Snapshot> {
         let named = fs::read_to_string(self.folder.join("refs").join(revision));
         let commit = named.as_deref().unwrap_or(revision).trim().to_owned();
         let folder = self.snapshot_folder(&commit);
         let is_there = |name: &str| folder.join(name).exists();
-        let mut names = files::weight_names(&folder).ok()?;
+        let mut names = if part == Part::Whole { files::weight_names(&folder).ok()? } else { Vec::new() };
         names.push(CONFIG.to_owned());
         names.extend(
             COMPANIONS

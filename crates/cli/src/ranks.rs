@@ -38,7 +38,7 @@ pub struct Ranks {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Device {
+pub enum Device {
     Cpu,
     Cuda,
 }

@@ -29,6 +29,9 @@ pub struct Args {
     /// Replace the run that --out holds, and remove its checkpoints
     #[arg(long, conflicts_with = "resume")]
     pub overwrite: bool,
+    /// Write a timeline of every rank's compute, gathers and waits, which ui.perfetto.dev opens
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
     /// A DeepSpeed ds_config.json [default: ZeRO-3 with AdamW]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,

@@ -19,14 +19,14 @@ use super::{Args, Inputs};
 use crate::data::{Dataset, Dealer};
 use crate::stop::Reason;
 
-const EVALUATIONS: &str = "eval.jsonl";
+pub const EVALUATIONS: &str = "eval.jsonl";
 
 /// A line of `eval.jsonl`.
 #[derive(Serialize, Deserialize)]
-struct Evaluation {
-    step: u64,
+pub struct Evaluation {
+    pub step: u64,
     /// None if it is not finite.
-    loss: Option<f64>,
+    pub loss: Option<f64>,
     tokens: u64,
     seconds: f64,
 }
@@ -41,6 +41,8 @@ pub struct Evaluator {
     record: Option<PathBuf>,
     /// The sequence length, until the samples that it cuts have been reported.
     unreported: Option<usize>,
+    /// The step of the last evaluation, and its loss.
+    latest: Option<(u64, f64)>,
 }
 
 impl Evaluator {
@@ -65,6 +67,7 @@ impl Evaluator {
             last_step: inputs.steps,
             unreported: record.is_some().then_some(inputs.seq_len),
             record,
+            latest: None,
         };
         if gather(&world, "finding the last evaluation", &recorded)?[0] < Some(done) {
             evaluator.after(done, pipeline, || None)?;
@@ -82,6 +85,7 @@ impl Evaluator {
         if !step.is_multiple_of(self.every) && step != self.last_step {
             return Ok(None);
         }
+        let _span = tracing::debug_span!("evaluation").entered();
         let (began, topology) = (Instant::now(), pipeline.partition().topology().clone());
         let (mut sum, mut weight, mut total) = (0.0, 0.0, Fed::default());
         // In batches like those of training, so that the sum has the same bits on any number of ranks.
@@ -99,6 +103,7 @@ impl Evaluator {
                 (_, reason) => return Ok(reason),
             }
         }
+        self.latest = Some((step, sum / weight));
         if let Some(path) = &self.record {
             let (loss, seconds) = (sum / weight, began.elapsed().as_secs_f64());
             let line =
@@ -108,6 +113,11 @@ impl Evaluator {
         }
         self.unreported.take().inspect(|&seq_len| total.warn_of_cuts("evaluation samples", seq_len));
         Ok(None)
+    }
+
+    /// The loss after `step`, if it has just been evaluated.
+    pub fn loss_at(&self, step: u64) -> Option<f64> {
+        self.latest.filter(|latest| latest.0 == step).map(|latest| latest.1)
     }
 }
 

@@ -65,6 +65,7 @@ pub fn feed(
     dealt: Vec<Vec<usize>>,
     device: &Device,
 ) -> Result<(Vec<MicroBatch<Tensor>>, Fed)> {
+    let _span = tracing::debug_span!("read data").entered();
     let (mut batches, mut fed) = (Vec::new(), Fed::default());
     for indices in dealt {
         let mut samples = Vec::new();

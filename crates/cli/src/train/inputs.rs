@@ -46,7 +46,7 @@ impl Inputs {
         let (folder, model_name) = find_model(args, comm)?;
         let llama = open_model(args, lora.as_ref(), &folder).map_err(bad_input)?;
         let shape = llama.config();
-        let seq_len = seq_len(args, shape, comm.rank() == 0)?;
+        let seq_len = seq_len(args.seq_len, shape, comm.rank() == 0)?;
         let encoder = Arc::new(Encoder::new(&folder, shape.vocab_size(), seq_len));
         let data = open_data(comm, &args.data, &encoder)?;
         let dealer = Dealer::new(data.len(), batch, (!args.no_shuffle).then_some(args.seed()));
@@ -75,9 +75,9 @@ impl Inputs {
     }
 }
 
-fn seq_len(args: &Args, model: &LlamaConfig, warns: bool) -> Result<usize> {
+pub fn seq_len(given: Option<u32>, model: &LlamaConfig, warns: bool) -> Result<usize> {
     let (positions, window) = (model.max_positions(), model.sliding_window().unwrap_or(usize::MAX));
-    let Some(len) = args.seq_len.map(|len| len as usize) else {
+    let Some(len) = given.map(|len| len as usize) else {
         return Ok(positions.min(window).clamp(2, LONGEST_DEFAULT_SEQUENCE));
     };
     if len > window {
@@ -111,13 +111,7 @@ fn open_data(comm: &Comm, path: &Path, encoder: &Arc<Encoder>) -> Result<Dataset
 /// Collective: the model's folder on this machine, and its name for others.
 fn find_model(args: &Args, comm: &Comm) -> Result<(PathBuf, String)> {
     let given = &args.model;
-    let id = given.to_str().filter(|name| !given.exists() && hub::is_id(name)).map(str::to_owned);
-    if id.is_none() && !given.is_dir() {
-        refuse!("--model {} is neither a folder nor a name on the Hub, such as owner/model", given.display());
-    }
-    if id.is_none() && args.revision.is_some() {
-        refuse!("--revision is for models on the Hub, but {} is a folder", given.display());
-    }
+    let id = hub::id_of(given, args.revision.as_deref())?;
     agree(comm, vec![("the model".to_owned(), id.clone().unwrap_or_else(|| "a folder".to_owned()))])?;
     let Some(id) = id else {
         let name = given.canonicalize().with_context(|| format!("cannot read {}", given.display()))?;

@@ -5,7 +5,6 @@ mod evaluate;
 mod feed;
 mod inputs;
 mod output;
-mod progress;
 mod saving;
 mod start;
 mod state;
@@ -19,18 +18,20 @@ use candle_core::Device;
 use indicatif::HumanCount;
 use zero_candle::{Chain, compute_device, compute_dtype};
 use zero_partition::comm::Call;
-use zero_partition::{Checkpoint, Comm, DType, ParamSpec, Reduction, Setup};
+use zero_partition::{Checkpoint, Comm, DType, ParamSpec, Setup};
 use zero_pipe::{Pipeline, Stages};
 
-pub use self::args::Args;
+pub use self::args::{Args, Reduction};
 use self::evaluate::Evaluator;
+pub use self::evaluate::{EVALUATIONS, Evaluation};
 use self::feed::{Fed, feed};
 use self::inputs::Inputs;
-pub use self::output::{CHECKPOINTS, METRICS, checkpoints};
-use self::output::{Metrics, Output};
-use self::progress::Progress;
+pub use self::inputs::seq_len;
+use self::output::Output;
+pub use self::output::{CHECKPOINTS, METRICS, Metrics, checkpoints};
 use self::saving::Saver;
 pub use self::state::{State, changes};
+use crate::monitor::{self, Monitor, Trace};
 use crate::report;
 use crate::status::bad_input;
 use crate::stop::{self, Stopped};
@@ -47,6 +48,7 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
     let leads = comm.rank() == 0;
     if leads {
         output::check(args)?;
+        args.trace.as_deref().map_or(Ok(()), Trace::check)?;
     }
     let (mut saver, checkpoint) = Saver::open(args, comm, began)?;
     let saved = checkpoint.as_ref().map(State::of).transpose()?;
@@ -64,7 +66,9 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
     // Some ranks may still be loading, and may yet find that the input is bad.
     comm.barrier("finishing the load")?;
 
-    let mut output = leads.then(|| Output::claim(args, pipeline.partition().steps())).transpose()?;
+    let mut monitor = Monitor::open(args.trace.as_deref(), &inputs.config, pipeline.partition().topology())?;
+    let done = pipeline.partition().steps();
+    let mut output = leads.then(|| Output::claim(args, done)).transpose()?;
     if leads {
         describe(&inputs, &pipeline);
         match &checkpoint {
@@ -74,7 +78,16 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
         }
     }
     let evaluator = Evaluator::start(args, &mut inputs, &mut pipeline, &device)?;
-    train(&mut inputs, &mut pipeline, &device, output.as_mut(), evaluator, &mut saver, state)?;
+    monitor.begin(&monitor::Run {
+        out: &args.out,
+        title: &inputs.model_name,
+        config: &inputs.config,
+        global_batch: inputs.batch.global() as u64,
+        done,
+        steps: inputs.steps,
+    });
+    let observers = Observers { output: output.as_mut(), monitor, evaluator };
+    train(&mut inputs, &mut pipeline, &device, observers, &mut saver, state)?;
 
     output.iter().try_for_each(Output::stage)?;
     inputs.llama.save(pipeline.partition(), &output::staging(&args.out), &inputs.model_name)?;
@@ -102,8 +115,8 @@ fn load(
     let setup = checkpoint.into_iter().fold(setup, Setup::resume);
     let setup = args.shard_ranks.into_iter().fold(setup, |setup, ranks| setup.shard_ranks(ranks.get()));
     let setup = setup.reduction(match args.reduction {
-        Some(args::Reduction::Ordered) => Reduction::Ordered,
-        Some(args::Reduction::Local) => Reduction::Local,
+        Some(Reduction::Ordered) => zero_partition::Reduction::Ordered,
+        Some(Reduction::Local) => zero_partition::Reduction::Local,
         None => comm.default_reduction(),
     });
     Ok(Pipeline::new(
@@ -135,26 +148,33 @@ fn describe(inputs: &Inputs, pipeline: &Pipeline<Chain>) {
     );
 }
 
+/// What follows each step without changing it.
+struct Observers<'a> {
+    output: Option<&'a mut Output>,
+    monitor: Monitor,
+    evaluator: Option<Evaluator>,
+}
+
 /// Collective: runs the steps that are left, or fails with [`Stopped`]. The rank that has the `output` reports them.
 fn train(
     inputs: &mut Inputs,
     pipeline: &mut Pipeline<Chain>,
     device: &Device,
-    output: Option<&mut Output>,
-    mut evaluator: Option<Evaluator>,
+    Observers { mut output, mut monitor, mut evaluator }: Observers<'_>,
     saver: &mut Saver,
     mut state: State,
 ) -> Result<()> {
     let topology = pipeline.partition().topology().clone();
     let done = pipeline.partition().steps();
-    let mut reporter = output.map(|output| (output, Progress::new(done, inputs.steps)));
+    let reports = output.is_some();
     // A step begins where the last one's line was written, so that a wait for a save is counted too.
     let mut began = Instant::now();
     for step in done + 1..=inputs.steps {
+        let span = tracing::debug_span!("step", step).entered();
         let (batches, fed) = feed(&inputs.data, inputs.dealer.deal(step, topology.data_rank()), device)?;
         let (loss, report) = pipeline.train_batch(&batches)?;
         let (fed, reason) = fed.share(&topology, saver.reason_to_stop())?;
-        if reporter.is_some() && state.fed.cut == 0 && fed.cut > 0 && step < inputs.steps {
+        if reports && state.fed.cut == 0 && fed.cut > 0 && step < inputs.steps {
             tracing::warn!(
                 "step {step} is the first to cut a sample to {} tokens (--seq-len)",
                 inputs.seq_len
@@ -163,42 +183,45 @@ fn train(
         state.fed = state.fed + fed;
         state.skipped += u64::from(report.skipped());
 
-        if let Some((output, progress)) = &mut reporter {
-            let metrics = Metrics {
-                step,
-                loss: Some(loss.mean()).filter(|loss| loss.is_finite()),
-                grad_norm: report.grad_norm(),
-                lr: report.lr(),
-                loss_scale: report.loss_scale(),
-                skipped: report.skipped(),
-                tokens: fed.tokens,
-                seconds: mem::replace(&mut began, Instant::now()).elapsed().as_secs_f64(),
-            };
-            output.record(&metrics)?;
-            progress.show(&metrics);
-        }
+        let metrics = Metrics {
+            step,
+            loss: Some(loss.mean()).filter(|loss| loss.is_finite()),
+            grad_norm: report.grad_norm(),
+            lr: report.lr(),
+            loss_scale: report.loss_scale(),
+            skipped: report.skipped(),
+            tokens: fed.tokens,
+            seconds: mem::replace(&mut began, Instant::now()).elapsed().as_secs_f64(),
+        };
+        output.iter_mut().try_for_each(|output| output.record(&metrics))?;
+        monitor.step(&metrics)?;
 
         let is_last = step == inputs.steps;
         let reason = match (reason.filter(|_| !is_last), &mut evaluator) {
             (None, Some(evaluator)) => evaluator.after(step, pipeline, || saver.reason_to_stop())?,
             (reason, _) => reason,
         };
+        if let Some(loss) = evaluator.as_ref().and_then(|evaluator| evaluator.loss_at(step)) {
+            monitor.evaluation(step, loss);
+        }
         if reason.is_some() || saver.is_due(step, is_last) {
-            reporter.iter().try_for_each(|(output, _)| output.prepare_save())?;
+            output.iter().try_for_each(|output| output.prepare_save())?;
             saver.checkpoints.save(pipeline.partition(), serde_json::to_value(&state)?)?;
         }
         if reason.is_some() || is_last {
             saver.checkpoints.wait()?;
         }
         saver.checkpoints.poll()?;
+        drop(span);
+        monitor.flush()?;
         if let Some(reason) = reason {
             return Err(Stopped::Saved { step, reason }.into());
         }
     }
 
-    // Taking the reporter ends its bar, which must not be drawn over the warnings.
+    // The bar ends here, so that the warnings follow it.
+    drop(monitor);
     let State { fed: total, skipped, .. } = state;
-    let reports = reporter.take().is_some();
     if reports {
         total.warn_of_cuts("samples", inputs.seq_len);
     }
