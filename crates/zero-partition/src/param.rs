@@ -31,6 +31,8 @@ pub enum Init {
     Uniform { low: f64, high: f64 },
     /// Gaussian.
     Normal { mean: f64, std: f64 },
+    /// Made by the model's own code, so that only [`Model::initialiser`](crate::Model::initialiser) can fill it.
+    Custom,
 }
 
 /// The declaration of a parameter. Its dtype is fixed here, and travels with every buffer of it.

@@ -65,7 +65,8 @@ impl<'a> Setup<'a> {
         self.config
     }
 
-    /// Where the weights come from. The default is an [`Initialiser`](crate::Initialiser) with the seed.
+    /// Where the weights come from. The default is the [model's initialiser](Model::initialiser) with the seed, or
+    /// an [`Initialiser`](crate::Initialiser) where there is no model.
     pub fn weights(mut self, source: &'a dyn Source) -> Self {
         self.source = Some(source);
         self
@@ -154,6 +155,11 @@ impl<'a> Setup<'a> {
     #[doc(hidden)]
     pub fn stage<M: Model>(self, model: M, placement: Placement) -> Result<Engine<M>> {
         Engine::new(self, model, placement)
+    }
+
+    /// The seed in force: a resumed run keeps its own.
+    pub(crate) fn job_seed(&self) -> u64 {
+        self.checkpoint.map_or(self.seed, Checkpoint::seed)
     }
 
     /// Collective: compares the ranks, and only then acts on what they were given by forming their groups.

@@ -57,6 +57,15 @@ impl Source for Initialiser {
             out.bytes().fill(0);
             return Ok(());
         }
+        // Of two independent draws from the open unit interval.
+        let value: &dyn Fn(f64, f64) -> f64 = match spec.init {
+            Init::Constant(value) => &move |_, _| value,
+            Init::Uniform { low, high } => &move |u, _| low + (high - low) * u,
+            Init::Normal { mean, std } => &move |u, v| mean + std * (-2.0 * u.ln()).sqrt() * (TAU * v).cos(),
+            Init::Custom => {
+                return Err(spec.error("is made by its model's code; use the model's `initialiser`").into());
+            }
+        };
         if !spec.dtype().is_trainable() {
             return Err(spec
                 .error(format!("is {}, which starts only from zeros or a file", spec.dtype()))
@@ -65,13 +74,8 @@ impl Source for Initialiser {
         let stream = xxh3_64_with_seed(spec.name().as_bytes(), self.seed);
         let element = |index: usize| {
             let bits = xxh3_64_with_seed(&(index as u64).to_le_bytes(), stream);
-            // Two independent draws from the open unit interval.
             let [u, v] = [bits >> 32, bits & 0xffff_ffff].map(|half| (half as f64 + 0.5) / 2f64.powi(32));
-            match spec.init {
-                Init::Constant(value) => value,
-                Init::Uniform { low, high } => low + (high - low) * u,
-                Init::Normal { mean, std } => mean + std * (-2.0 * u.ln()).sqrt() * (TAU * v).cos(),
-            }
+            value(u, v)
         };
         fill_converted(out, |offset, len| {
             Ok(Buffer::from_vec(

@@ -101,6 +101,8 @@ impl<M: Model> Engine<M> {
         model
             .attach(setup.comm.device())
             .map_err(Error::callback(|| "attaching the model to the device".into()))?;
+        let initialiser = model.initialiser(setup.job_seed());
+        let setup = Setup { source: setup.source.or(Some(&*initialiser)), ..setup };
         let mut partition =
             Partition::new(setup, topology, model.params().to_vec(), model.units(), &placement)?;
         partition.global_batch = Some(batch.global());

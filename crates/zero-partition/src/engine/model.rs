@@ -1,6 +1,6 @@
 //! What a framework's adapter gives the engine.
 
-use crate::{Buffer, DType, Device, ParamId, ParamSpec};
+use crate::{Buffer, DType, Device, Initialiser, ParamId, ParamSpec, Source};
 
 /// A step of the model's chain, such as an embedding, a block or a head. Its parameters are gathered together.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -183,6 +183,13 @@ pub trait Model {
 
     /// The chain, in forward order.
     fn units(&self) -> &[UnitSpec];
+
+    /// The first weights under `seed`, unless [`Setup::weights`](crate::Setup::weights) supplies others. They must
+    /// not depend on the ranges that are asked for. Only a model that declares [`Init::Custom`](crate::Init::Custom)
+    /// needs its own.
+    fn initialiser(&self, seed: u64) -> Box<dyn Source> {
+        Box::new(Initialiser::new(seed))
+    }
 
     /// Tells the model, before any other call, where the engine's buffers live.
     fn attach(&mut self, device: &Device) -> anyhow::Result<()> {

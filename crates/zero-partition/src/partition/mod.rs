@@ -127,7 +127,7 @@ impl Partition {
             steps: 0,
             updates: 0,
             edits: 0,
-            seed: setup.checkpoint.map_or(setup.seed, |checkpoint| checkpoint.seed()),
+            seed: setup.job_seed(),
             global_batch: None,
             from_source: specs
                 .iter()

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::broken;
 use crate::{
-    Buffer, Context, DType, Device, Error, GradSink, Initialiser, MicroBatch, Model, ParamId, ParamSpec,
-    Result, Shaped, param, source,
+    Buffer, Context, DType, Device, Error, GradSink, MicroBatch, Model, ParamId, ParamSpec, Result, Shaped,
+    param, source,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,9 +69,10 @@ impl<M: Model> Rig<M> {
 
     /// Every parameter's initial values under `seed`.
     pub fn weights(&self, seed: u64) -> Result<Vec<Buffer>> {
+        let initialiser = self.model.initialiser(seed);
         let initial = |spec: &ParamSpec| {
             let mut values = Device::host().zeros(spec.dtype(), spec.numel())?;
-            source::fill(&Initialiser::new(seed), spec, 0, values.host_mut()?)?;
+            source::fill(&*initialiser, spec, 0, values.host_mut()?)?;
             Ok(values)
         };
         self.model.params().iter().map(initial).collect()

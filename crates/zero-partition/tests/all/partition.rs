@@ -204,3 +204,11 @@ fn misuse_is_named_and_harmless() -> Result<()> {
     assert_eq!(partition.step()?.grad_norm(), Some(5.0));
     Ok(())
 }
+
+#[test]
+fn a_custom_start_is_never_taken_for_zeros() -> Result<()> {
+    let spec = ParamSpec::new("w", [3], DType::F32).init(Init::Custom);
+    let error = Setup::new(&job().join()?, &Config::default()).partition(vec![spec]).unwrap_err();
+    assert!(error.to_string().contains("`w` is made by its model's code"), "{error}");
+    Ok(())
+}
