@@ -1,8 +1,11 @@
 //! The ordered fp32 sum of gradients.
 
-use crate::cast::{BLOCK, blocks, widen};
+use crate::cast::widen;
 use crate::isa::{Kernel, Lanes};
 use crate::{Isa, Slice};
+
+/// Elements summed at a time. They stay in registers, so that the loads of all terms are in flight together.
+const STRIP: usize = 64;
 
 /// Adds `terms` to `sum` in fp32, one after another, in one pass over memory.
 ///
@@ -26,17 +29,24 @@ impl Kernel for Accumulate<'_, '_> {
 
     #[inline(always)]
     fn run(self, lanes: impl Lanes) {
-        let mut scratch = [0.0; BLOCK];
-        for block in blocks(self.sum.len()) {
-            let sum = &mut self.sum[block.clone()];
-            if self.fresh {
-                sum.fill(0.0);
-            }
-            for term in self.terms {
-                for (sum, term) in sum.iter_mut().zip(widen(lanes, term.range(block.clone()), &mut scratch)) {
-                    *sum += term;
-                }
-            }
+        let (strips, tail) = self.sum.as_chunks_mut::<STRIP>();
+        for (index, strip) in strips.iter_mut().enumerate() {
+            add(lanes, strip, self.fresh, self.terms, index * STRIP);
         }
+        add(lanes, tail, self.fresh, self.terms, strips.len() * STRIP);
     }
+}
+
+/// Adds the terms' elements from `start` on to at most one strip.
+#[inline(always)]
+fn add(lanes: impl Lanes, sum: &mut [f32], fresh: bool, terms: &[Slice<'_>], start: usize) {
+    let (total, wide) = (&mut [0.0; STRIP][..sum.len()], &mut [0.0; STRIP][..sum.len()]);
+    if !fresh {
+        total.copy_from_slice(sum);
+    }
+    for &term in terms {
+        widen(lanes, term, start, wide);
+        total.iter_mut().zip(&*wide).for_each(|(total, term)| *total += term);
+    }
+    sum.copy_from_slice(total);
 }

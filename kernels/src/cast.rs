@@ -8,7 +8,7 @@ use crate::isa::{Kernel, Lanes};
 use crate::{DType, Isa, Slice, SliceMut};
 
 /// Elements in a block: few enough that a kernel's passes over one stay in the first-level cache.
-pub(crate) const BLOCK: usize = 1024;
+const BLOCK: usize = 1024;
 
 /// Cuts `0..len` into blocks.
 #[inline(always)]
@@ -41,27 +41,27 @@ impl Kernel for Cast<'_, '_> {
     fn run(mut self, lanes: impl Lanes) {
         let mut scratch = [0.0; BLOCK];
         for block in blocks(self.from.len()) {
-            let wide = widen(lanes, self.from.range(block.clone()), &mut scratch);
+            let wide = &mut scratch[..block.len()];
+            widen(lanes, self.from, block.start, wide);
             narrow(lanes, wide, self.to.reborrow().range(block));
         }
     }
 }
 
-/// At most one block as fp32, converted into `scratch` unless it is fp32 already.
+/// Fills `wide` with the elements of `from` from `start` on.
 #[inline(always)]
-pub(crate) fn widen<'a>(lanes: impl Lanes, from: Slice<'a>, scratch: &'a mut [f32; BLOCK]) -> &'a [f32] {
-    let wide = &mut scratch[..from.len()];
+pub(crate) fn widen(lanes: impl Lanes, from: Slice<'_>, start: usize, wide: &mut [f32]) {
+    let (bytes, len) = (from.bytes(), wide.len());
     match from.dtype() {
-        DType::F32 => return cast_slice(from.bytes()),
-        DType::F16 => lanes.widen_f16(cast_slice(from.bytes()), wide),
+        DType::F32 => wide.copy_from_slice(&cast_slice(bytes)[start..][..len]),
+        DType::F16 => lanes.widen_f16(&cast_slice(bytes)[start..][..len], wide),
         DType::BF16 => {
-            for (wide, &bits) in wide.iter_mut().zip(cast_slice::<u8, u16>(from.bytes())) {
+            for (wide, &bits) in wide.iter_mut().zip(&cast_slice::<u8, u16>(bytes)[start..][..len]) {
                 *wide = f32::from_bits(u32::from(bits) << 16);
             }
         }
         other => panic!("kernels do not compute on {other}"),
     }
-    wide
 }
 
 /// Rounds fp32 values into `to`.
