@@ -18,6 +18,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Device {
     pool: Arc<Pool>,
+    /// Whether pooled buffers start on a page.
+    paged: bool,
     #[cfg(feature = "cuda")]
     gpu: Option<Arc<Gpu>>,
 }
@@ -37,9 +39,16 @@ impl Device {
     pub fn host() -> Self {
         Self {
             pool: Arc::default(),
+            paged: false,
             #[cfg(feature = "cuda")]
             gpu: None,
         }
+    }
+
+    /// The CPU, with a pool whose buffers start on a page, as direct I/O needs. A framework cannot adopt them, so
+    /// [`Buffer::into_vec`] copies.
+    pub fn paged_host() -> Self {
+        Self { paged: true, ..Self::host() }
     }
 
     /// The GPU with this number, with a pool and streams of its own. Its calls return before their work is
@@ -49,7 +58,7 @@ impl Device {
     /// Without the `cuda` feature, a recent driver, or such a GPU.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         #[cfg(feature = "cuda")]
-        return Ok(Self { pool: Arc::default(), gpu: Some(Arc::new(Gpu::open(ordinal)?)) });
+        return Ok(Self { pool: Arc::default(), paged: false, gpu: Some(Arc::new(Gpu::open(ordinal)?)) });
         #[cfg(not(feature = "cuda"))]
         {
             let _ = ordinal;
@@ -107,7 +116,11 @@ impl Device {
 
     /// A buffer from the pool, with whatever its last user left in it.
     pub fn scratch(&self, dtype: DType, len: usize) -> Result<Buffer> {
-        self.insist(|| self.pool.take(dtype, len, || self.blank(dtype, len)))
+        let allocate = || match self.paged {
+            true => memory::paged(dtype, len).map(Buffer::on_host),
+            false => self.blank(dtype, len),
+        };
+        self.insist(|| self.pool.take(dtype, len, allocate))
     }
 
     /// Returns to the pool memory that was taken from it and passed through a framework.

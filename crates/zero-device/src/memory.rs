@@ -3,10 +3,14 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::{Buffer, DType, Element, Error, Result, Slice, SliceMut, with_element};
+
+const PAGE: usize = 4096;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// Elements of one dtype in host memory.
 pub(crate) trait HostMemory: Any + Send + Sync {
@@ -33,9 +37,37 @@ pub(crate) fn zeroed(dtype: DType, len: usize) -> Result<Box<dyn HostMemory>> {
     Ok(memory)
 }
 
+/// Elements that start on a page, inside a `Vec` with room to spare.
+struct Paged<T> {
+    elements: Vec<T>,
+    range: Range<usize>,
+}
+
+impl<T: Element> HostMemory for Paged<T> {
+    fn slice(&self) -> Slice<'_> {
+        Slice::new(&self.elements[self.range.clone()])
+    }
+
+    fn slice_mut(&mut self) -> SliceMut<'_> {
+        SliceMut::new(&mut self.elements[self.range.clone()])
+    }
+}
+
+/// Zeros of `dtype` that start on a page, and on a huge one if they fill it.
+pub(crate) fn paged(dtype: DType, len: usize) -> Result<Box<dyn HostMemory>> {
+    let page = if len.saturating_mul(dtype.size()) < HUGE_PAGE { PAGE } else { HUGE_PAGE };
+    let mut memory: Box<dyn HostMemory> = with_element!(dtype, T => {
+        let elements = bytemuck::try_zeroed_vec::<T>(len.saturating_add(page / dtype.size()));
+        let elements = elements.map_err(|()| Error::HostMemory { dtype, len })?;
+        let skip = elements.as_ptr().align_offset(page);
+        Box::new(Paged { elements, range: skip..skip + len })
+    });
+    prefer_huge_pages(memory.slice_mut().bytes());
+    Ok(memory)
+}
+
 /// Huge pages take a 512th of the faults and TLB entries. Only whole ones inside `bytes` are asked for.
 fn prefer_huge_pages(bytes: &mut [u8]) {
-    const HUGE_PAGE: usize = 2 << 20;
     let skip = bytes.as_ptr().align_offset(HUGE_PAGE).min(bytes.len());
     let whole = &mut bytes[skip..];
     let len = whole.len() / HUGE_PAGE * HUGE_PAGE;

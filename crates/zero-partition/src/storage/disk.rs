@@ -1,7 +1,8 @@
-//! A scratch file, read and written by a few threads through one fixed buffer each.
+//! A scratch file, read and written by a few threads.
 //!
 //! The file has no name, so it goes away however the process ends. It bypasses the page cache where the file
-//! system allows, which needs aligned memory, offsets and lengths: hence the buffers, and regions of whole blocks.
+//! system allows, which needs aligned memory, offsets and lengths. So regions are whole blocks, and what is not
+//! aligned in memory passes through its thread's one fixed buffer.
 
 use std::fs::{self, File};
 use std::io;
@@ -46,6 +47,11 @@ impl Read {
 
 fn error(folder: &Path, cause: io::Error) -> Error {
     Error::Offload { path: folder.to_owned(), cause }
+}
+
+/// How many of the first bytes the disk can reach where they lie.
+fn aligned(bytes: &[u8]) -> usize {
+    if bytes.as_ptr().addr().is_multiple_of(BLOCK) { bytes.len() / BLOCK * BLOCK } else { 0 }
 }
 
 impl Disk {
@@ -121,7 +127,10 @@ impl Disk {
         let (folder, (sender, receiver)) = (self.folder.clone(), mpsc::channel());
         self.submit(move |file, buffer| {
             let read = || {
-                for (part, at) in to.host_mut()?.bytes().chunks_mut(BUFFER).zip((at..).step_by(BUFFER)) {
+                let bytes = to.host_mut()?.bytes();
+                let (direct, rest) = bytes.split_at_mut(aligned(bytes));
+                file.read_exact_at(direct, at).map_err(|cause| error(&folder, cause))?;
+                for (part, at) in rest.chunks_mut(BUFFER).zip((at + direct.len() as u64..).step_by(BUFFER)) {
                     let blocks = &mut buffer[..part.len().next_multiple_of(BLOCK)];
                     file.read_exact_at(blocks, at).map_err(|cause| error(&folder, cause))?;
                     part.copy_from_slice(&blocks[..part.len()]);
@@ -140,9 +149,10 @@ impl Disk {
         let entry = (self.claim(at, bytes)?, written.clone());
         self.submit(move |file, buffer| {
             let mut write = || {
-                for (part, at) in
-                    from.host().map_err(io::Error::other)?.bytes().chunks(BUFFER).zip((at..).step_by(BUFFER))
-                {
+                let bytes = from.host().map_err(io::Error::other)?.bytes();
+                let (direct, rest) = bytes.split_at(aligned(bytes));
+                file.write_all_at(direct, at)?;
+                for (part, at) in rest.chunks(BUFFER).zip((at + direct.len() as u64..).step_by(BUFFER)) {
                     let blocks = &mut buffer[..part.len().next_multiple_of(BLOCK)];
                     blocks[..part.len()].copy_from_slice(part);
                     blocks[part.len()..].fill(0);

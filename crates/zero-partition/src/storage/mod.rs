@@ -75,7 +75,9 @@ impl Storage {
             }
         };
         let (weights, optimizer) = (tier(config.offload_param())?, tier(config.offload_optimizer())?);
-        Ok(Self { device: device.clone(), host: Device::host(), weights, optimizer })
+        let files = [&weights, &optimizer].iter().any(|tier| matches!(tier, Tier::File(_)));
+        let host = if files { Device::paged_host() } else { Device::host() };
+        Ok(Self { device: device.clone(), host, weights, optimizer })
     }
 
     /// Where the optimizer computes: beside its state.

@@ -1,5 +1,6 @@
 //! Working through arrays wherever they are, reading ahead and writing behind.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use zero_device::{View, ViewMut};
@@ -10,6 +11,8 @@ use crate::{Buffer, Device, Result};
 
 /// Elements of each array that are brought to the worker at a time. Pieces start at multiples of it.
 pub(crate) const PIECE: usize = 1 << 19;
+/// Batches that are read while one is worked on: enough to keep a disk busy when a row has a single array.
+const READ_AHEAD: usize = 2;
 /// Small rows share a batch, but each costs a read.
 const MOST_ROWS: usize = 64;
 
@@ -90,17 +93,16 @@ impl Storage {
             true => vec![Batch { first: 0, ranges: rows.iter().map(|row| 0..row.len).collect() }],
             false => batches(rows.iter().map(|row| row.len)),
         };
-        let mut next = batches.first().map(|batch| self.start(worker, &rows, batch)).transpose()?;
-        for (index, batch) in batches.iter().enumerate() {
-            let after = batches.get(index + 1).map(|batch| self.start(worker, &rows, batch)).transpose()?;
+        let (mut unread, mut reading) = (batches.iter(), VecDeque::new());
+        for batch in &batches {
+            for upcoming in unread.by_ref().take(1 + READ_AHEAD - reading.len()) {
+                reading.push_back(self.start(worker, &rows, upcoming)?);
+            }
             let arrive = |row: Vec<Option<Reading>>| {
                 row.into_iter().map(|read| read.map(|read| read.wait(worker)).transpose()).collect()
             };
-            let mut staged: Staged<Buffer> = std::mem::replace(&mut next, after)
-                .into_iter()
-                .flatten()
-                .map(arrive)
-                .collect::<Result<_>>()?;
+            let mut staged: Staged<Buffer> =
+                reading.pop_front().into_iter().flatten().map(arrive).collect::<Result<_>>()?;
 
             let rows = &mut rows[batch.first..];
             let pieces = rows
