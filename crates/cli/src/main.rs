@@ -35,6 +35,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    zero_candle::ops::keep_freed_memory();
     let command = Command::parse();
     report::start_log(matches!(&command, Command::Train(args) if args.trace.is_some()));
     match command {
