@@ -84,6 +84,7 @@ impl<'a> SliceMut<'a> {
     }
 
     /// As rows of `cols` elements.
+    #[inline(always)]
     pub fn matrix(self, cols: usize) -> MatrixMut<'a> {
         let (_, len, dtype) = self.as_slice().parts();
         let start = match self {
@@ -215,10 +216,11 @@ impl<'a> MatrixMut<'a> {
         Footprint::new(self.start, self.dtype, self.rows, self.cols, self.stride)
     }
 
-    /// The first element's address and the row stride, if the dtype is fp32.
+    /// Where the rows from `row` on are.
     #[inline(always)]
-    pub fn as_f32(&mut self) -> Option<(*mut f32, usize)> {
-        (self.dtype == DType::F32).then_some((self.start.cast(), self.stride))
+    pub fn address(&mut self, row: usize) -> Address {
+        let start = self.start.wrapping_add(row * self.stride * size_of_element(self.dtype));
+        Address { start, dtype: self.dtype, stride: self.stride }
     }
 
     #[inline(always)]
@@ -276,6 +278,33 @@ impl<'a> MatrixMut<'a> {
     }
 }
 
+/// Like [`DType::size_in_bytes`], which is a call into another crate.
+#[inline(always)]
+fn size_of_element(dtype: DType) -> usize {
+    if matches!(dtype, DType::F32) { 4 } else { 2 }
+}
+
+/// Rows with no bounds, for loops that have checked them already.
+#[derive(Clone, Copy)]
+pub(super) struct Address {
+    start: *mut u8,
+    dtype: DType,
+    stride: usize,
+}
+
+impl Address {
+    #[inline(always)]
+    pub fn dtype(self) -> DType {
+        self.dtype
+    }
+
+    /// An element, if `T` is the dtype's type.
+    #[inline(always)]
+    pub fn at<T>(self, row: usize, col: usize) -> *mut T {
+        self.start.cast::<T>().wrapping_add(row * self.stride + col)
+    }
+}
+
 /// Where a matrix's lines lie, to fetch them early: the CPU does not foresee short, scattered lines.
 #[derive(Clone, Copy)]
 pub(super) struct Footprint {
@@ -290,7 +319,7 @@ impl Footprint {
 
     #[inline(always)]
     fn new(start: *const u8, dtype: DType, lines: usize, len: usize, stride: usize) -> Self {
-        let size = if dtype == DType::F32 { 4 } else { 2 };
+        let size = size_of_element(dtype);
         Self { start, lines, bytes: len * size, stride: stride * size }
     }
 
@@ -309,11 +338,49 @@ impl Footprint {
         }
     }
 
+    /// The `index`th of the walks of `steps` steps that cover it, if its shape suits them. Those past the last
+    /// stay in place.
+    #[inline(always)]
+    pub fn walk(self, steps: usize, index: usize) -> Option<Walk> {
+        let (at, stride, end) = if self.bytes == self.stride {
+            (index * steps * Self::CACHE_LINE, Self::CACHE_LINE, self.lines * self.bytes)
+        } else if (1..=2 * Self::CACHE_LINE).contains(&self.bytes) {
+            // Three walks go down the lines, since they may straddle three cache lines.
+            let within = (index % 3 * Self::CACHE_LINE).min(self.bytes - 1);
+            (index / 3 * steps * self.stride + within, self.stride, self.lines * self.stride)
+        } else {
+            return None;
+        };
+        let (at, stride) = if at < end { (at, stride) } else { (0, 0) };
+        Some(Walk { next: self.start.wrapping_add(at), stride })
+    }
+
     /// For a loop over the lines that has reached `line`.
     #[inline(always)]
     pub fn fetch_ahead_of(self, line: usize) {
         if self.bytes < self.stride {
             self.fetch(line + 8..line + 9);
         }
+    }
+}
+
+/// Fetches a cache line in each turn of a loop, which hides a wait that a burst of fetches would not.
+#[derive(Clone, Copy)]
+pub(super) struct Walk {
+    next: *const u8,
+    stride: usize,
+}
+
+impl Walk {
+    /// Stays on memory that is in cache already.
+    #[inline(always)]
+    pub fn idle(cached: &[f32]) -> Self {
+        Self { next: cached.as_ptr().cast(), stride: 0 }
+    }
+
+    #[inline(always)]
+    pub fn step(&mut self) {
+        prefetch::<false>(self.next);
+        self.next = self.next.wrapping_add(self.stride);
     }
 }

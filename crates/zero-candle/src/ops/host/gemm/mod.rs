@@ -1,9 +1,9 @@
 //! Matrix products of any dtypes and layouts, summed in fp32 and rounded once.
 //!
 //! Both operands are packed into 32-bit *words*. A word is an fp32 or, when both are bf16 and the CPU has
-//! `vdpbf16ps`, two bf16 that are adjacent along the sum. A band of the left operand is packed once. The
-//! right operand, usually a weight, is packed one block at a time, just before its only use, so that the
-//! block never leaves the first-level cache. A *sweep* multiplies that block with all of the band's rows.
+//! `vdpbf16ps`, two bf16 that are adjacent along the sum. A band of the left operand is packed once, unless it
+//! is made of words already. The right operand, usually a weight, is packed one block at a time, just before its
+//! only use, so that the block stays in cache. A *sweep* multiplies that block with all of the band's rows.
 //!
 //! Each result is one chain of multiply-adds in index order, however the work is cut into blocks or threads.
 
@@ -11,12 +11,15 @@ mod pack;
 mod sweep;
 #[cfg(test)]
 mod tests;
+mod tile;
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
 use candle_core::DType;
 use pack::{PADDING, Word};
-use sweep::{Sums, Sweep, Words};
+use sweep::{Sums, Sweep};
+use tile::{Factors, Words};
 
 use super::elementwise::copy;
 use super::scratch::Scratch;
@@ -28,6 +31,11 @@ use crate::ops::blocks;
 const BAND: usize = 384;
 /// The words in a packed block of the right operand: half of a recent first-level cache.
 const BLOCK: usize = 6 * 1024;
+/// Those in a block of pairs. The CPUs that multiply pairs feed them from the second-level cache at full speed, so
+/// most sums are finished in one sweep.
+const PAIR_BLOCK: usize = 64 * 1024;
+/// The deepest product that rides on the sweep before it.
+const RIDER: usize = 32;
 
 /// What the products are added to.
 #[derive(Clone, Copy)]
@@ -66,13 +74,21 @@ pub(super) fn serial(cpu: Cpu, products: &[[Matrix<'_>; 2]], start: Start<'_>, m
         assert!(a.cols() > 0 && (a.rows(), a.cols(), b.cols()) == (out.rows(), b.rows(), out.cols()));
     }
     let width = sweep::width(cpu);
-    let band = out.rows().div_ceil(out.rows().div_ceil(BAND).max(1)).next_multiple_of(sweep::ROWS);
-    let (mut sums, mut right) = (Scratch::new(band * width), Scratch::new(BLOCK));
+    let band = out.rows().div_ceil(out.rows().div_ceil(BAND).max(1)).next_multiple_of(tile::ROWS);
+    let mut sums = Scratch::new(band * width);
     for rows in blocks(out.rows(), band) {
         let terms: Vec<_> =
             products.iter().map(|&[a, b]| Term::new(cpu, a.row_block(rows.clone()), b)).collect();
+        let (terms, rider) = match &terms[..] {
+            [rest @ .., last] if !rest.is_empty() && last.word == Word::Single && last.a.cols() <= RIDER => {
+                (rest, Some(last))
+            }
+            all => (all, None),
+        };
         let steps: Vec<_> =
             terms.iter().flat_map(|term| term.depths().map(move |depth| (term, depth))).collect();
+        let deepest = terms.iter().map(|term| term.step).max().unwrap_or(0);
+        let (mut right, mut riders_right) = (Scratch::new(deepest * width), Scratch::new(RIDER * width));
         for cols in blocks(out.cols(), width) {
             let mut out = out.block(rows.clone(), cols.clone());
             let mut from = match start {
@@ -89,18 +105,18 @@ pub(super) fn serial(cpu: Cpu, products: &[[Matrix<'_>; 2]], start: Start<'_>, m
                 }
             };
             for (index, (term, depth)) in steps.iter().enumerate() {
-                pack::right(cpu, term.word, term.b.block(depth.clone(), cols.clone()), &mut right, width);
-                let (next, cols, last) = match steps.get(index + 1) {
+                let (next, next_cols, last) = match steps.get(index + 1) {
                     Some(next) => (next, cols.clone(), false),
                     None => (&steps[0], cols.end..term.b.cols().min(cols.end + width), true),
                 };
+                let riding = rider.filter(|_| last);
                 let sweep = Sweep {
-                    left: term.left(depth.start),
-                    right: &right,
-                    depth: term.word.count(depth.len()),
+                    factors: term.factors(cpu, depth.clone(), cols.clone(), &mut right),
+                    rider: riding
+                        .map(|term| term.factors(cpu, 0..term.a.cols(), cols.clone(), &mut riders_right)),
                     from,
                     last,
-                    upcoming: next.0.b.block(next.1.clone(), cols).footprint(),
+                    upcoming: next.0.b.block(next.1.clone(), next_cols).footprint(),
                 };
                 sweep.run(cpu, term.word, &mut sums, &mut out);
                 from = Sums::Partial;
@@ -130,10 +146,16 @@ impl<'a> Term<'a> {
     fn new(cpu: Cpu, a: Matrix<'a>, b: Matrix<'a>) -> Self {
         let halves = [a, b].iter().all(|operand| operand.values().dtype() == DType::BF16);
         let word = if halves && sweep::has_pairs(cpu) { Word::Pair } else { Word::Single };
-        let step = (BLOCK / sweep::width(cpu)).min(word.count(a.cols()).next_multiple_of(PADDING));
+        let (words, most) =
+            (word.count(a.cols()), if word == Word::Pair { PAIR_BLOCK } else { BLOCK } / sweep::width(cpu));
+        let step = words.div_ceil(words.div_ceil(most)).next_multiple_of(PADDING);
         let mut term = Self { a, b, word, step, packed: None };
-        // An fp32 operand that is read only a few times, or is tiny, is not worth copying.
-        if a.values().dtype() != DType::F32 || (b.cols() > 256 && a.cols() > 32) {
+        let in_place = match word {
+            // An fp32 operand that is read only a few times, or is tiny, is not worth copying.
+            Word::Single => a.values().dtype() == DType::F32 && (b.cols() <= 256 || a.cols() <= 32),
+            Word::Pair => !a.is_transposed() && a.cols().is_multiple_of(2) && a.stride().is_multiple_of(2),
+        };
+        if !in_place {
             let mut packed = Scratch::new(term.depths().count() * term.packed_len());
             for (depth, words) in term.depths().zip(packed.chunks_mut(term.packed_len())) {
                 pack::left(cpu, word, a.block(0..a.rows(), depth), words, step);
@@ -152,18 +174,32 @@ impl<'a> Term<'a> {
         self.a.rows().next_multiple_of(PADDING) * self.step
     }
 
-    /// The left operand's words for the sweep that starts at element `start`.
-    fn left(&self, start: usize) -> Words<'_> {
-        match (&self.packed, self.a.values(), self.a.stride()) {
-            (Some(packed), ..) => {
-                let sweep = start / (self.step * self.word.elements());
-                Words { values: &packed[sweep * self.packed_len()..], row: self.step, step: 1 }
-            }
-            (None, Slice::F32(values), stride) => {
-                let (row, step) = if self.a.is_transposed() { (1, stride) } else { (stride, 1) };
-                Words { values: &values[start * step..], row, step }
-            }
-            _ => unreachable!("half-precision operands are packed"),
+    /// The words of one sweep, with those of the right operand packed into `right`.
+    fn factors<'f>(
+        &'f self,
+        cpu: Cpu,
+        depth: Range<usize>,
+        cols: Range<usize>,
+        right: &'f mut [f32],
+    ) -> Factors<'f> {
+        pack::right(cpu, self.word, self.b.block(depth.clone(), cols), right, sweep::width(cpu));
+        Factors {
+            left: self.left(depth.start / self.word.elements()),
+            right,
+            depth: self.word.count(depth.len()),
         }
+    }
+
+    /// The left operand's words from `start` on.
+    fn left(&self, start: usize) -> Words<'_> {
+        let stride = self.a.stride() / self.word.elements();
+        let (row, step) = if self.a.is_transposed() { (1, stride) } else { (stride, 1) };
+        let (bytes, skip, row, step): (&[u8], _, _, _) = match (&self.packed, self.a.values()) {
+            (Some(packed), _) => (cast_slice(packed), start / self.step * self.packed_len(), self.step, 1),
+            (None, Slice::F32(values)) => (cast_slice(values), start * step, row, step),
+            (None, Slice::Bf16(values)) => (cast_slice(values), start * step, row, step),
+            (None, Slice::F16(_)) => unreachable!("fp16 operands are packed"),
+        };
+        Words { values: &bytes.as_chunks().0[skip..], row, step }
     }
 }

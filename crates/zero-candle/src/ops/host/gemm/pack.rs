@@ -173,15 +173,19 @@ impl<'a, T: Copy + Zeroable> Lines<'a, T> {
             for band in 0..down {
                 let (line, at) = (column * count, band * len);
                 let edge;
-                let (from, from_stride) = if line + count <= self.count && at + len <= self.len {
-                    (self.values.as_ptr().wrapping_add(line * self.stride + at), self.stride)
-                } else {
-                    edge = self.edge::<PADDING>(line, at);
-                    (edge.as_ptr().cast(), PADDING)
-                };
+                // What follows a line's end lands in rows that nothing reads, unless it completes a pair.
+                let may_overrun = self.len.is_multiple_of(R::ADJACENT)
+                    && (line + count - 1) * self.stride + at + len <= self.values.len();
+                let (from, from_stride) =
+                    if line + count <= self.count && (at + len <= self.len || may_overrun) {
+                        (self.values.as_ptr().wrapping_add(line * self.stride + at), self.stride)
+                    } else {
+                        edge = self.edge::<PADDING>(line, at);
+                        (edge.as_ptr().cast(), PADDING)
+                    };
                 let mut square = [s.splat(0.0); MAX_LANES];
-                // SAFETY: the square lies within the lines that `new` checked, or within `edge`, which is
-                // as large as any square. The assertion above covers every store.
+                // SAFETY: the square lies within `values`, as `new` or `may_overrun` checked, or within `edge`,
+                // which is as large as any square. The assertion above covers every store.
                 unsafe {
                     for (index, vector) in square[..S::LANES].iter_mut().enumerate() {
                         *vector = R::read(s, from.add(index * R::LINES * from_stride), from_stride);

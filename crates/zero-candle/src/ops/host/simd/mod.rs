@@ -49,7 +49,8 @@ impl Cpu {
             use zero_kernels::Isa;
             let allowed = Isa::detect();
             if let (Isa::Avx512, Some(s)) = (allowed, Avx512::detect()) {
-                return Self::Avx512(s, Avx512Bf16::detect().map_or(Bf16Dot::Absent, Bf16Dot::Native));
+                let dot = Avx512Bf16::detect().filter(|dot| dot.beats_widening());
+                return Self::Avx512(s, dot.map_or(Bf16Dot::Absent, Bf16Dot::Native));
             }
             if let (Isa::Avx512 | Isa::Avx2, Some(s)) = (allowed, Avx2::detect()) {
                 return Self::Avx2(s);

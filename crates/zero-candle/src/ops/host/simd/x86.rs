@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
+use std::sync::LazyLock;
 
 use half::{bf16, f16};
 
@@ -66,6 +67,13 @@ vector!(Ymm(__m256): Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm25
 vector!(Zmm(__m512): Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 
 impl Avx512Bf16 {
+    /// AMD's cores do twice the products a cycle with [`dot`](Self::dot) as in fp32. Intel's recent ones do half.
+    pub(super) fn beats_widening(self) -> bool {
+        // Kept, because `cpuid` leaves a virtual machine. The vendor's name starts in `ebx`.
+        static AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
+        *AMD
+    }
+
     intrinsics! {
         /// Adds to each lane of `sum` the dot product of the bf16 pairs in `a` and `b`.
         pub fn dot(self, a: Zmm, b: Zmm, sum: Zmm) -> Zmm {
