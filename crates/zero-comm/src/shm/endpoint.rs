@@ -1,10 +1,10 @@
 //! One rank's post office: sends and collects letters. It takes the ranks of the job, and finds their seats.
 
 use std::collections::{HashMap, HashSet};
-use std::hint;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
+use std::{hint, thread};
 
 use parking_lot::Mutex;
 use zero_device::{Buffer, DType};
@@ -17,8 +17,10 @@ use crate::tag::Tag;
 use crate::watch::{Look, PATROL, Vigil, Watch};
 use crate::{Call, Error, Result};
 
-/// How long a rank with a core to itself spins before it sleeps: a few times the cost of being woken.
-const SPIN: Duration = Duration::from_micros(300);
+/// How long a rank with a core to itself spins before it offers the core to other threads.
+const SPIN: Duration = Duration::from_micros(100);
+/// How long it then stays awake. A virtual CPU that sleeps can take a millisecond to get its core back.
+const AWAKE: Duration = Duration::from_millis(4);
 
 struct Mail {
     desk: Desk,
@@ -34,7 +36,7 @@ pub(crate) struct Endpoint {
     watch: Arc<dyn Watch>,
     /// The job's rank in each seat, ascending.
     seated: Vec<usize>,
-    spin: Duration,
+    awake: Duration,
     mail: Mutex<Mail>,
 }
 
@@ -44,7 +46,7 @@ impl Endpoint {
         let desk = Desk::new(place.board.clone());
         let mail = Mail { desk, sent: Vec::new(), arrived: HashMap::new(), unwanted: HashSet::new() };
         // A spinning rank would take the core from the peer that it waits for.
-        Self { place, watch, seated, spin: if crowded { Duration::ZERO } else { SPIN }, mail: mail.into() }
+        Self { place, watch, seated, awake: if crowded { Duration::ZERO } else { AWAKE }, mail: mail.into() }
     }
 
     pub fn watch(&self) -> &dyn Watch {
@@ -201,8 +203,8 @@ impl Endpoint {
                 return Ok(());
             };
             self.watch.check()?;
-            while vigil.elapsed() < self.spin && self.place.bell() == bell {
-                hint::spin_loop();
+            while vigil.elapsed() < self.awake && self.place.bell() == bell {
+                if vigil.elapsed() < SPIN { hint::spin_loop() } else { thread::yield_now() }
             }
             if (self.place.bell() == bell || vigil.elapsed() >= PATROL) && vigil.judge(missing)? {
                 self.place.sleep(bell, PATROL);
