@@ -201,6 +201,13 @@ mod tests {
     }
 
     #[test]
+    fn a_cycle_with_no_decay_step_stays_at_its_lowest_rate() {
+        let params =
+            json!({"cycle_min_lr": 1, "cycle_max_lr": 5, "cycle_first_step_size": 1, "decay_lr_rate": 1});
+        assert_eq!(rates("OneCycle", params), [1.0, 5.0, 1.0, 1.0]);
+    }
+
+    #[test]
     fn stated_rates_hold_when_the_optimizers_is_zero() {
         let scheduler = json!({"type": "WarmupLR", "params": {"warmup_max_lr": 0.5, "warmup_num_steps": 2}});
         let config = Config::from_json(json!({"optimizer": {"params": {"lr": 0}}, "scheduler": scheduler}));
