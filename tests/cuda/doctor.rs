@@ -23,7 +23,7 @@ fn it_checks_and_times_everything_on_one_gpu_and_on_two() {
         let parts =
             [last_rank, "device-to-device copy", "every operation", "training: as", "two ranks on cuda:0"];
         assert!(parts.iter().all(|part| report.contains(part)), "{report}");
-        assert_eq!(report.matches("% of the copy").count(), 5, "{report}");
+        assert_eq!(report.matches("% of the copy").count(), 6, "{report}");
         assert!(report.ends_with("all results are right\n"), "{report}");
     }
 }

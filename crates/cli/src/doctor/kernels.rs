@@ -1,8 +1,8 @@
 //! Each kernel on every rank's device: its bits against its scalar twin's, and its memory traffic a second.
 
 use anyhow::{Result, ensure};
-use zero_kernels::{AdamShard, Isa, twin};
-use zero_partition::device::{AdamJob, AdamStep, CopyJob, SumJob, conformance};
+use zero_kernels::{AdamShard, Isa, MomentumShard, twin};
+use zero_partition::device::{AdamJob, AdamStep, CopyJob, MomentumJob, MomentumStep, SumJob, conformance};
 use zero_partition::{Buffer, Comm, DType, Device};
 
 use super::{gigabytes_a_second, say, seconds};
@@ -11,7 +11,7 @@ use super::{gigabytes_a_second, say, seconds};
 const ELEMENTS: usize = (1 << 22) + 13;
 const RUNS: usize = 5;
 
-pub const STEP: AdamStep = AdamStep {
+pub const ADAM: AdamStep = AdamStep {
     gradient_scale: 0.5,
     l2: 0.0,
     shrink: 0.9999,
@@ -20,6 +20,16 @@ pub const STEP: AdamStep = AdamStep {
     step_size: 1e-3,
     deviation_scale: 3.0,
     eps: 1e-8,
+};
+
+pub const SGD: MomentumStep = MomentumStep {
+    gradient_scale: 0.5,
+    l2: 1e-4,
+    shrink: 1.0,
+    lr: 1e-3,
+    direction: [0.9, 1.0],
+    carry: [0.9, 1.0],
+    signed: 0,
 };
 
 /// Host values of many magnitudes, which are positive if `signed` is not set.
@@ -126,13 +136,29 @@ pub fn check(comm: &Comm) -> Result<()> {
             let (master, mean, variance) =
                 (master.as_mut_slice()?, mean.as_mut_slice()?, variance.as_mut_slice()?);
             let (gradient, weight) = (gradient.as_slice()?, Some(weight.host_mut()?));
-            twin::adam(STEP, AdamShard { gradient, master, mean, variance, weight });
+            twin::adam(ADAM, AdamShard { gradient, master, mean, variance, weight });
             Ok(())
         },
         |device, [gradient, written @ ..]| {
             let [master, mean, variance, weight] = written.each_mut().map(Buffer::view_mut);
             let (gradient, weight) = (gradient.view(), Some(weight));
-            Ok(device.adam(vec![AdamJob { step: STEP, gradient, master, mean, variance, weight }])?)
+            Ok(device.adam(vec![AdamJob { step: ADAM, gradient, master, mean, variance, weight }])?)
+        },
+    )?;
+    compare(
+        comm,
+        ("SGD and Lion", 22),
+        [values(9, true), values(10, true), values(11, true), host.zeros(DType::BF16, ELEMENTS)?],
+        |[gradient, master, moment, weight]| {
+            let (master, moment) = (master.as_mut_slice()?, Some(moment.as_mut_slice()?));
+            let (gradient, weight) = (gradient.as_slice()?, Some(weight.host_mut()?));
+            twin::momentum(SGD, MomentumShard { gradient, master, moment, weight });
+            Ok(())
+        },
+        |device, [gradient, written @ ..]| {
+            let [master, moment, weight] = written.each_mut().map(Buffer::view_mut);
+            let (gradient, moment, weight) = (gradient.view(), Some(moment), Some(weight));
+            Ok(device.momentum(vec![MomentumJob { step: SGD, gradient, master, moment, weight }])?)
         },
     )
 }

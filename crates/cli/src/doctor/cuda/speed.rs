@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use zero_partition::device::{AdamJob, CopyJob, SumJob};
+use zero_partition::device::{AdamJob, CopyJob, MomentumJob, SumJob};
 use zero_partition::{Buffer, DType, Device};
 
-use crate::doctor::kernels::STEP;
+use crate::doctor::kernels::{ADAM, SGD};
 
 const TIMED: Duration = Duration::from_millis(100);
 /// The norm waits for its result, so it gets the buffer this many times in a call.
@@ -70,13 +70,18 @@ pub fn measure(device: &Device, len: usize) -> Result<Speeds> {
         let [master, mean, variance, weight] =
             [&mut sum, &mut mean, &mut variance, &mut half].map(Buffer::view_mut);
         device.adam(vec![AdamJob {
-            step: STEP,
+            step: ADAM,
             gradient: ones.view(),
             master,
             mean,
             variance,
             weight: Some(weight),
         }])
+    })?;
+    time("SGD and Lion", 22, &mut || {
+        let [master, moment, weight] = [&mut sum, &mut mean, &mut half].map(Buffer::view_mut);
+        let (gradient, moment, weight) = (ones.view(), Some(moment), Some(weight));
+        device.momentum(vec![MomentumJob { step: SGD, gradient, master, moment, weight }])
     })?;
     Ok(Speeds { copy, kernels: rates })
 }
