@@ -18,6 +18,7 @@ use zero_device::DType;
 const RUNS: usize = 201;
 /// Each figure is the median of this many jobs, taken by turns.
 const JOBS: usize = 5;
+const DEATHS: usize = 3;
 
 /// What DeepSpeed keeps gathered of SmolLM2-135M in bf16 with fp32 LoRA of rank 8: 481 tensors, 9.8 MB.
 fn tensors() -> Vec<(DType, usize)> {
@@ -111,6 +112,8 @@ fn stubborn(mut launcher: Command) -> Command {
 }
 
 fn start(mut launcher: Command, case: &str, transport: &str) -> Running {
+    // One thread a rank, as the flat gather has, and as `Comm::cores` gives on two cores.
+    launcher.env("RAYON_NUM_THREADS", "1");
     Running::start(launcher.arg(env::current_exe().unwrap()).args(["rank", case, transport]))
 }
 
@@ -167,9 +170,10 @@ fn main() -> Result<()> {
         }
     }
     if wanted("death") {
-        println!("from killing a rank to the end of the job, the longest of {JOBS} (the target is 2 s)");
+        println!("from killing a rank to the end of the job, the longest of {DEATHS} (the target is 2 s)");
         let row = |name: &str, launcher: &dyn Fn() -> Command, transport| {
-            let times = (0..JOBS).map(|_| seconds_to_end(start(stubborn(launcher()), "endless", transport)));
+            let times =
+                (0..DEATHS).map(|_| seconds_to_end(start(stubborn(launcher()), "endless", transport)));
             println!("  {name:<28} {:6.3} s", times.fold(0.0, f64::max));
         };
         let ours = || {
@@ -178,10 +182,19 @@ fn main() -> Result<()> {
             command
         };
         row("our launcher", &ours, "auto");
-        row("mpirun, shared memory", &here, "auto");
-        row("mpirun, MPI", &here, "mpi");
-        for (name, ranks) in [("mpirun, 2 hosts × 2 ranks", [2, 2]), ("mpirun, 2 hosts × 1 rank", [1, 1])] {
-            Hosts::new(&ranks).inspect(|hosts| row(name, &|| hosts.mpirun(scratch.path()), "auto"));
+        let hosts = [[2, 2], [1, 1]].map(|ranks| (ranks[0], Hosts::new(&ranks)));
+        // mpirun sleeps between the signals with which it ends a job, on one host after another.
+        for (pause, what) in [("0", "told not to pause"), ("1", "with its default pauses")] {
+            println!(" mpirun, {what}");
+            let paused = |mut mpirun: Command| {
+                mpirun.args(["--mca", "odls_base_sigkill_timeout", pause]);
+                mpirun
+            };
+            row("shared memory", &|| paused(here()), "auto");
+            row("MPI", &|| paused(here()), "mpi");
+            for (ranks, hosts) in hosts.iter().filter_map(|(ranks, hosts)| Some((ranks, hosts.as_ref()?))) {
+                row(&format!("2 hosts × {ranks}"), &|| paused(hosts.mpirun(scratch.path())), "auto");
+            }
         }
     }
     // It takes 13 GB of memory, so it runs only when named.
