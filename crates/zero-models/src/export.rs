@@ -144,6 +144,8 @@ impl<'a> Export<'a> {
     /// # Errors
     /// If the checkpoint is damaged, the base's weights are not those that it trained on, or a write fails.
     pub fn write(&self, folder: &Path, name: &str) -> Result<()> {
+        // All of it, not only the weights: a damaged checkpoint should be found while older ones are still kept.
+        self.checkpoint.verify()?;
         self.base.iter().try_for_each(|base| self.checkpoint.verify_source(*base))?;
         self.tokenizer.iter().try_for_each(|model| files::copy_companions(model, folder))?;
         let saved = self.checkpoint.params().iter();
