@@ -86,6 +86,8 @@ fn a_bad_data_line_is_named_even_if_no_step_would_reach_it() {
         (br#"{"input_ids": [1, 2], "labels": [1, -1]}"#, "label -1"),
         (br#"{"input_ids": [1, 2], "labels": [1]}"#, "`labels` has 1"),
         (br#"{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}"#, "attention_mask"),
+        (br#"{"input_ids": [1, "2"]}"#, "\"2\" is not a token"),
+        (br#"{"input_ids": [1, 2], "labels": [NaN, 2]}"#, "`labels`: null is not a token"),
         (br#"{"txet": "a"}"#, "neither `text` nor `input_ids`"),
         (br#"{"messages": [{"role": "user", "content": "a"}]}"#, "need a chat template"),
         (br#"{"prompt": "a", "completion": ["b"]}"#, "`completion` is not text"),

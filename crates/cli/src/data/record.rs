@@ -25,15 +25,17 @@ pub enum Record {
 
 /// A whole number, also as `7.0`, which is how data frames write a column that once held a gap.
 #[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "f64")]
+#[serde(try_from = "Value")]
 struct Whole(i64);
 
-impl TryFrom<f64> for Whole {
+impl TryFrom<Value> for Whole {
     type Error = String;
 
-    fn try_from(number: f64) -> Result<Self, String> {
-        let whole = number as i64;
-        if whole as f64 == number { Ok(Self(whole)) } else { Err(format!("{number:?} is not a token")) }
+    fn try_from(value: Value) -> Result<Self, String> {
+        let whole = value.as_f64().filter(|&number| number as i64 as f64 == number);
+        let refusal =
+            || format!("{:.40} is not a token; give a whole number without quotes", value.to_string());
+        whole.map(|number| Self(number as i64)).ok_or_else(refusal)
     }
 }
 
@@ -58,7 +60,8 @@ struct Fields {
 
 impl Record {
     pub fn parse(bytes: &[u8], form: Form, vocab_size: usize) -> Result<Self> {
-        let sample = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).context(NOT_UTF8)?;
+        let sample = str::from_utf8(bytes).ok().context(NOT_UTF8)?;
+        ensure!(!sample.contains('\0'), "has a zero byte, so it is {NOT_UTF8}");
         if form == Form::Text {
             return Ok(Self::Text(sample.to_owned()));
         }
