@@ -139,6 +139,7 @@ impl LlamaConfig {
     }
 
     /// The elements that a block keeps for each token, from its forward pass until its backward pass.
+    #[doc(hidden)]
     pub fn block_activations(&self) -> usize {
         let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
         let head_norms = if self.family == Family::Qwen3 { queries + keys } else { 0 };
