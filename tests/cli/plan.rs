@@ -54,6 +54,7 @@ fn the_config_alone_gives_the_sizes_of_the_real_weights() {
     assert_eq!(number(&full, "/stages/0/memory/weights"), 2 * shards(base, 7));
     assert_eq!(number(&full, "/stages/0/memory/optimizer"), 12 * shards(base, 7));
     assert_eq!(number(&full, "/peak_bytes_per_rank"), number(&full, "/stages/0/memory/total"));
+    assert_eq!(number(&full, "/checkpoint_bytes_per_rank"), 12 * shards(base, 7));
     let lion = plan(&model, None, "--ranks 7 --precision fp32 --optimizer lion");
     assert_eq!(number(&lion, "/stages/0/memory/optimizer"), 4 * shards(base, 7));
 

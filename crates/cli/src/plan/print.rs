@@ -54,6 +54,10 @@ impl<'a> Plan<'a> {
         }
     }
 
+    fn checkpoint(&self) -> u64 {
+        self.stages.iter().map(|rank| rank.checkpoint as u64).max().unwrap_or(0)
+    }
+
     /// The trainable parameters, and all of them.
     fn parameters(&self) -> [u64; 2] {
         let counted: [fn(&&ParamSpec) -> bool; 2] = [|spec| spec.is_trainable(), |_| true];
@@ -82,6 +86,7 @@ impl<'a> Plan<'a> {
             "micro_batch": job.batch.micro(),
             "accumulation": job.batch.accumulation(),
             "peak_bytes_per_rank": self.peak(),
+            "checkpoint_bytes_per_rank": self.checkpoint(),
             "traffic_bytes_per_rank": self.stages.iter().map(|rank| total(&TRAFFIC, rank)).max(),
             "stages": self.stages.iter().map(stage).collect::<Value>(),
         })
@@ -134,6 +139,10 @@ impl Display for Plan<'_> {
             (false, ranks) => {
                 writeln!(f, "\nPeak: {peak} a rank, {} in all.", Bytes(peak.0.saturating_mul(ranks)))
             }
+        }?;
+        match self.checkpoint() {
+            0 => Ok(()),
+            bytes => writeln!(f, "Saving a checkpoint takes up to {} more host memory a rank.", Bytes(bytes)),
         }
     }
 }

@@ -26,6 +26,8 @@ pub struct Estimate {
     // Offloaded.
     pub host: f64,
     pub disk: f64,
+    /// The copy in host memory from which a checkpoint is written in the background.
+    pub checkpoint: f64,
     // Received in a step.
     pub gathers: f64,
     pub reductions: f64,
@@ -135,6 +137,9 @@ impl<'a> Stage<'a> {
                     Tier::Host => &mut rank.host,
                     Tier::Disk => &mut rank.disk,
                 } += bytes;
+            }
+            if ![job.weight_tier, job.optimizer_tier].contains(&Tier::Disk) {
+                rank.checkpoint += shard.gradients * (1.0 + moments);
             }
             if self.persistent[id] {
                 rank.gathered += whole.weights;

@@ -13,6 +13,8 @@ const FP32: f64 = 4.0;
 /// Code and libraries, which the ranks of a machine share, and what each has to itself.
 const SHARED_PROGRAM: f64 = 12.0 * MIB;
 const OWN_PROGRAM: f64 = 6.0 * MIB;
+/// For each token that the model knows. A tokenizer takes about twice this, and data that is already tokens needs none.
+const TOKENIZER: f64 = 256.0;
 /// An allowance for the CUDA context, cuBLAS and NCCL.
 const GPU_CONTEXT: f64 = 1024.0 * MIB;
 /// The pieces of offloaded state that are being read ahead, updated and written behind.
@@ -90,15 +92,20 @@ pub fn add(job: &Job, stage: usize, defers: bool, rank: &mut Estimate) {
             false => most(&gradient) + 2.0 * block(&gradient),
         };
         rank.buffers += remote * posted;
-        rank.runtime = OWN_PROGRAM + SHARED_PROGRAM / job.ranks as f64;
+        rank.runtime = OWN_PROGRAM + SHARED_PROGRAM / job.ranks as f64 + TOKENIZER * classes;
     }
 
     // An offloaded shard comes back whole for a gather or a reduction.
     if job.weight_tier != Tier::Device {
-        rank.buffers += 2.0 * most(&weights) / shards;
+        let ahead = job.config.zero().prefetch_bucket_size() as f64 * job.dtype().size() as f64;
+        let fetched = most(&weights) + ahead.min(units.iter().map(|&unit| weights(unit)).sum());
+        // Other CPU ranks read it from a copy in shared memory.
+        let copies = if job.on_gpus || job.shard_ranks == 1 { 1.0 } else { 2.0 };
+        rank.buffers += copies * fetched / shards;
     }
     if job.optimizer_tier != Tier::Device {
-        rank.buffers += FP32 * most(&elements) / shards;
+        // One sum is written back while the next is added to.
+        rank.buffers += 2.0 * FP32 * (most(&elements) + block(&elements)) / shards;
     }
     if [job.weight_tier, job.optimizer_tier].contains(&Tier::Disk) {
         *if job.on_gpus { &mut rank.host } else { &mut rank.buffers } += STREAMED;
