@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::elementwise::copy;
+use super::elementwise::{add_to, copy};
 use super::gemm::{self, Start};
 use super::rope::rotate_rows;
 use super::scratch::Scratch;
@@ -31,8 +31,8 @@ pub fn forward(cpu: Cpu, op: &Attention) -> Result<Tensor> {
     let inputs = [q.matrix(), k.matrix(), v.matrix()];
     let mut y = Output::like(&op.q);
     let outputs = y.matrix().tiles(heads.len, heads.group * heads.dim).into_iter().enumerate();
-    threads::for_each(thread_count(heads), outputs, |(index, (_, _, y))| {
-        Group::new(cpu, heads, &angles, inputs, index).forward(y);
+    for_groups(heads, outputs, |(index, (_, _, y)), threads| {
+        Group::new(cpu, heads, &angles, inputs, index).forward(y, threads);
     });
     Ok(y.finish())
 }
@@ -47,15 +47,23 @@ pub fn backward(cpu: Cpu, op: &Attention, dy: &Tensor) -> Result<[Tensor; 3]> {
         .zip(dk.matrix().tiles(heads.len, heads.dim))
         .zip(dv.matrix().tiles(heads.len, heads.dim))
         .enumerate();
-    threads::for_each(thread_count(heads), outputs, |(index, (((rows, cols, dq), dk), dv))| {
-        Group::new(cpu, heads, &angles, inputs, index).backward(dy.block(rows, cols), [dq, dk.2, dv.2]);
+    for_groups(heads, outputs, |(index, (((rows, cols, dq), dk), dv)), threads| {
+        Group::new(cpu, heads, &angles, inputs, index).backward(
+            dy.block(rows, cols),
+            [dq, dk.2, dv.2],
+            threads,
+        );
     });
     Ok([dq.finish(), dk.finish(), dv.finish()])
 }
 
-fn thread_count(heads: Heads) -> usize {
-    let groups = heads.batch * heads.kv;
-    threads::count(groups * heads.group * heads.len * heads.len * heads.dim).min(groups)
+/// Calls `f` on each group, with the threads that it may use: two for one that would otherwise run last and alone.
+fn for_groups<T>(heads: Heads, mut groups: impl Iterator<Item = T> + Send, f: impl Fn(T, usize) + Sync) {
+    let count = heads.batch * heads.kv;
+    let threads = threads::count(count * heads.group * heads.len * heads.len * heads.dim);
+    let shared = count - usize::from(count % threads == 1);
+    threads::for_each(threads.min(shared), groups.by_ref().take(shared), |group| f(group, 1));
+    groups.for_each(|group| f(group, 2));
 }
 
 /// One group in fp32, with its queries and keys rotated and its queries scaled.
@@ -103,17 +111,19 @@ impl<'a> Group<'a> {
         positions.start * self.heads.group..positions.end * self.heads.group
     }
 
-    fn product(
-        &self,
-        a: Matrix<'_>,
-        b: Matrix<'_>,
-        start: Start<'_>,
-        out: &mut Scratch,
-        stride: usize,
-        first: usize,
-    ) {
-        let mut out = out.matrix_mut(stride);
-        gemm::serial(self.cpu, &[[a, b]], start, out.block(first..first + a.rows(), 0..b.cols()));
+    /// The blocks of positions, each with its rows of `out`, dealt into two halves of about equal work.
+    fn halves<'o>(&self, out: &'o mut Scratch) -> [Vec<(Range<usize>, MatrixMut<'o>)>; 2] {
+        let bands = out.matrix_mut(self.heads.dim).bands(self.block * self.heads.group);
+        let mut halves = [Vec::new(), Vec::new()];
+        for (index, (positions, (_, band))) in blocks(self.heads.len, self.block).zip(bands).enumerate() {
+            halves[index.div_ceil(2) % 2].push((positions, band));
+        }
+        halves
+    }
+
+    /// Writes the product into the first rows and columns of `out`.
+    fn product(&self, a: Matrix<'_>, b: Matrix<'_>, start: Start<'_>, mut out: MatrixMut<'_>) {
+        gemm::serial(self.cpu, &[[a, b]], start, out.block(0..a.rows(), 0..b.cols()));
     }
 
     /// Fills `p` with each query's probabilities, and zeros for later keys. `scores` is working memory.
@@ -126,7 +136,7 @@ impl<'a> Group<'a> {
         let (dim, group, stride, keys) = (self.heads.dim, self.heads.group, self.stride, positions.end);
         let rows = self.rows(positions);
         let (q, k) = (self.q.matrix(dim).row_block(rows.clone()), self.k.matrix(dim).row_block(0..keys));
-        self.product(q, k.t(), Start::Zero, scores, stride, 0);
+        self.product(q, k.t(), Start::Zero, scores.matrix_mut(stride));
         let lines = rows.clone().zip(scores.chunks_exact_mut(stride).zip(p.chunks_exact_mut(stride)));
         vectorised!(self.cpu, |s| for (row, (scores, p)) in lines {
             let visible = row / group + 1;
@@ -138,42 +148,60 @@ impl<'a> Group<'a> {
         p.matrix(stride).block(0..rows.len(), 0..keys)
     }
 
-    fn forward(&self, out: MatrixMut<'_>) {
-        let Heads { len, dim, group, .. } = self.heads;
-        let (mut scores, mut p, mut y) = (self.scores(), self.scores(), Scratch::new(self.q.len()));
-        for positions in blocks(len, self.block) {
-            let p = self.probabilities(&positions, &mut scores, &mut p);
-            let v = self.v.matrix(dim).row_block(0..positions.end);
-            self.product(p, v, Start::Zero, &mut y, dim, self.rows(&positions).start);
-        }
+    fn forward(&self, out: MatrixMut<'_>, threads: usize) {
+        let Heads { dim, group, .. } = self.heads;
+        let mut y = Scratch::new(self.q.len());
+        threads::for_each(threads, self.halves(&mut y).into_iter(), |half| {
+            let (mut scores, mut p) = (self.scores(), self.scores());
+            for (positions, y) in half {
+                let p = self.probabilities(&positions, &mut scores, &mut p);
+                self.product(p, self.v.matrix(dim).row_block(0..positions.end), Start::Zero, y);
+            }
+        });
         copy(self.cpu, y.matrix(group * dim), out);
     }
 
-    fn backward(&self, gradient: Matrix<'_>, [dq_out, dk_out, dv_out]: [MatrixMut<'_>; 3]) {
-        let (cpu, stride, Heads { len, dim, group, .. }) = (self.cpu, self.stride, self.heads);
+    /// Each half has sums of its own on any number of threads, so that threads change no bit.
+    fn backward(&self, gradient: Matrix<'_>, [dq_out, dk_out, dv_out]: [MatrixMut<'_>; 3], threads: usize) {
+        let (cpu, Heads { len, dim, group, .. }) = (self.cpu, self.heads);
         let (mut dy, mut dq) = (Scratch::new(self.q.len()), Scratch::new(self.q.len()));
-        let (mut dk, mut dv) = (Scratch::zeros(len * dim), Scratch::zeros(len * dim));
-        let (mut scores, mut p, mut dp) = (self.scores(), self.scores(), self.scores());
+        let mut sums = [(); 2].map(|()| [(); 2].map(|()| Scratch::zeros(len * dim)));
         copy(cpu, gradient, dy.matrix_mut(group * dim));
-        for positions in blocks(len, self.block) {
-            let (rows, keys) = (self.rows(&positions), positions.end);
-            let [q, dy] = [&self.q, &dy].map(|all| all.matrix(dim).row_block(rows.clone()));
-            let [k, v] = [&self.k, &self.v].map(|all| all.matrix(dim).row_block(0..keys));
-            let probabilities = self.probabilities(&positions, &mut scores, &mut p);
-            self.product(probabilities.t(), dy, Start::Output, &mut dv, dim, 0);
-            self.product(dy, v.t(), Start::Zero, &mut dp, stride, 0);
-            let lines =
-                scores.chunks_exact_mut(stride).zip(p.chunks_exact(stride).zip(dp.chunks_exact(stride)));
-            let lines = lines.take(rows.len());
-            vectorised!(cpu, |s| for (d_scores, (p, dp)) in lines {
-                logit_gradient(s, &p[..keys], Slice::F32(&dp[..keys]), SliceMut::F32(&mut d_scores[..keys]));
-            });
-            let d_scores = scores.matrix(stride).block(0..rows.len(), 0..keys);
-            self.product(d_scores, k, Start::Zero, &mut dq, dim, rows.start);
-            self.product(d_scores.t(), q, Start::Output, &mut dk, dim, 0);
-        }
+        threads::for_each(threads, self.halves(&mut dq).into_iter().zip(&mut sums), |(half, sums)| {
+            self.backward_half(half, dy.matrix(dim), sums);
+        });
+        let [[mut dk, mut dv], [other_dk, other_dv]] = sums;
+        add_to(cpu, &mut dk, &other_dk);
+        add_to(cpu, &mut dv, &other_dv);
         rotate_rows(cpu, self.angles, Direction::Back, self.heads.scale(), dq.matrix(group * dim), dq_out);
         rotate_rows(cpu, self.angles, Direction::Back, 1.0, dk.matrix(dim), dk_out);
         copy(cpu, dv.matrix(dim), dv_out);
+    }
+
+    fn backward_half(
+        &self,
+        half: Vec<(Range<usize>, MatrixMut<'_>)>,
+        dy: Matrix<'_>,
+        [dk, dv]: &mut [Scratch; 2],
+    ) {
+        let (stride, dim) = (self.stride, self.heads.dim);
+        let (mut scores, mut p, mut dp) = (self.scores(), self.scores(), self.scores());
+        for (positions, dq) in half {
+            let (rows, keys) = (self.rows(&positions), positions.end);
+            let (q, dy) = (self.q.matrix(dim).row_block(rows.clone()), dy.row_block(rows.clone()));
+            let [k, v] = [&self.k, &self.v].map(|all| all.matrix(dim).row_block(0..keys));
+            let probabilities = self.probabilities(&positions, &mut scores, &mut p);
+            self.product(probabilities.t(), dy, Start::Output, dv.matrix_mut(dim));
+            self.product(dy, v.t(), Start::Zero, dp.matrix_mut(stride));
+            let lines =
+                scores.chunks_exact_mut(stride).zip(p.chunks_exact(stride).zip(dp.chunks_exact(stride)));
+            let lines = lines.take(rows.len());
+            vectorised!(self.cpu, |s| for (d_scores, (p, dp)) in lines {
+                logit_gradient(s, &p[..keys], Slice::F32(&dp[..keys]), SliceMut::F32(&mut d_scores[..keys]));
+            });
+            let d_scores = scores.matrix(stride).block(0..rows.len(), 0..keys);
+            self.product(d_scores, k, Start::Zero, dq);
+            self.product(d_scores.t(), q, Start::Output, dk.matrix_mut(dim));
+        }
     }
 }

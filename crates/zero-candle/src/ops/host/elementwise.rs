@@ -27,6 +27,14 @@ pub(super) fn scale(cpu: Cpu, values: &mut [f32], factor: f32) {
     }));
 }
 
+/// Adds `terms` in place.
+pub(super) fn add_to(cpu: Cpu, sums: &mut [f32], terms: &[f32]) {
+    vectorised!(cpu, |s| vectors!(s, sums.len(), |at| {
+        let sum = s.read(&*sums, at) + s.read(terms, at);
+        s.write(&mut *sums, at, sum);
+    }));
+}
+
 /// Runs `kernel` on matching parts of `inputs` and of a new tensor of their shape.
 fn map<const N: usize>(
     inputs: [&Tensor; N],

@@ -146,8 +146,8 @@ impl<'a> Term<'a> {
     fn new(cpu: Cpu, a: Matrix<'a>, b: Matrix<'a>) -> Self {
         let halves = [a, b].iter().all(|operand| operand.values().dtype() == DType::BF16);
         let word = if halves && sweep::has_pairs(cpu) { Word::Pair } else { Word::Single };
-        let (words, most) =
-            (word.count(a.cols()), if word == Word::Pair { PAIR_BLOCK } else { BLOCK } / sweep::width(cpu));
+        let block = if word == Word::Pair { PAIR_BLOCK } else { BLOCK };
+        let (words, most) = (word.count(a.cols()), block / sweep::width(cpu));
         let step = words.div_ceil(words.div_ceil(most)).next_multiple_of(PADDING);
         let mut term = Self { a, b, word, step, packed: None };
         let in_place = match word {
