@@ -35,7 +35,7 @@ macro_rules! on_gpu {
 }
 
 impl Device {
-    /// The CPU, with a pool of its own. Large jobs are shared among rayon's threads.
+    /// The CPU, with a pool of its own. Large jobs use as many threads as rayon has.
     pub fn host() -> Self {
         Self {
             pool: Arc::default(),

@@ -1,21 +1,19 @@
-//! Jobs on the CPU: cut into pieces, and shared among rayon's threads when there are several.
+//! Jobs on the CPU: cut into pieces, and shared among threads when there are several.
 
-use rayon::prelude::*;
 use zero_kernels::{AdamShard, Isa, MomentumShard};
 
-use crate::{AdamJob, CopyJob, MomentumJob, Result, SquareSum, SumJob, Survey, View};
+use crate::{AdamJob, CopyJob, MomentumJob, Result, SquareSum, SumJob, Survey, View, threads};
 
 /// Elements in a piece: enough to repay waking a thread. Kernels give the same bits wherever they are cut.
 const PIECE: usize = 1 << 18;
 
 /// Runs `work` on each piece, which comes with its length.
-fn run<P: Send, R: Send>(pieces: Vec<(usize, P)>, work: impl Fn(P) -> R + Send + Sync) -> Vec<R> {
+fn run<P: Send, R: Send + Default>(pieces: Vec<(usize, P)>, work: impl Fn(P) -> R + Sync) -> Vec<R> {
     let elements: usize = pieces.iter().map(|piece| piece.0).sum();
-    if elements > PIECE && rayon::current_num_threads() > 1 {
-        pieces.into_par_iter().map(|piece| work(piece.1)).collect()
-    } else {
-        pieces.into_iter().map(|piece| work(piece.1)).collect()
-    }
+    let count = if elements > PIECE { threads::available().min(pieces.len()) } else { 1 };
+    let mut results: Vec<R> = pieces.iter().map(|_| R::default()).collect();
+    threads::for_each(count, pieces.into_iter().zip(&mut results), |(piece, result)| *result = work(piece.1));
+    results
 }
 
 pub(crate) fn copy(jobs: Vec<CopyJob<'_>>) -> Result<()> {

@@ -23,6 +23,8 @@ mod jobs;
 mod memory;
 mod offloaded;
 mod pool;
+#[doc(hidden)]
+pub mod threads;
 
 pub use buffer::{Buffer, View, ViewMut};
 pub use device::Device;
