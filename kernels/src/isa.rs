@@ -12,6 +12,7 @@ use half::f16;
 
 /// An instruction set that the kernels have a version for, from least to most capable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Isa {
     /// What every CPU of the target has.
     Scalar,

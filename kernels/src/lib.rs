@@ -1,6 +1,6 @@
 //! Dtypes and the arithmetic of the zero-partition runtime.
 //!
-//! Every kernel has a [`twin`], written like its formula, and vector versions chosen at run time by
+//! Every kernel has a scalar twin, written like its formula, and vector versions chosen at run time by
 //! [`Isa`]. All of them round alike, in a vector's body and in its tail, so a result never depends on
 //! the instruction set or on where a shard is cut.
 //!
@@ -17,20 +17,26 @@ mod accumulate;
 mod adam;
 mod cast;
 #[cfg(feature = "cuda")]
+#[doc(hidden)]
 pub mod cuda;
 mod dtype;
 mod isa;
 mod momentum;
 mod norm;
 mod slice;
+#[doc(hidden)]
 pub mod twin;
 
 pub use accumulate::accumulate;
-pub use adam::{AdamShard, AdamStep, adam};
 pub use cast::cast;
 pub use dtype::{Bool, DType, Element};
 pub use half::{bf16, f16};
 pub use isa::Isa;
-pub use momentum::{MomentumShard, MomentumStep, momentum};
-pub use norm::{SquareSum, square_sum};
 pub use slice::{Slice, SliceMut};
+// The step's own kernels, which only the runtime's crates call.
+#[doc(hidden)]
+pub use {
+    adam::{AdamShard, AdamStep, adam},
+    momentum::{MomentumShard, MomentumStep, momentum},
+    norm::{SquareSum, square_sum},
+};

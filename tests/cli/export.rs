@@ -86,12 +86,16 @@ fn a_merge_needs_the_very_base_that_trained() {
     let merge =
         |base: &Path| export(&scratch, &run.out, &["--merge".as_ref(), "--model".as_ref(), base.as_ref()]);
     merge(&moved).succeeded();
+    let adapter = || export(&scratch, &run.out, &["--model".as_ref(), moved.as_ref()]);
+    let settings = read_json(adapter().succeeded().out.join("adapter_config.json"));
+    assert_eq!(settings["base_model_name_or_path"], json!(moved));
     flip_last_byte(&moved.join("model.safetensors"));
     let refused = merge(&moved);
     refused.failed(2, &["has other values"]);
     assert!(!refused.out.exists());
     edit_json(&moved.join("config.json"), json!({"rms_norm_eps": 0.5}));
     merge(&moved).failed(2, &["`rms_norm_eps` was"]);
+    adapter().failed(2, &["`rms_norm_eps` was"]);
 }
 
 #[test]

@@ -199,6 +199,18 @@ fn old_checkpoints_go_and_an_overwritten_run_leaves_none() {
 }
 
 #[test]
+fn a_finished_run_with_no_checkpoint_is_kept_when_another_starts_afresh() {
+    let scratch = Scratch::new();
+    let train = short(&scratch).with("--lora 2");
+    let first = train.succeeds();
+    let (steps, weights) = (first.steps(), fs::read(first.weights_file()).unwrap());
+    let second = train.with("--resume --steps 3").succeeds().said("starting afresh").said("earlier-1");
+    assert_eq!(second.steps().len(), 3);
+    let earlier = Run { out: second.out.join("earlier-1"), ..second };
+    assert!(earlier.steps() == steps && fs::read(earlier.weights_file()).unwrap() == weights);
+}
+
+#[test]
 fn ranks_that_see_different_folders_are_refused() {
     let scratch = Scratch::new();
     let (train, log) = (short(&scratch).set("--out", "run"), scratch.file("log", ""));

@@ -44,17 +44,22 @@ pub fn run(args: &Args) -> Result<()> {
         );
     }
     let folder = find_base(args, &state)?;
-    let base =
-        folder.as_deref().filter(|_| args.merge).map(|folder| open_base(folder, &state)).transpose()?;
+    let checks = args.merge || args.model.is_some();
+    let base = folder.as_deref().filter(|_| checks).map(|folder| open_base(folder, &state)).transpose()?;
+    // An adapter names its base: by its Hub id, or else by where it is now.
+    let moved = args.model.as_ref().filter(|_| {
+        Path::new(&state.model_folder).ends_with(&state.model_name) || !hub::is_id(&state.model_name)
+    });
+    let name = moved.map_or_else(|| state.model_name.clone(), |folder| folder.display().to_string());
 
     let export = Export::new(&checkpoint, &state.recipe);
     let export = args.precision.map(DType::from).into_iter().fold(export, Export::dtype);
     let export = folder.as_deref().into_iter().fold(export, Export::tokenizer_from);
-    let export = base.iter().fold(export, Export::merge_into);
+    let export = base.iter().filter(|_| args.merge).fold(export, Export::merge_into);
     fs::create_dir_all(&args.out)
         .with_context(|| format!("cannot create {}", args.out.display()))
         .map_err(bad_input)?;
-    if let Err(error) = export.write(&args.out, &state.model_name) {
+    if let Err(error) = export.write(&args.out, &name) {
         // The folder was empty, so all that it holds is ours. The export's own error is the one to report.
         fs::read_dir(&args.out)
             .into_iter()

@@ -54,7 +54,7 @@ fn linear(mode: Mode) -> Result<Pass> {
 
 fn attention() -> Result<Pass> {
     let (q, k, v, rope) = (activations(HIDDEN)?, activations(KEYS)?, activations(KEYS)?, Rope::new(64, 1e5));
-    Ok(Box::new(move || ops::attention(&q, &k, &v, &rope)))
+    Ok(Box::new(move || ops::causal_attention(&q, &k, &v, &rope)))
 }
 
 fn block(mode: Mode) -> Result<Pass> {
@@ -65,7 +65,7 @@ fn block(mode: Mode) -> Result<Pass> {
     let rope = Rope::new(64, 1e5);
     Ok(Box::new(move || {
         let h = ops::rms_norm(&x, &norm, 1e-5)?;
-        let x = ops::add(&x, &o(&ops::attention(&q(&h)?, &k(&h)?, &v(&h)?, &rope)?)?)?;
+        let x = ops::add(&x, &o(&ops::causal_attention(&q(&h)?, &k(&h)?, &v(&h)?, &rope)?)?)?;
         let h = ops::rms_norm(&x, &norm, 1e-5)?;
         ops::add(&x, &down(&ops::swiglu(&gate(&h)?, &up(&h)?)?)?)
     }))
@@ -74,7 +74,7 @@ fn block(mode: Mode) -> Result<Pass> {
 fn head(mode: Mode) -> Result<Pass> {
     let (x, weight) = (activations(HIDDEN)?, weight(HIDDEN, VOCABULARY, mode)?);
     let labels = Tensor::from_iter((0..TOKENS).map(|_| fastrand::i64(0..VOCABULARY as i64)), &Device::Cpu)?;
-    Ok(Box::new(move || ops::cross_entropy(&x, &weight, &labels, Some(1.0))))
+    Ok(Box::new(move || ops::cross_entropy(&x, &weight, &labels, true)))
 }
 
 fn mlp_layer() -> Result<Pass> {

@@ -46,8 +46,8 @@ fn memory_is_linear_in_length() -> Result<()> {
     let (x, head) =
         (Var::ones((LEN, 2), DType::F32, &Device::Cpu)?, Var::ones((CLASSES, 2), DType::F32, &Device::Cpu)?);
     let (labels, rope) = (Tensor::zeros(LEN, DType::I64, &Device::Cpu)?, Rope::new(2, 1e4));
-    let attention = || ops::attention(&x, &x, &x, &rope);
-    let cross_entropy = || ops::cross_entropy(&x, &head, &labels, Some(1.0));
+    let attention = || ops::causal_attention(&x, &x, &x, &rope);
+    let cross_entropy = || ops::cross_entropy(&x, &head, &labels, true);
 
     // A thread keeps its working memory, so each host op gets a new one.
     let pools = [(); 2].map(|()| ThreadPoolBuilder::new().num_threads(1).build().unwrap());

@@ -21,6 +21,7 @@
 
 mod call;
 mod comm;
+#[doc(hidden)]
 pub mod conformance;
 mod cuda;
 mod error;

@@ -171,6 +171,7 @@ impl Device {
     }
 
     /// Copies and casts. A GPU also copies to and from host buffers, though without casting.
+    #[doc(hidden)]
     pub fn copy(&self, jobs: Vec<CopyJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(CopyJob::check)?;
         on_gpu!(self, gpu => cuda::jobs::copy(gpu, jobs));
@@ -178,6 +179,7 @@ impl Device {
     }
 
     /// Adds terms to fp32 sums, in order.
+    #[doc(hidden)]
     pub fn accumulate(&self, jobs: Vec<SumJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(SumJob::check)?;
         on_gpu!(self, gpu => cuda::jobs::accumulate(gpu, jobs));
@@ -185,6 +187,7 @@ impl Device {
     }
 
     /// Sums the squares of fp32 `gradients` and fetches one-element fp32 `scalars`, in one read.
+    #[doc(hidden)]
     pub fn survey(&self, gradients: &[View<'_>], scalars: &[View<'_>]) -> Result<Survey> {
         Survey::check(gradients, scalars)?;
         on_gpu!(self, gpu => cuda::jobs::survey(gpu, gradients, scalars));
@@ -192,6 +195,7 @@ impl Device {
     }
 
     /// Unscales, clips, updates and casts, in one pass.
+    #[doc(hidden)]
     pub fn adam(&self, jobs: Vec<AdamJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(AdamJob::check)?;
         on_gpu!(self, gpu => cuda::jobs::adam(gpu, jobs));
@@ -199,6 +203,7 @@ impl Device {
     }
 
     /// As [`adam`](Self::adam), for SGD and Lion.
+    #[doc(hidden)]
     pub fn momentum(&self, jobs: Vec<MomentumJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(MomentumJob::check)?;
         on_gpu!(self, gpu => cuda::jobs::momentum(gpu, jobs));

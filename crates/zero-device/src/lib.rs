@@ -1,7 +1,6 @@
 //! Typed buffers, their pool, and the devices that compute on them.
 //!
 //! A [`Buffer`] is flat and carries its dtype. A [`Device`] allocates buffers and runs kernels on them.
-//! Each kernel takes a list of jobs, so that one call serves any number of parameters.
 //!
 //! ```
 //! use zero_device::{Buffer, DType, Device, bf16};
@@ -13,6 +12,7 @@
 //! ```
 
 mod buffer;
+#[doc(hidden)]
 pub mod conformance;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -29,8 +29,11 @@ pub mod threads;
 pub use buffer::{Buffer, View, ViewMut};
 pub use device::Device;
 pub use error::{Error, Result};
-pub use jobs::{AdamJob, CopyJob, MomentumJob, SumJob, Survey};
-pub use offloaded::{Offloaded, Transfer};
-pub use zero_kernels::{
-    AdamStep, Bool, DType, Element, MomentumStep, Slice, SliceMut, SquareSum, bf16, f16, with_element,
+pub use zero_kernels::{Bool, DType, Element, Slice, SliceMut, bf16, f16};
+// The step's own kernels and offload, which only the runtime's crates use.
+#[doc(hidden)]
+pub use {
+    jobs::{AdamJob, CopyJob, MomentumJob, SumJob, Survey},
+    offloaded::{Offloaded, Transfer},
+    zero_kernels::{AdamStep, MomentumStep, SquareSum, with_element},
 };

@@ -221,3 +221,43 @@ impl Source for Merged<'_> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use zero_partition::{Checkpoints, Config, Init, Job, Setup};
+
+    use super::*;
+
+    /// Large weights are written in pieces, which start and end inside rows.
+    #[test]
+    fn a_merge_in_pieces_is_the_merge_of_the_whole() -> anyhow::Result<()> {
+        let base =
+            Llama::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/tiny-llama/model"))?;
+        let (name, rows, width) = ("model.layers.0.self_attn.o_proj", 35, 280);
+        let folder = tempfile::tempdir()?;
+        let factors = [("lora_A", [3, width]), ("lora_B", [rows, 3])].map(|(factor, shape)| {
+            ParamSpec::new(format!("{name}.{factor}.weight"), shape, DType::F32)
+                .init(Init::Uniform { low: -1.0, high: 1.0 })
+        });
+        let comm = Job::new().join()?;
+        let mut checkpoints = Checkpoints::open(&comm, folder.path())?;
+        checkpoints.save(&Setup::new(&comm, &Config::default()).partition(factors.to_vec())?, Value::Null)?;
+        let checkpoint = checkpoints.newest()?.unwrap();
+        let adapters = factors.iter().map(|spec| (spec.name(), spec)).collect();
+        let merged = Merged { checkpoint: &checkpoint, base: &base, adapters, scale: 2.0 };
+
+        let spec = ParamSpec::new(format!("{name}.weight"), [rows, width], DType::F32);
+        let read = |piece: usize| {
+            let mut values = vec![0f32; spec.numel()];
+            for (index, values) in values.chunks_mut(piece).enumerate() {
+                merged.fill(&spec, index * piece, SliceMut::new(values)).unwrap();
+            }
+            values
+        };
+        for piece in [77, 2 * width + 5] {
+            // The product of three terms below 1 may be summed in another order.
+            assert!(read(piece).iter().zip(read(spec.numel())).all(|(got, want)| (got - want).abs() <= 2e-6));
+        }
+        Ok(())
+    }
+}

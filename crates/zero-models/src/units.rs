@@ -58,7 +58,7 @@ pub(crate) fn chain(
         Ok(move |inputs: &[Tensor], context: &Context<'_>| {
             let x = ops::rms_norm(only(inputs)?, &norm, eps)?;
             Ok(vec![match context.labels().first() {
-                Some(labels) => ops::cross_entropy(&x, &head, labels, context.loss_gradient())?,
+                Some(labels) => ops::cross_entropy(&x, &head, labels, context.records())?,
                 None => ops::linear(&x, &head, None, None)?,
             }])
         })
@@ -141,7 +141,7 @@ impl Block {
             Some([queries, keys]) => (self.norm_heads(&query?, queries)?, self.norm_heads(&key?, keys)?),
             None => (query?, key?),
         };
-        let attended = ops::attention(&query, &key, &value?, &self.rope)?;
+        let attended = ops::causal_attention(&query, &key, &value?, &self.rope)?;
         let x = ops::add(x, &self.output.forward(&attended, context)?)?;
 
         let normed = ops::rms_norm(&x, &self.mlp_norm, self.eps)?;

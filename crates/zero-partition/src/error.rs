@@ -98,7 +98,7 @@ pub enum Error {
     NotALoss { unit: String, found: String },
     #[error(
         "unit `{unit}` gave another result when it was recomputed; \
-         take randomness from the context's seed, and update state only outside a replay"
+         take randomness from the context's seed, and declare any state that it updates as a statistic"
     )]
     #[non_exhaustive]
     NotReplayable { unit: String },

@@ -73,7 +73,8 @@ impl ParamSpec {
     /// Makes it state that the forward pass updates itself, such as a batch norm's running mean.
     ///
     /// It gets no gradient, and an engine keeps it whole on every rank. At each step all ranks take the values of
-    /// the first, as under PyTorch's `DistributedDataParallel`, and those are what checkpoints hold.
+    /// the first, as under PyTorch's `DistributedDataParallel`, and those are what checkpoints hold. If they are
+    /// not finite, the values of the step before stay.
     #[must_use]
     pub fn statistic(mut self) -> Self {
         self.statistic = true;

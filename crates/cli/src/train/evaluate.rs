@@ -17,7 +17,7 @@ use super::feed::{Fed, feed};
 use super::start::gather;
 use super::{Args, Inputs};
 use crate::data::{Dataset, Dealer};
-use crate::stop::Reason;
+use crate::stop::{self, Reason, Stopped};
 
 pub const EVALUATIONS: &str = "eval.jsonl";
 
@@ -70,7 +70,10 @@ impl Evaluator {
             latest: None,
         };
         if gather(&world, "finding the last evaluation", &recorded)?[0] < Some(done) {
-            evaluator.after(done, pipeline, || None)?;
+            // Not --max-time, which would stop every job here if it is shorter than an evaluation.
+            if evaluator.after(done, pipeline, || stop::is_asked().then_some(Reason::Signal))?.is_some() {
+                return Err(Stopped::BeforeTraining.into());
+            }
         }
         Ok(Some(evaluator))
     }

@@ -63,8 +63,11 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
         tracing::warn!("the layers compute on the CPU, which is slow; rebuild with `--features candle-cuda`");
     }
     let mut pipeline = load(args, comm, &inputs, checkpoint.as_ref(), &device)?;
-    // Some ranks may still be loading, and may yet find that the input is bad.
-    comm.barrier("finishing the load")?;
+    // Some ranks may still be loading, and may yet find that the input is bad. It is also the last moment at which
+    // Ctrl-C spares a run that --overwrite would replace.
+    if start::gather(comm, "finishing the load", &stop::is_asked())?.contains(&true) {
+        return Err(Stopped::BeforeTraining.into());
+    }
 
     let mut monitor = Monitor::open(args.trace.as_deref(), &inputs.config, pipeline.partition().topology())?;
     let done = pipeline.partition().steps();

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Args;
+use super::evaluate::EVALUATIONS;
 use crate::status::{bad_input, refuse};
 
 pub const METRICS: &str = "metrics.jsonl";
@@ -115,11 +116,13 @@ impl Output {
         lock(&metrics, folder)?;
         check_vacant(args)?;
         if args.overwrite {
-            // A later --resume would otherwise take one of the replaced run's.
-            checkpoints(&folder.join(CHECKPOINTS))
-                .iter()
-                .try_for_each(|old| remove(old))
-                .with_context(unwritable)?;
+            discard(&checkpoints(&folder.join(CHECKPOINTS))).with_context(unwritable)?;
+        } else if done == 0 && folder.join(FINAL).exists() {
+            let kept = set_aside(folder).with_context(unwritable)?;
+            tracing::warn!(
+                "the finished run left no checkpoint to go on from; it is now in {}",
+                kept.display()
+            );
         }
         let (kept, len) = lines_up_to(&metrics, done).with_context(unwritable)?;
         let last = kept.last().map_or(0, |line| line.step);
@@ -179,6 +182,29 @@ impl Output {
         publish().with_context(|| format!("cannot move {} to {}", staging.display(), target.display()))?;
         Ok(target)
     }
+}
+
+/// Removes a replaced run's checkpoints, which a later --resume would take. None is ever half there under its name.
+fn discard(checkpoints: &[PathBuf]) -> io::Result<()> {
+    let doomed: Vec<_> = checkpoints.iter().map(|path| path.with_extension("partial")).collect();
+    checkpoints
+        .iter()
+        .zip(&doomed)
+        .try_for_each(|(from, to)| remove(to).and_then(|()| fs::rename(from, to)))?;
+    doomed.iter().try_for_each(|path| remove(path))
+}
+
+/// Keeps a finished run's result and records in a new folder inside its own, and returns that.
+fn set_aside(folder: &Path) -> io::Result<PathBuf> {
+    let kept = (1u64..).map(|copy| folder.join(format!("earlier-{copy}"))).find(|path| !path.exists());
+    let kept = kept.unwrap_or_default();
+    fs::create_dir(&kept)?;
+    // Copies, since the lock is on the file that stays.
+    for name in [METRICS, EVALUATIONS].into_iter().filter(|name| folder.join(name).exists()) {
+        fs::copy(folder.join(name), kept.join(name))?;
+    }
+    fs::rename(folder.join(FINAL), kept.join(FINAL))?;
+    Ok(kept)
 }
 
 fn remove(path: &Path) -> io::Result<()> {

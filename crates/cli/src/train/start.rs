@@ -116,11 +116,11 @@ mod tests {
 
     #[test]
     fn slow_work_on_one_rank_outlasts_the_timeout() {
-        let timeout = Duration::from_secs(1);
+        let timeout = Duration::from_secs(4);
         let ranks = Job::new().timeout(timeout).threads(2, |comm| {
             let rank = comm.rank() as u32;
             off_the_clock(&comm, "working", move || {
-                thread::sleep(timeout * 2 * rank);
+                thread::sleep(timeout * 5 / 4 * rank);
                 Ok(rank)
             })
         });

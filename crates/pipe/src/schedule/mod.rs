@@ -151,6 +151,7 @@ impl Schedule {
     }
 
     /// The passes of `stage`, in order: none if there is no such stage.
+    #[doc(hidden)]
     pub fn passes(&self, stage: usize) -> impl Iterator<Item = Pass> {
         self.actions.get(stage).into_iter().flatten().filter_map(|action| match action {
             Action::Compute(pass) => Some(*pass),

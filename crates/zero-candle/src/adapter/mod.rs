@@ -165,12 +165,7 @@ impl Model for Chain {
     ) -> anyhow::Result<(Vec<Tensor>, Option<Tape>)> {
         let advice = "it uses a weight that is not gathered; ask this unit's own `VarBuilder` for it, and keep no copy";
         let explain = |error| self.bridge.explain(storage::explain_absence(error, advice));
-        // A replay may update statistics like any pass, and is undone.
-        let moves = |id: &&ParamId| context.is_replay() && self.params()[id.index()].is_statistic();
-        let before = self.units[unit].params().iter().filter(moves).map(|&id| Ok((id, self.statistic(id)?)));
-        let before = before.collect::<anyhow::Result<Vec<_>>>()?;
         let outputs = self.forwards[unit](inputs, context).map_err(explain)?;
-        before.into_iter().try_for_each(|(id, values)| self.bridge.fill(self.slots.tensor(id)?, values))?;
         let next = outputs.iter().map(|output| cut(output, inputs, context.is_training()));
         let next = next.collect::<Result<_>>().map_err(explain)?;
         let recorded = context.records() && outputs.iter().any(Tensor::track_op);

@@ -65,10 +65,12 @@ for_dtypes!(conversions);
 ///
 /// # Errors
 /// If candle cannot start on the GPU.
-pub fn compute_device(device: &zero::Device) -> anyhow::Result<Device> {
+pub fn compute_device(device: &zero::Device) -> Result<Device> {
     #[cfg(feature = "candle-cuda")]
     if let Some(gpu) = device.gpu() {
-        return Ok(Device::Cuda(cuda::device(gpu)?.clone()));
+        return Ok(Device::Cuda(
+            cuda::device(gpu).map_err(|error| Error::Msg(format!("{error:#}")))?.clone(),
+        ));
     }
     let _ = device;
     Ok(Device::Cpu)

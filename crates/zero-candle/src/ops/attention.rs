@@ -41,25 +41,32 @@ pub(super) struct Attention {
 ///
 /// # Errors
 /// If shapes, dtypes or devices do not match, `kv_heads` does not divide `heads`, or the rope is invalid.
-pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, rope: &Rope) -> Result<Tensor> {
-    let check = Check::new("attention", "q", q)?;
-    let (heads, kv) = (rope.heads("attention", "q", q)?, rope.heads("attention", "k", k)?);
+pub fn causal_attention(q: &Tensor, k: &Tensor, v: &Tensor, rope: &Rope) -> Result<Tensor> {
+    let check = Check::new("causal_attention", "q", q)?;
+    let (heads, kv) = (rope.heads("causal_attention", "q", q)?, rope.heads("causal_attention", "k", k)?);
     let (leading, dim) = (&q.dims()[..q.rank() - 1], rope.head_dim());
     for (name, tensor) in [("k", k), ("v", v)] {
         check.alike(name, tensor)?;
         check.shaped(name, tensor, &[leading, &[kv * dim]].concat())?;
     }
     if !heads.is_multiple_of(kv) {
-        bail!("attention: `q` has {heads} heads of {dim}, which is not a multiple of the {kv} that `k` has");
+        bail!(
+            "causal_attention: `q` has {heads} heads of {dim}, which is not a multiple of the {kv} that `k` has"
+        );
     }
     let arguments = [Some(q), Some(k), Some(v)];
     if q.elem_count() == 0 {
-        return record_empty("attention", arguments, q.zeros_like()?);
+        return record_empty("causal_attention", arguments, q.zeros_like()?);
     }
     let len = leading[leading.len() - 1];
     let heads = Heads { batch: leading.iter().product::<usize>() / len, len, kv, group: heads / kv, dim };
     let op = Attention { q: q.detach(), k: k.detach(), v: v.detach(), rope: rope.clone(), heads };
     let route = Route::of(q);
     let y = on!(route, attention::forward(&op))?;
-    record("attention", arguments, y, move |dy| Ok(on!(route, attention::backward(&op, dy))?.map(Some)))
+    record(
+        "causal_attention",
+        arguments,
+        y,
+        move |dy| Ok(on!(route, attention::backward(&op, dy))?.map(Some)),
+    )
 }

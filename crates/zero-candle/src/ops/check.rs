@@ -1,6 +1,6 @@
 //! Checks on arguments. Kernels trust what has passed them.
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 
 pub(super) fn is_supported(dtype: DType) -> bool {
     matches!(dtype, DType::F32 | DType::BF16 | DType::F16)
@@ -91,7 +91,7 @@ impl<'a> Check<'a> {
 
     /// Flattens indices below `count` onto the first argument's device.
     ///
-    /// Their values are checked only if they start on the CPU: reading them back would stall a GPU.
+    /// Their values are checked unless they are on a GPU and stay there: reading them back would stall it.
     pub fn indices(self, name: &str, indices: &Tensor, count: usize, ignored: Option<i64>) -> Result<Tensor> {
         let op = self.op;
         if !matches!(indices.dtype(), DType::U32 | DType::I64) {
@@ -101,7 +101,7 @@ impl<'a> Check<'a> {
             return Tensor::zeros(0, DType::I64, self.first.device());
         }
         let flat = indices.detach().flatten_all()?.contiguous()?.to_dtype(DType::I64)?;
-        if let Device::Cpu = flat.device() {
+        if flat.device().is_cpu() || self.first.device().is_cpu() {
             let allowed =
                 |&index: &i64| Some(index) == ignored || usize::try_from(index).is_ok_and(|i| i < count);
             if let Some((at, index)) =

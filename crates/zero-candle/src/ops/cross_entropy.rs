@@ -23,9 +23,8 @@ pub(super) struct CrossEntropy {
 /// `x` is `[.., width]` and the head `[classes, width]`. `labels` has one class for each row of `x`, already
 /// shifted, or [`IGNORED_LABEL`]. The logits of a long input never exist all at once.
 ///
-/// Pass the gradient that the loss will be given as `expected_gradient` when backward will follow: forward
-/// then does much of backward's work while it has the logits. With `None` it does none. Either way, backward
-/// is right for whatever gradient it does get.
+/// With `expects_backward`, which a unit takes from its context's `records`, forward does much of backward's work
+/// while it has the logits. Backward is right either way.
 ///
 /// # Errors
 /// If shapes, dtypes or devices do not match, or a label is no class. Labels that are already on a GPU are not
@@ -34,7 +33,7 @@ pub fn cross_entropy(
     x: &Tensor,
     head_weight: &Tensor,
     labels: &Tensor,
-    expected_gradient: Option<f32>,
+    expects_backward: bool,
 ) -> Result<Tensor> {
     const NAME: &str = "cross_entropy";
     let check = Check::new(NAME, "x", x)?;
@@ -53,7 +52,7 @@ pub fn cross_entropy(
     if x.elem_count() == 0 {
         return record_empty(NAME, arguments, Tensor::zeros((), DType::F32, x.device())?);
     }
-    let expects_backward = expected_gradient.is_some() && (x.track_op() || head_weight.track_op());
+    let expects_backward = expects_backward && (x.track_op() || head_weight.track_op());
     let op = CrossEntropy { x: Argument::new(x), head: Argument::new(head_weight), labels, expects_backward };
     match Route::of(x) {
         Route::Host(cpu) => {

@@ -47,7 +47,7 @@ mod tests;
 
 use std::ops::Range;
 
-pub use attention::attention;
+pub use attention::causal_attention;
 pub use conv::conv2d;
 pub use cross_entropy::{IGNORED_LABEL, cross_entropy};
 pub use dropout::dropout;

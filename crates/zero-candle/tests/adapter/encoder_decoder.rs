@@ -63,7 +63,7 @@ fn unit(index: usize, vb: VarBuilder) -> candle_core::Result<Unit> {
         }
         _ => {
             let table = table()?;
-            Box::new(move |x, labels, _| Ok(vec![ops::cross_entropy(&x[2], &table, &labels[0], None)?]))
+            Box::new(move |x, labels, _| Ok(vec![ops::cross_entropy(&x[2], &table, &labels[0], false)?]))
         }
     })
 }

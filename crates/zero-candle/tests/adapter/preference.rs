@@ -28,7 +28,7 @@ fn unit(index: usize, vb: VarBuilder) -> candle_core::Result<Unit> {
         _ => {
             let head = Linear::no_bias(WIDTH, VOCABULARY, vb)?;
             Box::new(move |x, labels, _| {
-                Ok(vec![ops::cross_entropy(&x[0], head.weight(), &labels[0], None)?.neg()?])
+                Ok(vec![ops::cross_entropy(&x[0], head.weight(), &labels[0], false)?.neg()?])
             })
         }
     })

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
-use candle_core::{Module, ModuleT, Tensor};
+use candle_core::{Module, ModuleT, Tensor, Var};
 use candle_nn::VarBuilder;
 use zero_candle::layers::Linear;
 use zero_partition::testing::{check_model, on_ranks};
-use zero_partition::{Checkpoints, Content, Setup};
+use zero_partition::{Checkpoints, Content, Job, Setup};
 use zero_pipe::{Pipeline, Split, Stages};
 
 use crate::twins::{Blueprint, CPU, Named, Sample, Unit, assert_close, config, read, uniform, values};
@@ -61,7 +61,7 @@ fn train(
 }
 
 #[test]
-fn all_ranks_take_the_first_ones_statistics_and_a_replay_leaves_them() -> Result<()> {
+fn all_ranks_take_the_first_ones_statistics_and_a_replay_leaves_no_trace() -> Result<()> {
     for (layout, recompute) in [((1, 1), false), ((1, 1), true), ((2, 1), true), ((4, 2), false)] {
         let (start, end, loss) = train(tempfile::tempdir()?.path(), layout, recompute, 1)?;
         let plain = MODEL.plain(&start)?;
@@ -91,4 +91,56 @@ fn statistics_resume_on_another_layout() -> Result<()> {
 #[test]
 fn the_adapter_keeps_the_contract_with_statistics() -> Result<()> {
     Ok(check_model(|| MODEL.chain(), |index| Ok(sample(index).micro_batch()))?)
+}
+
+/// Each unit subtracts a running mean, and then moves it.
+const CENTRED: Blueprint = Blueprint {
+    build: |index, vb| {
+        if index == 2 {
+            return unit(index, vb);
+        }
+        let (linear, mean) =
+            (Linear::no_bias(3, 3, vb.pp("fc"))?, Var::from_tensor(&vb.get(3, "running_mean")?)?);
+        Ok(Box::new(move |x, _, _| {
+            let y = linear.forward(&x[0])?;
+            let centred = y.broadcast_sub(&mean.detach().copy()?)?.tanh()?;
+            mean.set(&((mean.detach() + y.detach().mean(0)?)? * 0.5)?)?;
+            Ok(vec![centred])
+        }))
+    },
+    ..MODEL
+};
+
+#[test]
+fn a_replay_reads_the_statistics_that_the_first_pass_did() -> Result<()> {
+    let run = |recompute| {
+        let (comm, config) = (Job::new().join()?, config());
+        let mut engine = Setup::new(&comm, &config).recompute(recompute).engine(CENTRED.chain()?)?;
+        for _ in 0..2 {
+            engine.train_batch(&[0, 1, 2, 3].map(|index| sample(index).micro_batch()))?;
+        }
+        read(engine.partition(), Content::Weights)
+    };
+    let (want, got) = (run(false)?, run(true)?);
+    want.iter().for_each(|(name, want)| assert_eq!(values(&got[name]), values(want), "{name}"));
+    assert_ne!(values(&got["u1.running_mean"]), [0.0; 3]);
+    Ok(())
+}
+
+#[test]
+fn a_statistic_survives_a_gather_before_the_step_and_a_batch_that_overflows() -> Result<()> {
+    let (comm, config) = (Job::new().join()?, config());
+    let mut engine = Setup::new(&comm, &config).engine(MODEL.chain()?)?;
+    let id = engine.partition().find(STATISTICS[0]).unwrap();
+    let (_, handle) = engine.forward(&sample(0).micro_batch())?;
+    let moved = engine.gathered(&[id])?.get(id).unwrap().to_vec::<f32>()?;
+    assert_ne!(moved, [0.0; 3]);
+    engine.backward(handle, vec![Some(Tensor::new(1f32, CPU)?)])?;
+    engine.step()?;
+
+    let spoilt = Sample { inputs: vec![(uniform(0, 5, 3) * f64::NAN)?], ..sample(0) };
+    assert!(engine.train_batch(&[spoilt.micro_batch()])?.1.skipped());
+    assert_eq!(values(&read(engine.partition(), Content::Weights)?[STATISTICS[0]]), moved);
+    assert!(engine.eval_batch(&[sample(1).micro_batch()])?.mean().is_finite());
+    Ok(())
 }

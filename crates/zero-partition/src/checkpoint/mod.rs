@@ -275,3 +275,23 @@ impl Checkpoints {
             .swap_remove(0))
     }
 }
+
+/// A commit is collective, so it cannot happen here: the other ranks may be gone.
+impl Drop for Checkpoints {
+    fn drop(&mut self) {
+        match std::mem::take(&mut self.phase) {
+            Phase::Writing(manifest, _) if self.comm.rank() == 0 => {
+                tracing::warn!(
+                    "step {} is not saved: the run ended before it waited for the save",
+                    manifest.steps
+                );
+            }
+            Phase::Committing(Some(thread)) => {
+                if let Ok(Err(error)) = thread.join() {
+                    tracing::warn!("the last checkpoint is not saved: {error}");
+                }
+            }
+            _ => {}
+        }
+    }
+}

@@ -4,6 +4,7 @@ mod batch;
 mod model;
 mod residency;
 mod run;
+mod snapshot;
 mod units;
 
 use std::fmt;
@@ -13,12 +14,13 @@ pub use batch::{Loss, MicroBatch};
 pub use model::{Context, GradSink, Model, Shaped, UnitSpec};
 use residency::Residency;
 pub use run::{Direction, Mode, Outcome, Pass, Run};
+pub(crate) use snapshot::Snapshot;
 use units::{Frame, Trail};
 use zero_device::View;
 
 use crate::config::Batch;
 use crate::stage::Placement;
-use crate::{Buffer, DType, Error, Gathered, ParamId, ParamSpec, Partition, Result, Setup, StepReport};
+use crate::{DType, Error, Gathered, ParamId, ParamSpec, Partition, Result, Setup, StepReport};
 
 /// Trains a [`Model`] whose parameters are sharded over the ranks. [`Setup::engine`] builds one.
 ///
@@ -207,7 +209,7 @@ impl<M: Model> Engine<M> {
     pub fn forward(&mut self, batch: &MicroBatch<M::Tensor>) -> Result<(Vec<M::Tensor>, Handle<M>)> {
         let (units, topology) = (self.whole_model()?, self.partition.topology());
         let index = self.forwards * topology.data_ranks() + topology.data_rank();
-        let frame = Frame { labels: batch.labels.clone(), index, training: true, loss_gradient: None };
+        let frame = Frame { labels: batch.labels.clone(), index, training: true };
         let inputs = batch.admit(&self.model, self.partition.device(), self.half);
         let inputs = inputs
             .map_err(|cause| Error::Batch { rank: topology.world().rank(), problem: format!("{cause:#}") });
@@ -249,30 +251,33 @@ impl<M: Model> Engine<M> {
     }
 
     fn step_sharing(&mut self, scalars: &[View<'_>], computed: bool) -> Result<(StepReport, Vec<Vec<f32>>)> {
-        let statistics = self.statistics();
-        let statistics = self.end_job_on_error(statistics)?;
+        self.share_statistics()?;
         let Self { residency, partition, model, .. } = self;
         self.forwards = 0;
-        residency.forget(|id| !partition.params()[id.0].is_constant(), partition, model)?;
-        partition.share_statistics(&statistics)?;
+        residency.forget(|id| partition.params()[id.0].is_trainable(), partition, model)?;
         let shared = partition.step_sharing(scalars, computed && !self.gradients_checked)?;
         self.gradients_checked |= computed;
         residency.restore_persistent(partition, model)?;
         Ok(shared)
     }
 
-    /// The model's values of the statistics that this rank speaks for.
-    fn statistics(&mut self) -> Result<Vec<Buffer>> {
+    /// Moves the model's statistics into their shards, and evicts them.
+    fn share_statistics(&mut self) -> Result<()> {
         let Self { residency, partition, model, .. } = self;
-        if partition.params().iter().any(ParamSpec::is_statistic) {
+        if !partition.params().iter().any(ParamSpec::is_statistic) {
+            return Ok(());
+        }
+        let mut share = || {
             // An edit may have evicted one.
             residency.restore_persistent(partition, model)?;
-        }
-        let read = |id: ParamId| {
-            let during = || format!("reading `{}`", partition.params()[id.0].name());
-            Ok(partition.device().download(model.statistic(id).map_err(Error::callback(during))?)?)
+            let mine = Snapshot::take(model, partition.statistics_of(partition.topology().world().rank()))?;
+            let mine = mine.into_values().map(|values| partition.device().download(values));
+            let mine = mine.collect::<Result<Vec<_>, _>>()?;
+            residency.forget(|id| partition.params()[id.0].is_statistic(), partition, model)?;
+            partition.share_statistics(&mine)
         };
-        partition.statistics_of(partition.topology().world().rank()).map(read).collect()
+        let shared = share();
+        self.end_job_on_error(shared)
     }
 
     /// Gathers parameters to read or edit. The model sees the edits from its next pass on.
@@ -280,6 +285,11 @@ impl<M: Model> Engine<M> {
     /// # Errors
     /// As for [`Partition::gathered`].
     pub fn gathered(&mut self, ids: &[ParamId]) -> Result<Gathered<'_>> {
+        let is_statistic =
+            |id: &ParamId| self.partition.params().get(id.0).is_some_and(ParamSpec::is_statistic);
+        if self.forwards > 0 && ids.iter().any(is_statistic) {
+            self.share_statistics()?;
+        }
         self.residency.forget(|id| ids.contains(&id), &self.partition, &mut self.model)?;
         self.partition.gathered(ids)
     }

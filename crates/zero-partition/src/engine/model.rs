@@ -56,7 +56,6 @@ pub struct Context<'a, T> {
     pub(crate) records: bool,
     pub(crate) replay: bool,
     pub(crate) seed: u64,
-    pub(crate) loss_gradient: Option<f32>,
 }
 
 impl<T> Context<'_, T> {
@@ -75,7 +74,7 @@ impl<T> Context<'_, T> {
         self.records
     }
 
-    /// Whether this repeats an earlier pass, so that running statistics must not move.
+    /// Whether this repeats an earlier pass, so that it must have no effects outside the model.
     pub fn is_replay(&self) -> bool {
         self.replay
     }
@@ -84,12 +83,6 @@ impl<T> Context<'_, T> {
     /// in the global batch and the unit, and so not on the number of ranks.
     pub fn seed(&self) -> u64 {
         self.seed
-    }
-
-    /// The gradient that the loss will be given, if this pass records and it is known. A fused loss can use it
-    /// to work out its gradients while the logits are at hand.
-    pub fn loss_gradient(&self) -> Option<f32> {
-        self.loss_gradient.filter(|_| self.records)
     }
 }
 
@@ -110,6 +103,8 @@ impl GradSink {
 /// The engine installs a unit's parameters before its forward and its backward pass, and may evict them in
 /// between. Any number of tensors of any dtype flow from one unit to the next. For a loss, the last unit returns
 /// its fp32 sum over the micro-batch, then any other fp32 sums to report.
+///
+/// An error from any method ends the job on all ranks, and is reported with the unit or parameter that it concerns.
 ///
 /// This is a whole adapter, for a "framework" of one number. [`check_model`](crate::testing::check_model) holds it
 /// to the contract.
@@ -204,7 +199,8 @@ pub trait Model {
     fn evict(&mut self, id: ParamId) -> anyhow::Result<Option<Buffer>>;
 
     /// A copy of the present values of an installed [`statistic`](ParamSpec::statistic). Only a model that
-    /// declares one needs this. A [replay](Context::is_replay) must leave them as they were.
+    /// declares one needs this. Around a [replay](Context::is_replay) the engine installs such copies, so that it
+    /// starts from the values that the first pass found, and leaves no trace.
     fn statistic(&self, id: ParamId) -> anyhow::Result<Buffer> {
         let _ = id;
         anyhow::bail!("this adapter does not support running statistics; declare the parameter frozen")

@@ -208,20 +208,15 @@ impl<M: Model> Run<'_, M> {
         pass.chunk + 1 == self.engine.placement.chunks()
     }
 
-    fn loss_gradient(&self) -> f32 {
-        (self.engine.partition.loss_scale() / self.weight) as f32
-    }
-
     fn forward(&mut self, pass: Pass, received: Vec<Option<M::Tensor>>) -> Result<Vec<Option<M::Tensor>>> {
         let (topology, training) = (self.engine.partition.topology(), self.mode == Mode::Train);
-        let loss_gradient = training.then(|| self.loss_gradient());
         let work = self.batches.get(pass.micro).map(|batch| {
             let index = pass.micro * topology.data_ranks() + topology.data_rank();
             let inputs = match pass.chunk {
                 0 => std::mem::take(&mut self.inputs[pass.micro]),
                 _ => received.into_iter().flatten().collect(),
             };
-            (Frame { labels: batch.labels.clone(), index, training, loss_gradient }, inputs)
+            (Frame { labels: batch.labels.clone(), index, training }, inputs)
         });
         let dry = work.is_none();
         let turns = self.passes.front() == Some(&Pass { direction: Direction::Backward, ..pass });
@@ -270,7 +265,7 @@ impl<M: Model> Run<'_, M> {
         let trail =
             trail.ok_or(Error::Misuse("the plan has a backward pass with no forward pass in training"))?;
         if self.is_last(pass) && pass.micro < self.batches.len() {
-            let seed = Buffer::from_vec(vec![self.loss_gradient()]);
+            let seed = Buffer::from_vec(vec![(self.engine.partition.loss_scale() / self.weight) as f32]);
             gradients =
                 vec![Some(self.engine.import(Shaped::new(seed, self.engine.loss_shape.clone(), false))?)];
         }

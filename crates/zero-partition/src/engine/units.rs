@@ -5,7 +5,7 @@ use std::ops::Range;
 use tracing::debug_span;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use super::{Context, Engine, GradSink, Model};
+use super::{Context, Engine, GradSink, Model, Snapshot};
 use crate::{Error, Result};
 
 /// What all units of one micro-batch share.
@@ -14,7 +14,6 @@ pub(super) struct Frame<M: Model> {
     /// The micro-batch's place in the global batch.
     pub index: usize,
     pub training: bool,
-    pub loss_gradient: Option<f32>,
 }
 
 /// What flows between units.
@@ -24,7 +23,7 @@ type Values<M> = Vec<<M as Model>::Tensor>;
 enum Kept<M: Model> {
     Tape(Option<M::Tape>),
     /// To recompute from, with the hash of the outputs if the replay is to be checked.
-    Inputs(Values<M>, Option<u64>),
+    Inputs(Values<M>, Snapshot, Option<u64>),
 }
 
 /// A forward pass through some units, awaiting its backward pass.
@@ -56,11 +55,16 @@ impl<M: Model> Engine<M> {
                 let keeps = frame.training && differentiated.contains(&unit);
                 // The unit at the turn keeps its weights, so recomputing it would save nothing.
                 let recomputes = keeps && self.recompute && !(turns && unit + 1 == units.end);
+                let statistics = recomputes.then(|| Snapshot::of_unit(&self.model, unit)).transpose()?;
                 let (outputs, tape) = self.run_unit(unit, values, frame, keeps && !recomputes, false)?;
                 let inputs = std::mem::replace(values, outputs);
-                if recomputes {
+                if let Some(statistics) = statistics {
                     let first = !std::mem::replace(&mut self.replay_checked[unit], true);
-                    kept.push(Kept::Inputs(inputs, first.then(|| self.hash(values)).transpose()?));
+                    kept.push(Kept::Inputs(
+                        inputs,
+                        statistics,
+                        first.then(|| self.hash(values)).transpose()?,
+                    ));
                 } else if keeps {
                     kept.push(Kept::Tape(tape));
                 }
@@ -88,16 +92,15 @@ impl<M: Model> Engine<M> {
             if let Some((frame, kept)) = &mut trail.work
                 && let Some(kept) = kept.pop()
                 && upstream.iter().any(Option::is_some)
-                && let Some(tape) = self.tape(unit, kept, frame)?
             {
-                let _span = debug_span!(
-                    "backward",
-                    unit = self.model.units()[unit].name(),
-                    micro_batch = frame.index
-                )
-                .entered();
-                let result = self.model.backward(tape, upstream, &mut sink);
-                gradients = result.map_err(self.unit_failed("backward", unit))?;
+                let (tape, present) = self.tape(unit, kept, frame)?;
+                if let Some(tape) = tape {
+                    let name = self.model.units()[unit].name();
+                    let _span = debug_span!("backward", unit = name, micro_batch = frame.index).entered();
+                    let result = self.model.backward(tape, upstream, &mut sink);
+                    gradients = result.map_err(self.unit_failed("backward", unit))?;
+                }
+                present.map(|statistics| statistics.restore(&mut self.model)).transpose()?;
             }
             self.residency.leave(unit, &self.partition, &mut self.model)?;
             self.reduce(unit, sink)?;
@@ -105,15 +108,23 @@ impl<M: Model> Engine<M> {
         Ok(gradients)
     }
 
-    fn tape(&mut self, unit: usize, kept: Kept<M>, frame: &Frame<M>) -> Result<Option<M::Tape>> {
+    /// A replay winds the unit's statistics back, and also returns the present ones, to restore after the tape.
+    fn tape(
+        &mut self,
+        unit: usize,
+        kept: Kept<M>,
+        frame: &Frame<M>,
+    ) -> Result<(Option<M::Tape>, Option<Snapshot>)> {
         match kept {
-            Kept::Tape(tape) => Ok(tape),
-            Kept::Inputs(inputs, original) => {
+            Kept::Tape(tape) => Ok((tape, None)),
+            Kept::Inputs(inputs, statistics, original) => {
+                let present = Snapshot::of_unit(&self.model, unit)?;
+                statistics.restore(&mut self.model)?;
                 let (outputs, tape) = self.run_unit(unit, &inputs, frame, true, true)?;
                 if original.is_some() && original != Some(self.hash(&outputs)?) {
                     return Err(Error::NotReplayable { unit: self.model.units()[unit].name().to_owned() });
                 }
-                Ok(tape)
+                Ok((tape, Some(present)))
             }
         }
     }
@@ -127,10 +138,8 @@ impl<M: Model> Engine<M> {
         replay: bool,
     ) -> Result<(Values<M>, Option<M::Tape>)> {
         let place = [self.partition.seed(), self.partition.steps(), frame.index as u64, unit as u64];
-        let Frame { labels, training, loss_gradient, .. } = frame;
         let seed = xxh3_64(bytemuck::bytes_of(&place));
-        let context =
-            Context { labels, training: *training, records, replay, seed, loss_gradient: *loss_gradient };
+        let context = Context { labels: &frame.labels, training: frame.training, records, replay, seed };
         let name = || self.model.units()[unit].name();
         let _span = match replay {
             false => debug_span!("forward", unit = name(), micro_batch = frame.index).entered(),

@@ -1,7 +1,7 @@
 //! Running statistics: each step, every rank's shards take the values that one rank's model holds.
 
 use super::Partition;
-use crate::{Buffer, Device, ParamId, ParamSpec, Result};
+use crate::{Buffer, DType, Device, ParamId, Result};
 
 impl Partition {
     /// The statistics whose values `rank` supplies: it is the first rank of the first stage that holds them.
@@ -10,18 +10,16 @@ impl Partition {
         (0..self.specs.len()).filter(|&id| self.specs[id].is_statistic()).filter(supplies).map(ParamId)
     }
 
-    /// Collective over all stages, unless there are no statistics. `mine` are this rank's, in host memory.
+    /// Collective over all stages. `mine` are this rank's, in host memory.
+    ///
+    /// Values that are not finite come from a batch that overflowed, and would spoil every later one. Such a
+    /// statistic keeps those of the step before.
     pub(crate) fn share_statistics(&mut self, mine: &[Buffer]) -> Result<()> {
-        if !self.specs.iter().any(ParamSpec::is_statistic) {
-            return Ok(());
-        }
-        let (world, mut bytes) = (self.topology.world.clone(), Vec::new());
+        let (world, edits, mut bytes) = (self.topology.world.clone(), self.edits, Vec::new());
         for (id, values) in self.statistics_of(world.rank()).zip(mine) {
             let spec = &self.specs[id.0];
             if (values.dtype(), values.len()) != (spec.dtype(), spec.numel()) {
-                let error = spec.error(format!("has become {values:?}; update a statistic in place"));
-                world.abort(&error);
-                return Err(error);
+                return Err(spec.error(format!("has become {values:?}; update a statistic in place")));
             }
             bytes.extend(values.host()?.bytes());
         }
@@ -31,11 +29,23 @@ impl Partition {
                 let mut values = Device::host().zeros(self.specs[id.0].dtype(), self.specs[id.0].numel())?;
                 let sent = rest.split_off(..values.size()).expect("ranks agree on the declarations");
                 values.host_mut()?.bytes().copy_from_slice(sent);
-                if self.held[id.0].is_some() {
+                if self.held[id.0].is_some() && is_finite(&values)? {
                     self.overwrite(id, values)?;
                 }
             }
         }
+        // Statistics move under live tapes anyway, so this is no edit that outdates one.
+        self.edits = edits;
         Ok(())
     }
+}
+
+fn is_finite(values: &Buffer) -> Result<bool> {
+    Ok(match values.dtype() {
+        DType::F64 => values.as_slice::<f64>()?.iter().all(|value| value.is_finite()),
+        dtype if dtype.is_trainable() => {
+            Device::host().cast(values, DType::F32)?.as_slice::<f32>()?.iter().all(|value| value.is_finite())
+        }
+        _ => true,
+    })
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::broken;
+use super::{broken, slopes};
+use crate::engine::Snapshot;
 use crate::{
     Buffer, Context, DType, Device, Error, GradSink, MicroBatch, Model, ParamId, ParamSpec, Result, Shaped,
     param, source,
@@ -20,6 +21,10 @@ pub(super) enum Drive {
     Replaying,
     /// Like `Whole`, with every tensor between units exported and imported.
     Crossing,
+    /// Like `Whole`, with a gradient of 2 for the loss.
+    Doubled,
+    /// Like `Untaped`, outside training.
+    Evaluating,
 }
 
 /// All that a pass gives.
@@ -32,6 +37,12 @@ pub(super) struct Answer {
 }
 
 impl Answer {
+    /// The dot product of all its gradients and another answer's.
+    pub fn dot(&self, other: &Self) -> f64 {
+        let product = |(id, mine): (_, &Vec<f32>)| Some(slopes::dot(mine, other.gradients.get(id)?));
+        self.gradients.iter().filter_map(product).sum()
+    }
+
     pub fn expect(&self, other: &Self, when: &str) -> Result<()> {
         if self.loss.to_bits() != other.loss.to_bits() {
             return Err(broken(format!("the loss changes {when}")));
@@ -67,12 +78,23 @@ impl<M: Model> Rig<M> {
         &self.model
     }
 
-    /// Every parameter's initial values under `seed`.
+    /// Every parameter's initial values under `seed`. A trainable one that starts constant gets noise: zeros would
+    /// hide the gradients before it, and a stale copy would look fresh.
     pub fn weights(&self, seed: u64) -> Result<Vec<Buffer>> {
         let initialiser = self.model.initialiser(seed);
         let initial = |spec: &ParamSpec| {
             let mut values = Device::host().zeros(spec.dtype(), spec.numel())?;
             source::fill(&*initialiser, spec, 0, values.host_mut()?)?;
+            if spec.is_trainable() {
+                let mut floats = Device::host().cast(&values, DType::F32)?.into_vec::<f32>()?;
+                if floats.iter().all(|&value| value == floats[0]) {
+                    floats
+                        .iter_mut()
+                        .zip(slopes::random(spec, seed)?)
+                        .for_each(|(value, noise)| *value += 0.1 * noise);
+                    values = Device::host().cast(&Buffer::from_vec(floats), spec.dtype())?;
+                }
+            }
             Ok(values)
         };
         self.model.params().iter().map(initial).collect()
@@ -84,11 +106,15 @@ impl<M: Model> Rig<M> {
         let mut kept = Vec::new();
         for unit in 0..units {
             self.enter(weights, unit, drive)?;
-            let records = !matches!(drive, Drive::Untaped | Drive::Replaying);
-            let (outputs, tape) = self.forward(unit, &values, records, false)?;
+            let statistics = Snapshot::of_unit(&self.model, unit)?;
+            let (outputs, tape) = self.forward(unit, &values, drive, false)?;
             let outputs =
                 outputs.into_iter().map(|output| self.cross(output, drive)).collect::<Result<_>>()?;
-            kept.push((std::mem::replace(&mut values, outputs), tape));
+            kept.push((
+                std::mem::replace(&mut values, outputs),
+                statistics,
+                tape.filter(|_| drive.records()),
+            ));
             self.leave(drive)?;
         }
         let loss =
@@ -100,21 +126,24 @@ impl<M: Model> Rig<M> {
         let mut answer =
             Answer { loss: loss.buffer.as_slice()?[0], gradients: BTreeMap::new(), bits: BTreeMap::new() };
 
-        let one = Shaped::new(Buffer::from_vec(vec![1f32]), loss.shape, false);
-        let mut gradients = vec![Some(self.model.import(one).map_err(failed("import"))?)];
-        for (unit, (inputs, mut tape)) in kept.into_iter().enumerate().rev() {
+        let factor = if drive == Drive::Doubled { 2f32 } else { 1.0 };
+        let seed = Shaped::new(Buffer::from_vec(vec![factor]), loss.shape, false);
+        let mut gradients = vec![Some(self.model.import(seed).map_err(failed("import"))?)];
+        for (unit, (inputs, statistics, mut tape)) in kept.into_iter().enumerate().rev() {
             self.enter(weights, unit, drive)?;
-            if drive == Drive::Replaying {
-                tape = self.forward(unit, &inputs, true, true)?.1;
+            let present =
+                (drive == Drive::Replaying).then(|| Snapshot::of_unit(&self.model, unit)).transpose()?;
+            if present.is_some() {
+                statistics.restore(&mut self.model)?;
+                tape = self.forward(unit, &inputs, drive, true)?.1;
             }
             let (upstream, mut sink) = (std::mem::take(&mut gradients), GradSink(Vec::new()));
-            if let Some(tape) =
-                tape.filter(|_| drive != Drive::Untaped && upstream.iter().any(Option::is_some))
-            {
+            if let Some(tape) = tape.filter(|_| upstream.iter().any(Option::is_some)) {
                 for gradient in self.model.backward(tape, upstream, &mut sink).map_err(failed("backward"))? {
                     gradients.push(gradient.map(|gradient| self.cross(gradient, drive)).transpose()?);
                 }
             }
+            present.map(|statistics| statistics.restore(&mut self.model)).transpose()?;
             sink.0.into_iter().try_for_each(|(id, gradient)| self.note(&mut answer, unit, id, &gradient))?;
             self.leave(drive)?;
         }
@@ -165,11 +194,12 @@ impl<M: Model> Rig<M> {
         &mut self,
         unit: usize,
         inputs: &[M::Tensor],
-        records: bool,
+        drive: Drive,
         replay: bool,
     ) -> Result<(Vec<M::Tensor>, Option<M::Tape>)> {
         let (labels, seed) = (&self.batch.labels[..], 1 + unit as u64);
-        let context = Context { labels, training: true, records, replay, seed, loss_gradient: Some(1.0) };
+        let (training, records) = (drive != Drive::Evaluating, replay || drive.records());
+        let context = Context { labels, training, records, replay, seed };
         self.model.forward(unit, inputs, &context).map_err(failed("forward"))
     }
 
@@ -209,6 +239,10 @@ impl<M: Model> Rig<M> {
 }
 
 impl Drive {
+    fn records(self) -> bool {
+        !matches!(self, Self::Untaped | Self::Replaying | Self::Evaluating)
+    }
+
     fn evicts(self) -> bool {
         matches!(self, Self::Evicting | Self::Replaying)
     }

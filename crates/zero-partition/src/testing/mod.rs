@@ -35,14 +35,15 @@ where
 /// `build` makes a small model on the CPU, with random initial weights, whose last unit returns a loss. `batch`
 /// makes micro-batch number 0 to 5 for it, the same each time. The loss and every gradient must keep their bits
 ///
-/// - when the pass is repeated, and when no tape is asked for;
+/// - when the pass is repeated, in evaluation too, and when no tape is asked for;
 /// - when other weights were installed before;
 /// - when a unit has only its own weights, and loses them between its forward and its backward pass;
-/// - when each unit is recomputed, which must also leave statistics alone;
+/// - when each unit is recomputed;
 /// - when every tensor between units is exported and imported, as between pipeline stages;
 /// - through two steps of an engine, on one, two or three ranks.
 ///
-/// If all floating-point parameters are fp32, gradients must also match finite differences of the loss.
+/// Gradients must be finite, and scale with the gradient that the loss is given. If all floating-point parameters
+/// are fp32, they must also match finite differences of the loss.
 ///
 /// # Errors
 /// [`Error::Contract`], which names the rule that was broken, or the adapter's own error.
@@ -56,6 +57,11 @@ pub fn check_model<M: Model>(
     let mut rig = Rig::new(build()?, batch(0)?)?;
     let weights = rig.weights(0)?;
     let want = rig.run(&weights, Drive::Whole)?;
+    if !want.loss.is_finite() || !want.dot(&want).is_normal() {
+        return Err(broken(
+            "the loss or the gradients are not finite, or there are none; check a model that can train",
+        ));
+    }
     let mut used = Rig::new(build()?, batch(0)?)?;
     used.run(&used.weights(1)?, Drive::Whole)?;
     want.expect(
@@ -80,6 +86,17 @@ pub fn check_model<M: Model>(
     let rule =
         "when tensors are exported and imported; keep their bits, shape and whether they are differentiable";
     want.expect(&rig.run(&weights, Drive::Crossing)?, rule)?;
+    let evaluated = rig.run(&weights, Drive::Evaluating)?;
+    evaluated.expect(
+        &used.run(&weights, Drive::Evaluating)?,
+        "between evaluations; keep no state from pass to pass",
+    )?;
+    // Doubling is exact, except among fp16's smallest numbers. An adapter that ignores it gives 1.
+    if !(1.5..2.5).contains(&(rig.run(&weights, Drive::Doubled)?.dot(&want) / want.dot(&want))) {
+        return Err(broken(
+            "gradients do not double with that of the loss; start `backward` from the gradients given",
+        ));
+    }
     slopes::check(&mut rig, weights, &want)?;
 
     let alone = train(1, &build, &batch)?;

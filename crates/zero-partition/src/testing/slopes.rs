@@ -21,7 +21,7 @@ pub(super) fn check<M: Model>(rig: &mut Rig<M>, mut weights: Vec<Buffer>, answer
     for (id, spec) in specs.iter().enumerate().filter(|(_, spec)| spec.is_trainable()) {
         let gradient = answer.gradients.get(&ParamId(id)).cloned().unwrap_or_else(|| vec![0.0; spec.numel()]);
         let start = weights[id].to_vec::<f32>()?;
-        for direction in [gradient.clone(), random(spec)?] {
+        for direction in [gradient.clone(), random(spec, u64::MAX)?] {
             let length = dot(&direction, &direction).sqrt();
             if length == 0.0 {
                 continue;
@@ -55,13 +55,13 @@ pub(super) fn check<M: Model>(rig: &mut Rig<M>, mut weights: Vec<Buffer>, answer
     Ok(())
 }
 
-fn random(spec: &ParamSpec) -> Result<Vec<f32>> {
+pub(super) fn random(spec: &ParamSpec, seed: u64) -> Result<Vec<f32>> {
     let mut values = Buffer::from_vec(vec![0f32; spec.numel()]);
     let normal = spec.clone().init(Init::Normal { mean: 0.0, std: 1.0 });
-    source::fill(&Initialiser::new(u64::MAX), &normal, 0, values.host_mut()?)?;
+    source::fill(&Initialiser::new(seed), &normal, 0, values.host_mut()?)?;
     Ok(values.into_vec()?)
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f64 {
+pub(super) fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }

@@ -18,6 +18,9 @@ enum Fault {
     LossyExport,
     DoubledGradient,
     GradientOfAnotherUnit,
+    /// The loss's gradient is taken to be 1.
+    IgnoredSeed,
+    NotANumber,
 }
 
 struct Planted {
@@ -67,6 +70,7 @@ impl Model for Planted {
         match self.fault {
             Fault::OwnRandomness => outputs[0] = scaled(&outputs[0], self.calls as f32)?,
             Fault::OtherLossWithoutTape if !context.records() => outputs[0] = scaled(&outputs[0], 0.5)?,
+            Fault::NotANumber => outputs[0] = scaled(&outputs[0], f32::NAN)?,
             _ => {}
         }
         Ok((outputs, tape.map(|tape| (tape, context.is_replay()))))
@@ -80,6 +84,9 @@ impl Model for Planted {
     ) -> Result<Vec<Option<Tensor>>> {
         if self.fault == Fault::DoubledGradient || (self.fault == Fault::OtherGradientInReplay && replay) {
             gradients[0] = gradients[0].as_ref().map(|gradient| scaled(gradient, 2.0)).transpose()?;
+        }
+        if self.fault == Fault::IgnoredSeed && gradients.len() == 1 {
+            gradients[0] = Some(tensor(vec![1f32]));
         }
         if self.fault == Fault::GradientOfAnotherUnit {
             sink.put(ParamId::new(1), Buffer::from_vec(vec![0f32; 3]));
@@ -127,6 +134,8 @@ fn sound_adapters_pass() -> Result<()> {
 fn each_planted_fault_is_named() {
     for (fault, words) in [
         (Fault::OwnRandomness, "when the pass is repeated"),
+        (Fault::IgnoredSeed, "do not double"),
+        (Fault::NotANumber, "not finite"),
         (Fault::StaleWeights, "keep no copy of a weight"),
         (Fault::OtherLossWithoutTape, "when no tape is asked for"),
         (Fault::OtherGradientInReplay, "when units are recomputed"),

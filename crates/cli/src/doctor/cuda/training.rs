@@ -38,14 +38,15 @@ fn model(device: &candle_core::Device) -> Result<Chain> {
             let normed = ops::rms_norm(&x[0], &norm, 1e-5)?;
             let project = |weight, adapter| ops::linear(&normed, weight, None, adapter);
             let queries = project(&query, Some(Lora::new(&a, &b, 2.0).dropout(0.1, context.seed())))?;
-            let attended = ops::attention(&queries, &project(&key, None)?, &project(&value, None)?, &rope)?;
+            let attended =
+                ops::causal_attention(&queries, &project(&key, None)?, &project(&value, None)?, &rope)?;
             Ok(vec![ops::add(&x[0], &ops::swiglu(&project(&gate, None)?, &attended)?)?])
         })
     })?;
     chain.unit("head", |vb| {
         let table = matrix(&vb.root(), "table", TOKENS, WIDTH)?;
         Ok(move |x: &[Tensor], context: &Context<'_>| {
-            Ok(vec![ops::cross_entropy(&x[0], &table, &context.labels()[0], context.loss_gradient())?])
+            Ok(vec![ops::cross_entropy(&x[0], &table, &context.labels()[0], context.records())?])
         })
     })?;
     Ok(chain)

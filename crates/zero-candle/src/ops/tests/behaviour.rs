@@ -27,7 +27,7 @@ fn threads_change_no_bit() {
         op::softmax(&[333, 401], 1),
         op::rope(3, 400, 2, 64),
         op::attention(2, 100, 4, 2, 64),
-        op::cross_entropy(&[70, 120], 1000, Some(1.0)),
+        op::cross_entropy(&[70, 120], 1000, true),
     ];
     cases.extend(op::elementwise(&[333, 401]));
     let pools =
@@ -136,8 +136,8 @@ fn empty_batches_give_empty_outputs_and_zero_gradients() -> Result<()> {
         (ops::embedding(&weight, &ids)?, &[2, 0, 4], &[&weight]),
         (ops::rms_norm(&x, &row, 1e-5)?, &[2, 0, 4], &[&x, &row]),
         (ops::layer_norm(&x, &row, None, 1e-5)?, &[2, 0, 4], &[&x, &row]),
-        (ops::attention(&x, &x, &x, &rope)?, &[2, 0, 4], &[&x]),
-        (ops::cross_entropy(&x, &weight, &ids, Some(1.0))?, &[], &[&x, &weight]),
+        (ops::causal_attention(&x, &x, &x, &rope)?, &[2, 0, 4], &[&x]),
+        (ops::cross_entropy(&x, &weight, &ids, true)?, &[], &[&x, &weight]),
         (ops::conv2d(&ones(&[0, 1, 3, 3]), &kernel, Some(&row), 1, 0)?, &[0, 4, 2, 2], &[&kernel, &row]),
         (ops::add(&ops::relu(&x)?, &ops::swiglu(&x, &ops::dropout(&x, 0.5, 0)?)?)?, &[2, 0, 4], &[&x]),
         (ops::cast(&ops::softmax(&ops::rope(&x, &rope)?, 2)?, DType::F32)?, &[2, 0, 4], &[&x]),

@@ -26,10 +26,10 @@ fn shapes() {
     refused(ops::add(&x, &weight), "`b` has shape [5, 4]");
     refused(ops::softmax(&zeros(&[]), 0), "out of range");
     refused(ops::rope(&zeros(&[4]), &rope), "[.., len, heads * 2]");
-    refused(ops::attention(&x, &weight, &weight, &rope), "`k` has shape [5, 4]");
-    refused(ops::attention(&zeros(&[3, 6]), &x, &x, &rope), "3 heads of 2");
+    refused(ops::causal_attention(&x, &weight, &weight, &rope), "`k` has shape [5, 4]");
+    refused(ops::causal_attention(&zeros(&[3, 6]), &x, &x, &rope), "3 heads of 2");
     refused(ops::embedding(&zeros(&[4]), &x), "`table` has shape [4]");
-    refused(ops::cross_entropy(&x, &weight, &x, None), "`labels` has shape [3, 4]");
+    refused(ops::cross_entropy(&x, &weight, &x, false), "`labels` has shape [3, 4]");
     let image = zeros(&[1, 2, 3, 3]);
     refused(ops::conv2d(&x, &image, None, 1, 0), "[batch, in, height, width]");
     refused(ops::conv2d(&image, &zeros(&[1, 3, 1, 1]), None, 1, 0), "has 2 channels");
@@ -43,7 +43,7 @@ fn dtypes() {
     let typed = |dtype| x.to_dtype(dtype).unwrap();
     refused(ops::linear(&x, &typed(DType::F16), None, None), "`x` is f32 but `weight` is f16");
     refused(ops::relu(&typed(DType::F64)), "`x` is f64");
-    refused(ops::attention(&x, &x, &typed(DType::BF16), &Rope::new(2, 1e4)), "`v` is bf16");
+    refused(ops::causal_attention(&x, &x, &typed(DType::BF16), &Rope::new(2, 1e4)), "`v` is bf16");
     refused(ops::embedding(&x, &x), "`ids` is f32");
 }
 
@@ -53,7 +53,7 @@ fn values() {
     let ids = |ids: [i64; 2]| Tensor::new(&ids, &Device::Cpu).unwrap();
     refused(ops::embedding(&weight, &ids([4, 5])), "element 1 of `ids` is 5, but must be from 0 to 4");
     refused(ops::embedding(&weight, &ids([-100, 0])), "is -100");
-    refused(ops::cross_entropy(&x, &weight, &ids([-100, -1]), None), "element 1 of `labels` is -1");
+    refused(ops::cross_entropy(&x, &weight, &ids([-100, -1]), false), "element 1 of `labels` is -1");
     refused(ops::dropout(&x, f64::NAN, 0), "from 0 to 1");
     refused(ops::rms_norm(&x, &zeros(&[4]), -1.0), "`eps` is -1");
     refused(ops::rope(&x, &Rope::new(3, 1e4)), "must be even");

@@ -156,7 +156,7 @@ pub(super) fn attention(batch: usize, len: usize, heads: usize, kv: usize, dim: 
     Case::new(
         format!("attention {batch} x {len}, {heads} and {kv} heads of {dim}"),
         inputs(&[(&[batch, len, heads * dim], 1.5), (&keys, 1.5), (&keys, 1.0)]),
-        move |t| ops::attention(&t[0], &t[1], &t[2], &rope),
+        move |t| ops::causal_attention(&t[0], &t[1], &t[2], &rope),
         move |t| {
             let shared =
                 Tensor::from_iter((0..heads).map(|head| (head / (heads / kv)) as u32), &Device::Cpu)?;
@@ -170,7 +170,7 @@ pub(super) fn attention(batch: usize, len: usize, heads: usize, kv: usize, dim: 
 }
 
 /// A quarter of the labels are ignored.
-pub(super) fn cross_entropy(x: &[usize], classes: usize, expected: Option<f32>) -> Case {
+pub(super) fn cross_entropy(x: &[usize], classes: usize, expects_backward: bool) -> Case {
     let (mut rng, (rows, width)) = (rng(x), x.split_at(x.len() - 1));
     let label = |row: usize| if row % 4 == 1 { IGNORED_LABEL } else { rng.i64(0..classes as i64) };
     let labels: Vec<_> = (0..rows.iter().product()).map(label).collect();
@@ -179,9 +179,9 @@ pub(super) fn cross_entropy(x: &[usize], classes: usize, expected: Option<f32>) 
     let one_hot = Tensor::from_iter(one_hot, &Device::Cpu).unwrap().reshape(((), classes)).unwrap();
     let labels = Tensor::from_vec(labels, rows, &Device::Cpu).unwrap();
     let case = Case::new(
-        format!("cross_entropy {x:?} to {classes}, expecting {expected:?}"),
+        format!("cross_entropy {x:?} to {classes}, expecting backward: {expects_backward}"),
         inputs(&[(x, 1.0), (&[classes, width[0]], 0.7)]),
-        move |t| ops::cross_entropy(&t[0], &t[1], &labels, expected),
+        move |t| ops::cross_entropy(&t[0], &t[1], &labels, expects_backward),
         move |t| {
             let logits = times_transposed(&t[0], &t[1])?.reshape(one_hot.shape())?;
             (softmax_along(&logits, 1)?.log()? * &one_hot)?.sum_all()?.neg()
@@ -226,8 +226,8 @@ pub(super) fn every_op() -> Vec<Case> {
         softmax(&[3, 5, 19], 1),
         rope(2, 5, 3, 8),
         attention(2, 7, 4, 2, 6),
-        cross_entropy(&[2, 5, 35], 59, Some(1.0)),
-        cross_entropy(&[9, 5], 13, None),
+        cross_entropy(&[2, 5, 35], 59, true),
+        cross_entropy(&[9, 5], 13, false),
         conv2d([2, 3, 8, 7], 5, [3, 3], 2, 1),
     ];
     cases.extend(elementwise(&[3, 37]));

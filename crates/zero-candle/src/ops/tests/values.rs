@@ -79,9 +79,9 @@ fn attention() {
 
 #[test]
 fn cross_entropy() {
-    check([op::cross_entropy(&[1, 1], 1, Some(1.0)), op::cross_entropy(&[2, 9, 35], 259, Some(0.0))]);
-    check([op::cross_entropy(&[7, 8], 801, Some(1e9)), op::cross_entropy(&[20, 4], 401, None)]);
-    check([op::cross_entropy(&[1100, 3], 5, Some(-2.0))]);
+    check([op::cross_entropy(&[1, 1], 1, true), op::cross_entropy(&[2, 9, 35], 259, true)]);
+    check([op::cross_entropy(&[7, 8], 801, true), op::cross_entropy(&[20, 4], 401, false)]);
+    check([op::cross_entropy(&[1100, 3], 5, true)]);
 }
 
 #[test]
@@ -158,8 +158,8 @@ fn ignored_rows_never_reach_the_loss_but_a_labelled_nan_does() {
         let x = variable(&tensor(&[1.0, f32::NAN], dtype).unsqueeze(1).unwrap());
         let head = variable(&tensor(&[512.0, -512.0], dtype).unsqueeze(1).unwrap());
         let run = |labels: [i64; 2]| {
-            let loss = ops::cross_entropy(&x, &head, &Tensor::new(&labels, &Device::Cpu).unwrap(), Some(1.0))
-                .unwrap();
+            let loss =
+                ops::cross_entropy(&x, &head, &Tensor::new(&labels, &Device::Cpu).unwrap(), true).unwrap();
             let gradients = loss.backward().unwrap();
             [&loss, gradients.get(&x).unwrap(), gradients.get(&head).unwrap()].map(numbers).concat()
         };
