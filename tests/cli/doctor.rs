@@ -18,8 +18,8 @@ fn it_checks_and_times_two_ranks_unless_told_otherwise() {
     );
     assert!(report.contains("transport: shared memory\n") && report.contains("not checked: "), "{report}");
     let rate = |line: &str| line.strip_suffix(" GB/s")?.rsplit(' ').next()?.parse::<f64>().ok();
-    // Six kernels and four operations.
-    assert_eq!(report.lines().filter_map(rate).filter(|rate| rate.is_finite()).count(), 10, "{report}");
+    // Seven kernels and four operations.
+    assert_eq!(report.lines().filter_map(rate).filter(|rate| rate.is_finite()).count(), 11, "{report}");
 
     assert!(doctor(&["--ranks", "1"]).starts_with("ranks: 1,"));
 }

@@ -14,6 +14,7 @@ mod export;
 mod hub;
 mod job;
 mod layouts;
+mod manual;
 mod models;
 mod monitor;
 mod plan;

@@ -198,6 +198,25 @@ fn old_checkpoints_go_and_an_overwritten_run_leaves_none() {
     assert_eq!(names(replaced.out.join("checkpoints")), ["step-1"]);
 }
 
+/// The fixture never changes: it is what users have on disk. It is a run of these flags that went on to step 5, and
+/// its last three lines also pin the order of a shuffle.
+#[test]
+fn a_run_saved_in_format_version_1_resumes_and_exports() {
+    let (scratch, fixture) = (Scratch::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/run-v1"));
+    let recorded = Run { out: fixture, status: None, log: String::new() };
+    let flags =
+        "--lora 1 --lora-targets v_proj --precision fp32 --lr 0.01 --batch-size 4 --micro-batch 2 --steps 5";
+    let train = short(&scratch).set("--out", recorded.copy(&scratch)).with(flags).with("--resume --ranks 2");
+    let resumed = train.succeeds().said("resuming from");
+    // Another CPU may round sums of fp32 terms differently.
+    assert_close(&resumed.column("loss"), &recorded.column("loss"), |_| 1e-5, "loss");
+    assert_close(&resumed.column("grad_norm"), &recorded.column("grad_norm"), |norm| 1e-4 * norm, "norm");
+
+    let model = tiny("model");
+    crate::export::export(&scratch, &recorded.out, &["--merge".as_ref(), "--model".as_ref(), model.as_ref()])
+        .succeeded();
+}
+
 #[test]
 fn a_finished_run_with_no_checkpoint_is_kept_when_another_starts_afresh() {
     let scratch = Scratch::new();
