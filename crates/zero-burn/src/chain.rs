@@ -11,6 +11,7 @@ use anyhow::{Context as _, Result, ensure};
 use burn::module::{Module, ParamId as BurnId};
 use burn::tensor::kind::Autodiff;
 use burn::tensor::{Device, FloatDType, Tensor};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zero_partition::{self as zero, Buffer, GradSink, Model, ParamId, ParamSpec, Shaped, Source, UnitSpec};
 
 use crate::guard::{caught, seeded};
@@ -18,7 +19,7 @@ use crate::initialiser::{FromModules, Recipe, Recipes};
 use crate::slots::Slots;
 use crate::storage::{into_buffer, into_value, our_dtype};
 use crate::tape::{Tape, leaf};
-use crate::{Value, walk};
+use crate::{Error, Value, walk};
 
 /// What a unit's forward code is told besides its inputs: labels, mode and seed.
 pub type Context<'a> = zero_partition::Context<'a, Value>;
@@ -53,7 +54,8 @@ pub struct Chain {
 }
 
 impl Chain {
-    /// An empty chain on `device`, whose floating-point weights have `dtype`. It turns autodiff on by itself.
+    /// An empty chain on `device`, whose floating-point weights have `dtype` unless [`declare`](Self::declare)
+    /// gives them another. It turns autodiff on by itself.
     pub fn new(dtype: FloatDType, device: &Device) -> Self {
         Self {
             dtype,
@@ -73,14 +75,33 @@ impl Chain {
     }
 
     /// Has `declare` adjust each weight of later units: to freeze it, make it optional, put it in an optimizer
-    /// group, or start it otherwise than its module does.
+    /// group, start it otherwise than its module does, or give a floating-point one another dtype. It sees a tied
+    /// weight once, under its first name.
     ///
     /// ```
     /// # use burn::{prelude::Device, tensor::FloatDType};
     /// let mut chain = zero_burn::Chain::new(FloatDType::F32, &Device::flex());
     /// chain.declare(|spec| if spec.name().contains("experts") { spec.optional() } else { spec });
     /// ```
-    pub fn declare(&mut self, declare: impl Fn(ParamSpec) -> ParamSpec + 'static) -> &mut Self {
+    ///
+    /// Here fp32 adapters train on a bf16 base. burn adds them to the base in their own dtype, so the layer's
+    /// input and bias are fp32 too.
+    ///
+    /// ```
+    /// # use burn::module::Lora;
+    /// # use burn::nn::LinearConfig;
+    /// # use burn::{prelude::*, tensor::FloatDType};
+    /// # use zero_partition::{DType, Model};
+    /// let mut chain = zero_burn::Chain::new(FloatDType::BF16, &Device::flex());
+    /// chain.declare(|spec| if spec.name().ends_with(".weight") { spec } else { spec.with_dtype(DType::F32) });
+    /// let build = |device: &Device| LinearConfig::new(8, 8).init(device).apply_lora(Lora::new(2, 4.0));
+    /// chain.layer("query", build, |query, x: Tensor<2>| {
+    ///     query.forward(x.cast(FloatDType::F32)).cast(FloatDType::BF16)
+    /// })?;
+    /// assert!(chain.params().iter().all(|spec| !spec.is_trainable() || spec.dtype() == DType::F32));
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn declare(&mut self, declare: impl Fn(ParamSpec) -> ParamSpec + Send + Sync + 'static) -> &mut Self {
         self.slots.declare = Some(Box::new(declare));
         self
     }
@@ -90,6 +111,10 @@ impl Chain {
     ///
     /// `build` runs now, and again when first weights are drawn. Both closures run with burn's random generator
     /// seeded, so dropout needs no care.
+    ///
+    /// Values that are drawn now and kept ignore [`Setup::seed`](zero_partition::Setup::seed): their seed comes from
+    /// `name` alone. That happens to a module made outside `build` if `apply_lora` or a column-major layout forces
+    /// its weights, and to whatever you draw between this call and the next. So make modules inside `build`.
     ///
     /// ```
     /// use burn::nn::{Embedding, EmbeddingConfig};
@@ -108,25 +133,31 @@ impl Chain {
     /// ```
     ///
     /// # Errors
-    /// If `build` panics, a weight is quantised, or a tied one differs from its first use in shape, dtype or
-    /// whether it trains. The chain is then as it was.
+    /// If `build` panics, a weight is quantised, `declare` changes what it may not, or a tied weight differs from its
+    /// first use in shape, dtype or whether it trains. The chain is then as it was.
     pub fn unit<M: Module + 'static>(
         &mut self,
         name: &str,
         build: impl Fn(&Device) -> M + 'static,
         forward: impl Fn(&M, &[Value], &Context<'_>) -> Result<Vec<Value>> + 'static,
-    ) -> Result<&mut Self> {
+    ) -> Result<&mut Self, Error> {
         let (device, prefix) = (self.device.clone().autodiff(), name.to_owned());
         let survey = move || walk::survey(build(&device), &prefix);
         let declare = || {
             let (found, blank) = survey();
             Ok((blank.valid(), self.slots.add(&found, self.dtype)?))
         };
-        let (blank, params) = seeded(&self.device, 0, declare).with_context(|| format!("unit `{name}`"))?;
+        // Declaring can draw weights that are kept, so no two units may share a seed, even under one name.
+        let namesakes = self.units.iter().filter(|unit| unit.name() == name).count();
+        let key = xxh3_64_with_seed(name.as_bytes(), namesakes as u64);
+        let (blank, params) = seeded(&self.device, key, declare)
+            .map_err(|problem| Error::Unit { unit: name.to_owned(), problem: format!("{problem:#}") })?;
 
-        let recipe = Rc::new(Recipe { unit: name.to_owned(), build: Box::new(move || survey().0) });
+        let recipe = Rc::new(Recipe { unit: name.to_owned(), key, build: Box::new(move || survey().0) });
         for (_, id) in &params {
-            self.recipes.entry(self.slots.spec(*id)?.name().to_owned()).or_insert_with(|| recipe.clone());
+            self.recipes
+                .entry(self.slots.specs()[id.index()].name().to_owned())
+                .or_insert_with(|| recipe.clone());
         }
         let forward: Forward = Box::new(move |weights, inputs, context, read_back| {
             // Either gives the clone a `RunningState` of its own.
@@ -153,7 +184,7 @@ impl Chain {
         name: &str,
         build: impl Fn(&Device) -> M + 'static,
         forward: impl Fn(&M, Tensor<IN, K>) -> Tensor<OUT, L> + 'static,
-    ) -> Result<&mut Self>
+    ) -> Result<&mut Self, Error>
     where
         M: Module + 'static,
         K: Autodiff + 'static,

@@ -20,6 +20,8 @@ use crate::walk::Found;
 /// A unit's name, and the code that builds its module.
 pub(crate) struct Recipe {
     pub unit: String,
+    /// Tells this unit's draws from those of every other.
+    pub key: u64,
     pub build: Box<dyn Fn() -> Vec<Found>>,
 }
 
@@ -41,26 +43,26 @@ impl FromModules {
         Self { seed, device, recipes, undrawn: RefCell::default(), drawn: RefCell::default() }
     }
 
-    fn under_seed<T>(&self, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        seeded(&self.device, xxh3_64_with_seed(name.as_bytes(), self.seed), work)
+    fn under_seed<T>(&self, key: &[u8], work: impl FnOnce() -> Result<T>) -> Result<T> {
+        seeded(&self.device, xxh3_64_with_seed(key, self.seed), work)
     }
 
     fn draw(&self, spec: &ParamSpec) -> Result<Buffer> {
         let name = spec.name();
-        let Recipe { unit, build } = &**self.recipes.get(name).context(
+        let Recipe { unit, key, build } = &**self.recipes.get(name).context(
             "this initialiser does not know it; take the initialiser from the whole chain, before it trains",
         )?;
         let mut undrawn = self.undrawn.borrow_mut();
         let position = |undrawn: &[Found]| undrawn.iter().position(|found| found.name == name);
         if position(&undrawn).is_none() {
             undrawn.clear();
-            *undrawn = self.under_seed(unit, || Ok(build()))?;
+            *undrawn = self.under_seed(&key.to_le_bytes(), || Ok(build()))?;
         }
         let changed =
             || format!("unit `{unit}` was built otherwise this time; build the same module each time");
         let index = position(&undrawn).with_context(changed)?;
         let found = undrawn.swap_remove(index);
-        self.under_seed(name, || {
+        self.under_seed(name.as_bytes(), || {
             let value = (found.draw)();
             ensure!(value.shape() == spec.shape(), "it is {value:?}, not {:?}: {}", spec.shape(), changed());
             into_buffer(value, spec.dtype())

@@ -35,6 +35,7 @@
 //! ```
 
 mod chain;
+mod error;
 mod guard;
 mod initialiser;
 mod load;
@@ -45,6 +46,7 @@ mod value;
 mod walk;
 
 pub use chain::{Chain, Context};
+pub use error::{Error, Result};
 pub use load::load;
 pub use storage::compute_dtype;
 pub use tape::Tape;

@@ -13,7 +13,7 @@ use crate::walk::{Found, Role};
 
 #[derive(Default)]
 pub(crate) struct Slots {
-    pub declare: Option<Box<dyn Fn(ParamSpec) -> ParamSpec>>,
+    pub declare: Option<Box<dyn Fn(ParamSpec) -> ParamSpec + Send + Sync>>,
     specs: Vec<ParamSpec>,
     values: Vec<Option<Value>>,
     /// Each with what burn said of it, before `declare`.
@@ -60,7 +60,14 @@ impl Slots {
         for param in found {
             let asked = param.spec(float)?;
             let id = match self.by_id.get(&param.id).or(new.get(&param.id)) {
-                Some((id, first)) => check_tie(first, &asked).map(|()| *id)?,
+                Some((id, first)) => {
+                    let declared = self.specs.iter().chain(&specs).nth(id.index()).map(ParamSpec::dtype);
+                    // It may ask for the dtype that its first use asked for, or for the one `declare` gave that.
+                    let first = first.clone().with_dtype(
+                        declared.filter(|&dtype| dtype == asked.dtype()).unwrap_or(first.dtype()),
+                    );
+                    check_tie(&first, &asked).map(|()| *id)?
+                }
                 None => {
                     let id = ParamId::new(self.specs.len() + specs.len());
                     specs.push(self.adjusted(&asked)?);
@@ -81,10 +88,16 @@ impl Slots {
     fn adjusted(&self, asked: &ParamSpec) -> Result<ParamSpec> {
         let spec = self.declare.iter().fold(asked.clone(), |spec, declare| declare(spec));
         ensure!(
-            (spec.name(), spec.shape(), spec.dtype()) == (asked.name(), asked.shape(), asked.dtype())
-                && (asked.is_statistic() == spec.is_statistic()),
+            (spec.name(), spec.shape(), spec.is_statistic())
+                == (asked.name(), asked.shape(), asked.is_statistic()),
             "`declare` replaced `{}`; it may only adjust the declaration that it is given, and a statistic is a \
              `RunningState`",
+            asked.name()
+        );
+        let (from, to) = (asked.dtype(), spec.dtype());
+        ensure!(
+            from == to || (from.is_float() && to.is_float()),
+            "`declare` changed `{}` from {from} to {to}; it may only change one floating-point dtype to another",
             asked.name()
         );
         Ok(spec)

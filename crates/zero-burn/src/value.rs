@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::fmt;
 
-use anyhow::{Result, bail};
 use burn::tensor::kind::{Autodiff, Basic};
 use burn::tensor::{Bool, DType, Int, Shape, Tensor};
+
+use crate::{Error, Result};
 
 /// A burn tensor of any rank and kind, as it goes into a micro-batch and from one unit to the next.
 ///
@@ -118,10 +119,12 @@ impl Value {
         let any: &dyn Any = any_kind!(&self.flat, tensor => tensor);
         match any.downcast_ref::<Tensor<1, K>>() {
             Some(flat) if self.shape.len() == D => Ok(reshape(flat.clone(), &self.shape)),
-            _ => bail!(
-                "a `Tensor<{D}, {}>` was asked for, but the value is {self:?}; ask for its own rank and kind",
-                K::name()
-            ),
+            _ => Err(Error::Mismatch {
+                rank: D,
+                kind: K::name(),
+                dtype: self.dtype(),
+                shape: self.shape.clone(),
+            }),
         }
     }
 

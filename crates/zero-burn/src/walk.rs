@@ -1,4 +1,7 @@
 //! Finding, reading and replacing the parameters of any burn module, without running its lazy initialisers.
+//!
+//! Values go in and out as the module computes with them. burn's load and save mappers, which turn a column-major
+//! `Linear`'s weight for its files, are left out: they need a whole tensor, and a rank reads only its shard.
 
 use std::collections::{HashMap, HashSet};
 
@@ -188,7 +191,7 @@ step!(Fill<'_>, |self, _, param| {
     match self.values[&param.id].tensor() {
         Ok(tensor) => param.map(|_| tensor),
         Err(error) => {
-            self.outcome = Err(error);
+            self.outcome = Err(error.into());
             param
         }
     }

@@ -102,6 +102,20 @@ impl ParamSpec {
         self
     }
 
+    /// Gives it another dtype, where an adapter has proposed one.
+    ///
+    /// ```
+    /// use zero_partition::{DType, ParamSpec};
+    ///
+    /// let proposed = ParamSpec::new("q.lora_a", [8, 32], DType::BF16);
+    /// assert_eq!(proposed.with_dtype(DType::F32), ParamSpec::new("q.lora_a", [8, 32], DType::F32));
+    /// ```
+    #[must_use]
+    pub fn with_dtype(mut self, dtype: DType) -> Self {
+        self.dtype = dtype;
+        self
+    }
+
     /// The name under which files hold it.
     pub fn name(&self) -> &str {
         &self.name

@@ -6,6 +6,7 @@ mod memory;
 mod misuse;
 mod modules;
 mod plain;
+mod precision;
 mod training;
 mod transformer;
 

@@ -3,11 +3,12 @@
 use std::cell::Cell;
 
 use anyhow::Result;
+use burn::module::{Param, ParamId};
 use burn::nn::Linear;
 use burn::prelude::*;
 use burn::tensor::{DType, FloatDType};
 use serde_json::json;
-use zero_burn::{Chain, Value};
+use zero_burn::{Chain, Error, Value};
 use zero_partition::testing::on_ranks;
 use zero_partition::{Initialiser, Job, MicroBatch, Model, ParamSpec, Setup};
 
@@ -21,7 +22,7 @@ fn assert_says<T>(result: Result<T, impl Into<anyhow::Error>>, parts: &[&str]) {
 }
 
 /// A step on two ranks.
-fn train(add: impl Fn(&mut Chain) -> Result<&mut Chain> + Sync) -> Result<Vec<()>> {
+fn train(add: impl Fn(&mut Chain) -> Result<&mut Chain, Error> + Sync) -> Result<Vec<()>> {
     on_ranks(2, |comm| {
         let mut chain = empty();
         add(&mut chain)?;
@@ -82,6 +83,25 @@ fn declare_may_only_adjust() {
         let result = chain.declare(declare).layer("a", linear(3, 2), Linear::forward::<2>);
         assert_says(result, &["`declare` replaced `a.weight`"]);
     }
+}
+
+#[test]
+fn declare_may_not_turn_floats_into_integers_or_back() {
+    let mut chain = empty();
+    chain.declare(|spec| spec.frozen().with_dtype(zero_partition::DType::I8));
+    assert_says(chain.layer("a", linear(3, 2), Linear::forward::<2>), &["changed `a.weight` from fp32 to"]);
+    chain.declare(|spec| spec.with_dtype(zero_partition::DType::F32));
+    let build = |device: &Device| Param::initialized(ParamId::new(), Tensor::<1, Int>::zeros([2], device));
+    assert_says(chain.layer("order", build, |_, x: Tensor<2>| x), &["changed `order` from", "to fp32"]);
+}
+
+#[test]
+fn errors_can_be_matched() {
+    let error = Value::from(noise([2], 0)).bool::<3>().unwrap_err();
+    assert!(matches!(error, Error::Mismatch { rank: 3, kind: "Bool", dtype: DType::F32, .. }), "{error:?}");
+    let build = |_: &Device| -> Linear { panic!("no such size") };
+    let error = empty().layer("broken", build, Linear::forward::<2>).unwrap_err();
+    assert!(matches!(error, Error::Unit { unit, .. } if unit == "broken"));
 }
 
 #[test]

@@ -82,6 +82,76 @@ fn declaring_a_unit_draws_no_weight() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn modules_that_are_moved_in_and_drawn_at_declaration_differ() -> Result<()> {
+    let draw = |ranks, seed| {
+        let draw = |comm| {
+            let (mut chain, device) = (empty(), Device::flex());
+            for name in ["a", "b"] {
+                let block = linear(3, 3)(&device);
+                let build = move |_: &Device| block.clone().apply_lora(Lora::new(2, 4.0));
+                chain.layer(name, build, Linear::forward::<2>)?;
+            }
+            for name in ["c", "d"] {
+                let block = LinearConfig::new(3, 2).with_layout(LinearLayout::Col).init(&device);
+                chain.layer(name, move |_| block.clone(), Linear::forward::<2>)?;
+            }
+            weights(Setup::new(&comm, &config(json!({}))).seed(seed).engine(chain)?.partition())
+        };
+        anyhow::Ok(on_ranks(ranks, draw)?.remove(0))
+    };
+    let (first, other) = (draw(1, 0)?, draw(1, 1)?);
+    assert_ne!(first["a.weight"], first["b.weight"]);
+    assert_ne!(first["a.weight.lora.a"], first["b.weight.lora.a"]);
+    assert_ne!(first["c.weight"], first["d.weight"]);
+    assert_eq!(draw(2, 0)?, first);
+    // The seed reaches the factors, which `build` makes anew, but not the base.
+    assert_ne!(first["a.weight.lora.a"], other["a.weight.lora.a"]);
+    assert_eq!(first["a.weight"], other["a.weight"]);
+    Ok(())
+}
+
+#[test]
+fn draws_between_units_differ() -> Result<()> {
+    let list = |device: &Device| {
+        let mut chain = empty();
+        let [first, second, third] = ["a", "b", "b"].map(|name| {
+            chain.layer(name, |_| Identity::new(), |_, x: Tensor<2>| x).unwrap();
+            numbers(Tensor::<1>::random([4], Distribution::Default, device))
+        });
+        assert!(first != second && second != third && first != third, "{first:?} {second:?} {third:?}");
+        Identity::new()
+    };
+    // Inside another chain's `build`, this test has the generator to itself.
+    empty().layer("outer", list, |_, x: Tensor<2>| x)?;
+    Ok(())
+}
+
+#[test]
+fn a_column_major_weight_is_read_as_it_computes_unless_burn_loads_it() -> Result<()> {
+    let build = |device: &Device| {
+        LinearConfig::new(2, 2).with_bias(false).with_layout(LinearLayout::Col).init(device)
+    };
+    let (device, stored) = (Device::flex(), [1f32, 2.0, 3.0, 4.0]);
+    let file = |_: &zero_partition::ParamSpec, _: usize, out: zero_partition::device::SliceMut<'_>| {
+        out.typed().unwrap().copy_from_slice(&stored);
+        Ok(())
+    };
+    assert_eq!(numbers(zero_burn::load(build(&device), "", &file)?.weight.val()), stored);
+
+    // What burn's loaders do with each tensor of a file.
+    let loaded = move |device: &Device| {
+        let Linear { weight, bias } = build(device);
+        let (id, tensor) = (weight.id, Tensor::<1>::from_floats(stored, device).reshape([2, 2]));
+        Linear { weight: weight.transform_for_load(tensor, id), bias }
+    };
+    let mut chain = empty();
+    chain.layer("a", loaded, Linear::forward::<2>)?;
+    let engine = Setup::new(&Job::new().join()?, &config(json!({}))).engine(chain)?;
+    assert_eq!(weights(engine.partition())?["a.weight"], [1.0, 3.0, 2.0, 4.0]);
+    Ok(())
+}
+
 fn normalised() -> Result<Chain> {
     let mut chain = empty();
     chain.layer("norm", |device| BatchNormConfig::new(3).init(device), BatchNorm::forward::<2>)?;

@@ -67,7 +67,7 @@ impl Run<'_> {
 
 fn first_weights() -> Result<Whole> {
     let initialiser = chain(FloatDType::F32, BLOCKS, 0.0)?.initialiser(SEED);
-    zero_burn::load(Whole::new(BLOCKS, &Device::flex()), "", &*initialiser)
+    Ok(zero_burn::load(Whole::new(BLOCKS, &Device::flex()), "", &*initialiser)?)
 }
 
 /// Plain burn, which takes each global batch in one piece.
@@ -202,7 +202,8 @@ fn saved_weights_load_into_a_plain_module() -> Result<()> {
     let model = zero_burn::load(Whole::new(BLOCKS, &Device::flex()), "", &file)?;
     assert_close("the loss", &numbers(model.loss(rows(1, 0))), &losses[..1], 1e-5);
     let error = zero_burn::load(Whole::new(BLOCKS + 1, &Device::flex()), "", &file).unwrap_err();
-    assert!(format!("{error:#}").contains("loading `blocks.2."), "{error:#}");
+    assert!(error.to_string().contains("loading `blocks.2."), "{error}");
+    assert!(matches!(error, zero_burn::Error::Load { name, .. } if name.starts_with("blocks.2.")));
     Ok(())
 }
 
