@@ -61,6 +61,26 @@ fn json_has_deepspeeds_names_with_sizes_and_auto_resolved() {
 }
 
 #[test]
+fn the_automatic_rate_is_the_one_that_training_uses() {
+    let scratch = Scratch::new();
+    let file = scratch.file("ds.json", "{optimizer: {params: {lr: 'auto'}}}");
+    for (flags, want) in [("", 5e-5), ("--lora 2", 2e-4)] {
+        assert_eq!(resolved(&file, flags)["optimizer"]["params"]["lr"], want);
+        let run = scratch.train().set("--config", &file).with("--steps 1 --seq-len 8").with(flags).succeeds();
+        assert_eq!(run.column("lr"), [want]);
+    }
+}
+
+#[test]
+fn saved_json_reads_back_with_defaults_where_the_run_would_have_filled() {
+    let scratch = Scratch::new();
+    let saved = resolved(&scratch.file("ds.json", OPEN), "");
+    let again = resolved(&scratch.file("saved.json", saved.to_string()), "");
+    let prefetch = |json: &Value| json["zero_optimization"]["stage3_prefetch_bucket_size"].as_u64();
+    assert_eq!([&saved, &again].map(prefetch), [None, Some(50_000_000)]);
+}
+
+#[test]
 fn the_table_shows_values_what_is_open_and_what_is_ignored() {
     let scratch = Scratch::new();
     let (run, text) = zero_config(&scratch.file("ds.json", OPEN), "--ranks 4");

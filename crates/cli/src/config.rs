@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use clap::value_parser;
 use serde_json::Value;
 use zero_partition::Config;
 
@@ -21,6 +22,9 @@ pub struct Args {
     /// Pipeline stages [default: the config's, or 1]
     #[arg(long, value_name = "N")]
     stages: Option<NonZeroUsize>,
+    /// Resolve it for training a LoRA adapter, which has another automatic rate
+    #[arg(long, value_name = "RANK", value_parser = value_parser!(u16).range(1..=4096))]
+    lora: Option<u16>,
     /// Print one JSON object, under DeepSpeed's key names
     #[arg(long)]
     json: bool,
@@ -30,7 +34,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let (config, data_ranks) =
-        args.settings.resolve(Some(&args.file), args.stages, false, args.ranks.get())?;
+        args.settings.resolve(Some(&args.file), args.stages, args.lora.is_some(), args.ranks.get())?;
     let in_force = config.to_json(data_ranks).map_err(bad_input)?;
     settings::warn_of_unknown_keys(&config);
     let text = if args.json { as_json(&config, in_force) } else { as_table(&config, &in_force) };
@@ -41,7 +45,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
 }
 
-/// The additions start with an underscore, so the result is a config too.
+/// The additions start with an underscore, which no key of DeepSpeed's does.
 fn as_json(config: &Config, mut in_force: Value) -> String {
     let ignored = config.notices().iter().map(|notice| (notice.key(), notice.reason()));
     in_force["_left_to_the_run"] = config.left_to_the_run().into_iter().collect();

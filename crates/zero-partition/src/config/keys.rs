@@ -223,6 +223,7 @@ pub(super) const ALIASES: &[(&str, &str)] = &[
     ("zero_optimization.stage3_allgather_sequential", "zero_optimization.allgather_sequential"),
     ("zero_optimization.cpu_offload", "zero_optimization.offload_optimizer"),
     ("zero_optimization.cpu_offload_param", "zero_optimization.offload_param"),
+    ("zero_optimization.cpu_offload_params", "zero_optimization.offload_param"),
 ];
 const GATHER_ON_SAVE: &str = "zero_optimization.gather_16bit_weights_on_model_save";
 
@@ -236,7 +237,8 @@ pub(super) fn documented_name(key: &'static str) -> &'static str {
 pub(super) enum Fate {
     /// Whatever it holds, ignoring it changes nothing that is trained.
     Noted(&'static str),
-    /// Refused when switched on: true, above this number, or a section that is not disabled.
+    /// Refused when switched on: true, above this number, or a section that is not disabled. A limit of 1 is
+    /// a number of ranks, and also holds for the sizes in a section.
     RefusedAbove(i8, &'static str),
     /// Refused unless it is this word, in any letter case.
     RefusedUnless(&'static str, &'static str),
@@ -328,7 +330,7 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
     (
         "",
         "expert_parallel",
-        Fate::RefusedAbove(0, "experts are sharded like other weights; use ZeRO stage 3"),
+        Fate::RefusedAbove(1, "experts are sharded like other weights; use ZeRO stage 3"),
     ),
     (
         "",
@@ -341,11 +343,8 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
         "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param",
         Fate::RefusedAbove(0, "weights and gradients travel unquantised; remove the key"),
     ),
-    (
-        "zero_optimization",
-        "mics_shard_size mics_hierarchical_params_gather",
-        Fate::RefusedAbove(0, "remove the key and use hybrid sharding"),
-    ),
+    ("zero_optimization", "mics_shard_size", Fate::RefusedAbove(1, USE_HYBRID)),
+    ("zero_optimization", "mics_hierarchical_params_gather", Fate::RefusedAbove(0, USE_HYBRID)),
     ("zero_optimization", "zenflow", UNIMPLEMENTED),
     ("optimizer.params", "amsgrad maximize", UNIMPLEMENTED),
     ("optimizer.params", "max_grad_norm", Fate::RefusedAbove(0, "use `gradient_clipping`")),
@@ -371,6 +370,7 @@ const PRECISION: Fate =
 const TRAFFIC: Fate = Fate::Noted("met or exceeded: gradients travel unrounded and are summed in fp32");
 const SPLIT_LAYERS: Fate =
     Fate::RefusedAbove(1, "layers are not split over ranks; use ZeRO stage 3 or pipeline stages");
+const USE_HYBRID: &str = "remove the key and use hybrid sharding";
 const NOT_SPLIT: Fate = Fate::Noted("layers are not split over ranks");
 const UNIMPLEMENTED: Fate = Fate::RefusedAbove(0, "it would change what is trained; remove the key");
 

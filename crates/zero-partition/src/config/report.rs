@@ -24,8 +24,9 @@ impl Config {
             .collect()
     }
 
-    /// Every key in force on `data_ranks` data-parallel ranks, as a `ds_config.json` with no `"auto"` and no
-    /// default left out. A key that is [left to the run](Self::left_to_the_run) is null.
+    /// Every key in force on `data_ranks` data-parallel ranks, under DeepSpeed's names, with no `"auto"` and no
+    /// default left out. A key that is [left to the run](Self::left_to_the_run) is null. A null reads as left out,
+    /// not as `"auto"`, so this is a report, and may train differently if it is used as a config.
     ///
     /// ```
     /// let config: zero_partition::Config = "{train_batch_size: 8, zero_optimization: true}".parse()?;

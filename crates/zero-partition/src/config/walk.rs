@@ -108,14 +108,21 @@ impl Walk {
             };
             self.notices.push(Notice::new(spelled, reason));
         } else if unknown::is_known(path) {
-            match value {
-                Value::Object(entries) => self.section(path, &spelled, entries),
-                Value::Bool(on) if path == "zero_optimization" => {
-                    self.settings.insert(keys::STAGE, Setting::Count(usize::from(*on)));
+            // The deprecated `cpu_offload` and `cpu_offload_param` are switches in these sections' place.
+            let is_offload = path.starts_with("zero_optimization.offload_");
+            match (value, setting::flag(value)) {
+                (Value::Object(entries), _) => self.section(path, &spelled, entries),
+                (_, Some(on)) if path == "zero_optimization" => {
+                    self.settings.insert(keys::STAGE, Setting::Count(usize::from(on)));
                 }
-                // The deprecated `cpu_offload` and `cpu_offload_param`.
-                Value::Bool(on) if path.starts_with("zero_optimization.offload_") => {
-                    self.entry(&join(path, "device"), spelled, &if *on { "cpu" } else { "none" }.into())?;
+                (_, Some(on)) if is_offload => {
+                    self.entry(&join(path, "device"), spelled, &if on { "cpu" } else { "none" }.into())?;
+                }
+                _ if is_offload && setting::is_auto(value) => {
+                    self.entry(&join(path, "device"), spelled, value)?
+                }
+                _ if is_offload => {
+                    return Err(invalid(&spelled, value, "a section in braces, true or false".to_owned()));
                 }
                 _ => return Err(invalid(&spelled, value, "a section in braces".to_owned())),
             }
@@ -129,12 +136,22 @@ impl Walk {
 fn is_on(value: &Value, limit: i8) -> bool {
     match value {
         Value::Null => false,
-        Value::Object(section) => section.get("enabled").map_or(!section.is_empty(), |on| is_on(on, 0)),
+        Value::Object(section) => {
+            let sizes = || section.iter().filter(|(key, _)| limit == 1 && key.ends_with("size"));
+            let is_one_rank = sizes().next().is_some() && !sizes().any(|(_, size)| is_on(size, limit));
+            !is_one_rank && switch(section).unwrap_or(!section.is_empty())
+        }
         _ if setting::is_auto(value) => false,
         _ => {
             setting::signed(value).map_or(setting::flag(value) != Some(false), |number| number > limit.into())
         }
     }
+}
+
+/// A section's `enabled`, or else whether any section inside it is enabled. None if there is no such key.
+fn switch(section: &Map<String, Value>) -> Option<bool> {
+    let inner = || section.values().filter_map(Value::as_object).filter_map(switch).max();
+    section.get("enabled").map(|on| is_on(on, 0)).or_else(inner)
 }
 
 fn shown(value: &Value) -> String {

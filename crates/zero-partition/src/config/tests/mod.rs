@@ -119,6 +119,22 @@ fn hjson_and_loose_values_read_as_the_plain_file() {
 }
 
 #[test]
+fn deprecated_switches_may_be_quoted_or_auto() {
+    let (optimizer, param) = (keys::OFFLOAD_OPTIMIZER[0], keys::OFFLOAD_PARAM[0]);
+    for (name, key) in
+        [("cpu_offload", optimizer), ("cpu_offload_param", param), ("cpu_offload_params", param)]
+    {
+        for (value, want) in
+            [(json!(true), "cpu"), (json!("true"), "cpu"), (json!("False"), "none"), (json!("auto"), "none")]
+        {
+            let config = Config::from_json(json!({"zero_optimization": {name: value}})).unwrap();
+            assert_entry(&config, key, &json!(want));
+        }
+    }
+    assert_eq!("{zero_optimization: 'true'}".parse::<Config>().unwrap().zero().stage(), 1);
+}
+
+#[test]
 fn refusals_name_the_cause() {
     let deep = "[".repeat(100_000);
     for (text, want) in [
@@ -151,6 +167,11 @@ fn refusals_name_the_cause() {
         ("{} /*/", "column 4: this `/*` has no closing `*/`"),
         (r#"{"gradient_allreduce_op": "sum"}"#, "gradients are always averaged"),
         (r#"{"expert_parallel": {"enabled": true}}"#, "`expert_parallel`"),
+        ("{expert_parallel: {autoep_size: 1, expert_tensor_parallel_size: 2}}", "`expert_parallel`"),
+        ("{compression_training: {a: {enabled: false}, b: {c: {enabled: true}}}}", "`compression_training`"),
+        ("{sparse_attention: {mode: 'fixed', size: 0}}", "`sparse_attention`"),
+        ("{zero_optimization: {mics_hierarchical_params_gather: 1}}", "hybrid sharding"),
+        ("{zero_optimization: {cpu_offload: 'maybe'}}", "true or false"),
         (r#"{"fp16": true}"#, "`fp16` is true, but must be a section"),
         (r#"{"zero_optimisation": {}}"#, "did you mean `zero_optimization`"),
         (
@@ -237,6 +258,16 @@ fn keys_with_no_effect_are_noted_once() {
             "SGD has no betas to cycle",
         ),
         ("{tensor_parallel: {autotp_size: 1}}", "it is switched off"),
+        ("{zero_optimization: {mics_shard_size: 1}}", "it is switched off"),
+        ("{expert_parallel: {enabled: true, autoep_size: 1}}", "it is switched off"),
+        ("{expert_parallel: {enabled: false, autoep_size: 8}}", "it is switched off"),
+        (
+            "compression_training: {
+                 weight_quantization: {shared_parameters: {enabled: false}, different_groups: {wq1: {bits: 8}}}
+                 layer_reduction: {enabled: 'false'}
+             }",
+            "it is switched off",
+        ),
         ("{gradient_allreduce_op: 'Mean'}", "it is what is always done"),
         ("{communication_data_type: 'fp16'}", "are summed in fp32"),
         ("{data_types: {grad_accum_dtype: 'bf16'}}", "optimizer state are fp32"),
