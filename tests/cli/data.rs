@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Instant;
 
 use serde_json::{Value, json};
 
@@ -146,6 +147,51 @@ fn each_format_trains_as_the_tokens_that_it_stands_for() {
 }
 
 #[test]
+fn the_end_token_comes_from_the_models_config_or_is_missed_aloud() {
+    const WARNING: &str = "will not learn to stop";
+    let scratch = Scratch::new();
+    let model = scratch.copy("model");
+    let template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}";
+    edit_json(&model.join("tokenizer_config.json"), json!({"eos_token": null, "chat_template": template}));
+    let run = |line: &Value| {
+        let train =
+            scratch.train().set("--model", &model).set("--data", scratch.data(std::slice::from_ref(line)));
+        train.with("--steps 1 --ranks 2 --lora 2").succeeds()
+    };
+    let lines = [json!({"prompt": "u:q", "completion": "4"}), json!({"instruction": "q", "output": "4"})];
+    let wanted = [["u:q", "4$"], ["u:q$a:", "4$"]];
+    for ((line, want), id) in lines.iter().zip(wanted).zip([json!(257), json!([257, 258])]) {
+        edit_json(&model.join("config.json"), json!({"eos_token_id": id}));
+        let got = run(line);
+        got.assert_same_bits(&run(&tokens(&want)), "by id");
+        assert!(!got.log.contains(WARNING), "{}", got.log);
+    }
+
+    edit_json(&model.join("config.json"), json!({"eos_token_id": null}));
+    lines.iter().for_each(|line| drop(run(line).said(WARNING)));
+    assert!(!run(&json!({"text": "needs none"})).log.contains(WARNING));
+}
+
+#[test]
+fn a_token_that_the_model_lacks_is_found_before_training() {
+    let scratch = Scratch::new();
+    let model = scratch.copy("model");
+    let mut added = read_json(model.join("tokenizer.json"))["added_tokens"].as_array().unwrap().clone();
+    added.push(added[0].clone());
+    let spare = added.last_mut().unwrap();
+    (spare["id"], spare["content"]) = (json!(259), json!("<spare>"));
+    edit_json(&model.join("tokenizer.json"), json!({"added_tokens": added}));
+    let train = |last| {
+        let data = scratch.data(&[json!({"text": "known"}), last]);
+        scratch.train().set("--model", &model).set("--data", data).with("--no-shuffle --lora 2")
+    };
+    train(json!({"text": "known too"})).succeeds();
+    for line in [json!({"text": "a <spare>"}), json!({"prompt": "<spare>", "completion": "a"})] {
+        train(line).is_refused(&["line 2", "token 259 is outside"]);
+    }
+}
+
+#[test]
 fn a_run_does_not_resume_under_another_chat_template() {
     let scratch = Scratch::new();
     let (model, source) = (scratch.copy("model"), "{% for m in messages %}>{{ m.content }}{% endfor %}");
@@ -212,6 +258,19 @@ fn evaluation_is_the_mean_loss_without_dropout_and_leaves_training_alone() {
         .with("--overwrite --steps 1")
         .succeeds();
     assert!(!run.out.join("eval.jsonl").exists());
+}
+
+/// This holds at any speed. Evaluations are most of this run, so counting them twice would exceed its length.
+#[test]
+fn no_time_is_counted_both_in_a_step_and_in_an_evaluation() {
+    let scratch = Scratch::new();
+    let train = scratch.train().set("--eval-data", scratch.data(&uneven_lines(30)));
+    let began = Instant::now();
+    let run = train.with("--lora 2 --seq-len 8 --steps 6 --eval-every 1").succeeds();
+    let whole = began.elapsed().as_secs_f64();
+    let lines = ["metrics.jsonl", "eval.jsonl"].map(|name| read_lines(run.out.join(name))).concat();
+    let counted: f64 = lines.iter().map(|line| line["seconds"].as_f64().unwrap()).sum();
+    assert!(lines.len() == 12 && counted <= whole, "{counted} s of {whole} s");
 }
 
 #[test]

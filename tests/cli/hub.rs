@@ -114,6 +114,23 @@ fn a_model_is_downloaded_once_and_then_serves_without_the_hub() {
 }
 
 #[test]
+fn an_adapter_and_its_export_record_the_revision_that_they_trained_on() {
+    let (scratch, hub) = (Scratch::new(), Hub::serve(tiny("model")));
+    let revisions = |run: &Run| {
+        let exported = crate::export::export(&scratch, &run.out, &[]).succeeded().out;
+        [run.result(), exported]
+            .map(|folder| read_json(folder.join("adapter_config.json"))["revision"].clone())
+    };
+    let train = || scratch.train().with("--steps 1 --seq-len 8 --save-every 1");
+    let first = hub.run(train().with("--lora 2 --revision main"), TOKEN).succeeded();
+    assert_eq!(revisions(&first), ["main"; 2]);
+
+    let (go_on, commit) = (|| train().set("--adapter", first.result()), "a".repeat(40));
+    assert_eq!(revisions(&hub.run(go_on().set("--revision", &commit), TOKEN).succeeded()), [&*commit; 2]);
+    assert_eq!(revisions(&go_on().succeeds()), [json!(null), json!(null)]);
+}
+
+#[test]
 fn a_model_that_cannot_be_used_is_refused_before_its_weights_are_fetched() {
     let scratch = Scratch::new();
     let model = scratch.copy("model");

@@ -137,6 +137,17 @@ fn the_global_batch_is_kept_or_the_run_is_refused() {
 }
 
 #[test]
+fn the_accumulation_flag_follows_the_ranks_when_the_config_has_the_global_batch() {
+    let scratch = Scratch::new();
+    let config = scratch.file("ds.json", "{train_batch_size: 8}");
+    let train =
+        || short(&scratch).set("--config", &config).with("--lora 2 --accumulation 2 --resume --ranks 2");
+    let stopped = train().with("--steps 1").succeeds();
+    let resumed = train().set("--out", &stopped.out).with("--ranks 1").succeeds().said("resuming from");
+    resumed.assert_is(&train().succeeds(), "on one rank");
+}
+
+#[test]
 fn a_change_is_named_and_costs_nothing() {
     let scratch = Scratch::new();
     let train = || short(&scratch).set("--adapter", tiny("adapter")).with("--seed 3 --resume");

@@ -91,8 +91,15 @@ impl Settings {
         Self { accumulation, resumed: Some((global, micro)), ..self.clone() }
     }
 
-    /// The values that were given, with `dtype` for a missing `--precision`.
-    pub fn fill(&self, dtype: Option<DType>) -> Fill {
+    /// What the model adds to a config from [`read`](Self::read), with `stored` for a missing `--precision`. It
+    /// repeats no flag, because a resumed run may have replaced the accumulation.
+    pub fn model_fill(&self, stored: Option<DType>, hidden_size: usize) -> Fill {
+        let stored = stored.filter(|_| self.precision.is_none());
+        stored.into_iter().fold(Fill::new(), Fill::precision).hidden_size(hidden_size)
+    }
+
+    /// The values that were given.
+    fn fill(&self) -> Fill {
         let fill = self.lr.into_iter().fold(Fill::new(), Fill::lr);
         let fill = self.optimizer.as_deref().into_iter().fold(fill, Fill::optimizer);
         let fill = self.weight_decay.into_iter().fold(fill, Fill::weight_decay);
@@ -105,7 +112,7 @@ impl Settings {
         let fill = self.micro_batch.into_iter().fold(fill, Fill::micro_batch);
         let fill = self.accumulation.into_iter().fold(fill, Fill::accumulation);
         let fill = self.batch_size.into_iter().fold(fill, Fill::global_batch);
-        self.precision.map(DType::from).or(dtype).into_iter().fold(fill, Fill::precision)
+        self.precision.map(DType::from).into_iter().fold(fill, Fill::precision)
     }
 
     /// The config at `path` with all that the flags can fill, and its batch sizes on `ranks` ranks.
@@ -143,7 +150,7 @@ impl Settings {
             })?,
             None => Config::default(),
         };
-        let fill = stages.map(NonZeroUsize::get).into_iter().fold(self.fill(None), Fill::pipeline_stages);
+        let fill = stages.map(NonZeroUsize::get).into_iter().fold(self.fill(), Fill::pipeline_stages);
         let fill = if adapts { fill.default_lr(LORA_LR) } else { fill };
         let config = config.fill(&fill).map_err(bad_input)?;
         if let Some(stages) = stages.filter(|stages| !ranks.is_multiple_of(stages.get())) {

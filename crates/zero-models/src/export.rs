@@ -44,8 +44,7 @@ struct Adapter {
 impl Llama {
     /// Its settings, to be saved with each checkpoint.
     pub fn recipe(&self) -> Recipe {
-        let adapter =
-            self.adapter_config().map(|lora| Adapter { config: lora.entries.clone(), scale: lora.scale });
+        let adapter = self.adapter_config().map(|lora| Adapter { config: lora.entries, scale: lora.scale });
         Recipe { config: self.config().entries.clone(), adapter }
     }
 }

@@ -24,6 +24,7 @@ pub struct Llama {
     config: LlamaConfig,
     base: Stored,
     adapter: Option<(LoraConfig, Start)>,
+    revision: Option<String>,
 }
 
 /// Where an adapter's first weights come from.
@@ -55,7 +56,7 @@ impl Llama {
             &format!("model.layers.{}.input_layernorm.weight", config.layers - 1),
             &[config.hidden_size],
         )?;
-        Ok(Self { config, base, adapter: None })
+        Ok(Self { config, base, adapter: None, revision: None })
     }
 
     /// Adds a new fp32 LoRA adapter with these settings. `seed` draws its first weights, alike on any number of ranks.
@@ -72,6 +73,12 @@ impl Llama {
         let config = LoraConfig::read(folder.as_ref())?;
         let stored = Stored::open(folder.as_ref(), ADAPTER_CONFIG, &[ADAPTER_WEIGHTS])?;
         Ok(Self { adapter: Some((config, Start::Stored(stored))), ..self })
+    }
+
+    /// Says which branch, tag or commit on the Hub the model is, for a saved adapter to record beside its name.
+    #[must_use]
+    pub fn with_revision(self, revision: &str) -> Self {
+        Self { revision: Some(revision.to_owned()), ..self }
     }
 
     /// The model's shape.
@@ -96,8 +103,11 @@ impl Llama {
         self.base.settings.parent().unwrap_or(Path::new(""))
     }
 
-    pub(crate) fn adapter_config(&self) -> Option<&LoraConfig> {
-        self.adapter.as_ref().map(|(config, _)| config)
+    /// The adapter's settings as they are saved: a stored adapter's `revision` was that of its earlier base.
+    pub(crate) fn adapter_config(&self) -> Option<LoraConfig> {
+        let mut config = self.adapter.as_ref()?.0.clone();
+        config.entries.insert("revision".to_owned(), self.revision.clone().into());
+        Some(config)
     }
 
     fn stored_adapter(&self) -> Option<&Stored> {
@@ -157,8 +167,8 @@ impl Llama {
         if partition.topology().world().rank() != 0 {
             return Ok(());
         }
-        match &self.adapter {
-            Some((adapter, _)) => adapter.write(folder, name)?,
+        match self.adapter_config() {
+            Some(adapter) => adapter.write(folder, name)?,
             None => {
                 self.config.write(folder, partition.params().first().map_or(DType::F32, ParamSpec::dtype))?
             }

@@ -36,6 +36,11 @@ pub fn message(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
+/// Whether a message, as a file spells it, is the system's.
+pub fn is_system(message: &Value) -> bool {
+    message.as_object().is_some_and(|fields| role(fields).is_ok_and(|role| role == "system"))
+}
+
 fn tidy(message: Value) -> Result<Value> {
     let Value::Object(mut fields) = message else { bail!("not an object with `role` and `content`") };
     // Tables give every message all keys, and templates ask only whether a key is there.
@@ -49,7 +54,8 @@ fn tidy(message: Value) -> Result<Value> {
 
 /// A misspelt role is refused, because its turn would silently not be learned.
 fn role(fields: &Map<String, Value>) -> Result<String> {
-    let given = fields.get("role").or(fields.get("from")).and_then(Value::as_str).context("has no `role`")?;
+    let given = ["role", "from"].iter().find_map(|key| fields.get(*key).filter(|value| !value.is_null()));
+    let given = given.and_then(Value::as_str).context("has no `role`")?;
     Ok(match given.trim().to_lowercase().as_str() {
         "human" => "user",
         "gpt" | "model" => "assistant",

@@ -4,13 +4,14 @@ use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Map, Value};
 use tokenizers::{Encoding, Tokenizer};
 use zero_candle::ops::IGNORED_LABEL;
 use zero_models::Sample;
-use zero_models::files::{CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
+use zero_models::files::{CHAT_TEMPLATE, CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
 
 use super::chat::{ChatTemplate, Marked};
 use super::conversation::Conversation;
@@ -18,6 +19,8 @@ use super::record::Record;
 
 /// A long text is tokenized only this many tokens past the cut, which is too far for the rest to change any before it.
 const MARGIN: usize = 1024;
+/// What settings and templates call the end-of-text token.
+const END: &str = "eos_token";
 
 /// Reads each of the model's files when a sample first needs it, so that a model is not refused for the others.
 pub struct Encoder {
@@ -27,6 +30,8 @@ pub struct Encoder {
     tokenizer: OnceLock<Tokenizer>,
     settings: OnceLock<Map<String, Value>>,
     template: OnceLock<Option<ChatTemplate>>,
+    spare_tokens: OnceLock<bool>,
+    missed_end: AtomicBool,
 }
 
 pub struct Encoded {
@@ -46,8 +51,17 @@ enum Prepared {
 
 impl Encoder {
     pub fn new(model: &Path, vocab_size: usize, seq_len: usize) -> Self {
-        let (tokenizer, settings, template) = Default::default();
-        Self { model: model.to_owned(), vocab_size, seq_len, tokenizer, settings, template }
+        let (tokenizer, settings, template, spare_tokens, missed_end) = Default::default();
+        Self {
+            model: model.to_owned(),
+            vocab_size,
+            seq_len,
+            tokenizer,
+            settings,
+            template,
+            spare_tokens,
+            missed_end,
+        }
     }
 
     pub fn vocab_size(&self) -> usize {
@@ -61,31 +75,56 @@ impl Encoder {
         names.map(|name| self.model.join(name)).filter(|path| path.exists())
     }
 
-    /// Whether the record has anything to learn from. It does all that `encode` does but the slow tokenizing.
+    /// Whether a sample so far needed an end-of-text token that the model does not name.
+    pub fn missed_the_end_token(&self) -> bool {
+        self.missed_end.load(Ordering::Relaxed)
+    }
+
+    /// Whether the record has anything to learn from. It fails where `encode` would, and skips the slow tokenizing
+    /// unless that can give a token that the model lacks.
     pub fn check(&self, record: Record) -> Result<bool> {
-        match self.prepare(record)? {
-            Prepared::Tokens(sample) => Ok(sample.predictions() > 0),
-            Prepared::Text(text) => self.tokenizer().map(|_| !text.is_empty()),
+        let prepared = self.prepare(record)?;
+        let learns = match &prepared {
+            Prepared::Tokens(sample) => return Ok(sample.predictions() > 0),
+            Prepared::Text(text) => !text.is_empty(),
             Prepared::Completion(marked) | Prepared::Chat(marked) => {
-                self.tokenizer().map(|_| marked.learned.iter().any(|range| !range.is_empty()))
+                marked.learned.iter().any(|range| !range.is_empty())
             }
+        };
+        if self.has_spare_tokens()? {
+            self.finish(prepared)?;
         }
+        Ok(learns)
     }
 
     pub fn encode(&self, record: Record) -> Result<Encoded> {
-        let mut sample = match self.prepare(record)? {
-            Prepared::Tokens(sample) => sample,
-            Prepared::Text(text) => self.label(&self.tokenize(&text, true)?, None)?,
-            Prepared::Completion(marked) => {
-                self.label(&self.tokenize(&marked.text, true)?, Some(&marked.learned))?
-            }
-            Prepared::Chat(marked) => {
-                self.label(&self.tokenize(&marked.text, false)?, Some(&marked.learned))?
-            }
-        };
+        let mut sample = self.finish(self.prepare(record)?)?;
         let cut = sample.ids().len() > self.seq_len;
         sample.truncate(self.seq_len);
         Ok(Encoded { sample, cut })
+    }
+
+    fn finish(&self, prepared: Prepared) -> Result<Sample> {
+        match prepared {
+            Prepared::Tokens(sample) => Ok(sample),
+            Prepared::Text(text) => self.label(&self.tokenize(&text, true)?, None),
+            Prepared::Completion(marked) => {
+                self.label(&self.tokenize(&marked.text, true)?, Some(&marked.learned))
+            }
+            Prepared::Chat(marked) => self.label(&self.tokenize(&marked.text, false)?, Some(&marked.learned)),
+        }
+    }
+
+    /// Whether the tokenizer has ids past the model's vocabulary.
+    fn has_spare_tokens(&self) -> Result<bool> {
+        let find = || {
+            // Those that it adds by itself need not be in its vocabulary.
+            let added = self.tokenize("", true)?;
+            let mut ids =
+                self.tokenizer()?.get_vocab(true).into_values().chain(added.get_ids().iter().copied());
+            Ok(ids.any(|id| id as usize >= self.vocab_size))
+        };
+        once(&self.spare_tokens, find).copied()
     }
 
     /// Enough of the text's tokens to cut. All of a book's would take a hundred times its size in memory.
@@ -156,7 +195,7 @@ impl Encoder {
 
     /// Joins pieces of text, and ends each that is learned with the end-of-text token.
     fn join<'a>(&self, pieces: impl IntoIterator<Item = (&'a str, bool)>) -> Result<Prepared> {
-        let end = self.settings()?.get("eos_token").and_then(token_text).unwrap_or_default();
+        let end = self.end_token()?;
         let (mut text, mut learned) = (String::new(), Vec::new());
         for (piece, is_learned) in pieces {
             let start = text.len();
@@ -167,6 +206,26 @@ impl Encoder {
             }
         }
         Ok(Prepared::Completion(Marked { text, learned }))
+    }
+
+    /// It is empty if the model names none.
+    fn end_token(&self) -> Result<&str> {
+        let end = self.settings()?.get(END).and_then(token_text).unwrap_or_default();
+        self.missed_end.fetch_or(end.is_empty(), Ordering::Relaxed);
+        Ok(end)
+    }
+
+    /// The first token of `config.json`'s `eos_token_id` that is an added one. Only those keep their id in any text.
+    fn end_token_by_id(&self) -> Result<Option<String>> {
+        let ids = match self.object(CONFIG)?.remove("eos_token_id") {
+            Some(Value::Array(ids)) => ids,
+            id => id.into_iter().collect(),
+        };
+        let mut added = self.tokenizer()?.get_added_tokens_decoder();
+        Ok(ids
+            .iter()
+            .find_map(|id| added.remove(&u32::try_from(id.as_u64()?).ok()?))
+            .map(|token| token.content))
     }
 
     fn tokenizer(&self) -> Result<&Tokenizer> {
@@ -186,9 +245,11 @@ impl Encoder {
         once(&self.settings, || {
             let mut settings = Map::new();
             for name in [SPECIAL_TOKENS, TOKENIZER_CONFIG] {
-                let entries: Map<_, _> = serde_json::from_str(self.read(name)?.as_deref().unwrap_or("{}"))
-                    .with_context(|| format!("{} is not a JSON object", self.model.join(name).display()))?;
-                settings.extend(entries.into_iter().filter(|(_, value)| !value.is_null()));
+                settings.extend(self.object(name)?.into_iter().filter(|(_, value)| !value.is_null()));
+            }
+            if settings.get(END).and_then(token_text).is_none_or(str::is_empty) {
+                settings.remove(END);
+                settings.extend(self.end_token_by_id()?.map(|token| (END.to_owned(), token.into())));
             }
             Ok(settings)
         })
@@ -205,17 +266,23 @@ impl Encoder {
             };
             let file = self.read(CHAT_TEMPLATE)?;
             let Some(source) = file.as_deref().or(inline.and_then(Value::as_str)) else { return Ok(None) };
+            self.missed_end.fetch_or(source.contains(END) && !settings.contains_key(END), Ordering::Relaxed);
             let named = settings.iter().filter(|(name, _)| name.ends_with("_token"));
             let named: Map<_, _> =
                 named.filter_map(|(name, token)| Some((name.clone(), token_text(token)?.into()))).collect();
             let added = self.tokenizer()?.get_added_tokens_decoder().into_values();
             let special = added.filter(|token| token.special).map(|token| token.content);
-            let special =
-                special.chain(named.get("eos_token").and_then(Value::as_str).map(str::to_owned)).collect();
+            let special = special.chain(named.get(END).and_then(Value::as_str).map(str::to_owned)).collect();
             let unusable = || format!("cannot use the chat template of {}", self.model.display());
             ChatTemplate::new(source, &named, special).with_context(unusable).map(Some)
         };
         Ok(once(&self.template, load)?.as_ref())
+    }
+
+    /// The entries of one of the model's JSON files, or none if it lacks the file.
+    fn object(&self, name: &str) -> Result<Map<String, Value>> {
+        serde_json::from_str(self.read(name)?.as_deref().unwrap_or("{}"))
+            .with_context(|| format!("{} is not a JSON object", self.model.join(name).display()))
     }
 
     /// The text of one of the model's files, if it has it.

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use zero_models::Sample;
 
-use super::conversation::{Conversation, message};
+use super::conversation::{Conversation, is_system, message};
 use super::scan::{Form, NOT_UTF8, non_finite_as_null};
 
 /// What a sample holds.
@@ -83,17 +83,20 @@ impl Record {
             }
             Fields { messages: Some(turns), system, tools, .. }
             | Fields { conversations: Some(turns), system, tools, .. } => {
-                let mut turns = list("messages", turns)?;
-                if !turns.iter().any(|turn| turn["role"] == "system" || turn["from"] == "system") {
-                    turns.splice(..0, system_message(system));
-                }
-                Conversation::new(turns, 0, tools).map(Self::Chat)
+                Conversation::new(with_system(list("messages", turns)?, system), 0, tools).map(Self::Chat)
             }
-            Fields { prompt: Some(Value::Array(prompt)), completion: Some(completion), tools, .. } => {
+            Fields {
+                prompt: Some(Value::Array(prompt)),
+                completion: Some(completion),
+                system,
+                tools,
+                ..
+            } => {
                 let completion = match completion {
                     Value::String(text) => vec![message("assistant", &text)],
                     turns => list("completion", turns)?,
                 };
+                let prompt = with_system(prompt, system);
                 let context = prompt.len();
                 Conversation::new([prompt, completion].concat(), context, tools).map(Self::Chat)
             }
@@ -141,6 +144,14 @@ fn list(name: &str, value: Value) -> Result<Vec<Value>> {
         bail!("`{name}` is not a list of objects with `role` and `content`")
     };
     Ok(turns)
+}
+
+/// Puts a sample's `system` first, unless its messages have their own.
+fn with_system(mut turns: Vec<Value>, system: Option<Value>) -> Vec<Value> {
+    if !turns.iter().any(is_system) {
+        turns.splice(..0, system_message(system));
+    }
+    turns
 }
 
 fn system_message(system: Option<Value>) -> Option<Value> {

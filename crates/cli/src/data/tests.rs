@@ -78,12 +78,17 @@ fn each_format_learns_its_answers_only() {
     let unweighted = json!({"role": "assistant", "content": "x", "weight": 0});
     let alpaca = json!({"instruction": "q", "input": "i", "output": 42, "system": "s", "text": "unused"});
     let (chat, base) = (model(recorded("mistral.jinja").into()), model(Value::Null));
+    let (with_system, own) =
+        ("<s>[INST] s\n\nq[/INST] «y</s>»", json!({"role": null, "from": " System", "value": "s"}));
     let second_only = "<s>[INST] q[/INST] x</s>[INST] r[/INST] «y</s>»";
     for (model, record, want) in [
         (&base, json!({"prompt": "q:", "completion": " x"}), "<s>q:« x</s>»"),
         (&chat, json!({"prompt": "q:", "completion": "x</s>"}), "<s>q:«x</s>»"),
         (&chat, json!({"prompt": earlier, "completion": [last]}), second_only),
         (&chat, json!({"messages": [earlier[0], unweighted, earlier[2], last]}), second_only),
+        (&chat, json!({"system": "s", "prompt": [earlier[0]], "completion": "y"}), with_system),
+        (&chat, json!({"system": "t", "prompt": [own, earlier[0]], "completion": [last]}), with_system),
+        (&chat, json!({"system": "t", "messages": [turn("SYSTEM", "s"), earlier[0], last]}), with_system),
         (&chat, alpaca.clone(), "<s>[INST] s\n\nq\n\ni[/INST] «42</s>»"),
         (&base, alpaca, "<s>s\n\n### Instruction:\nq\n\ni\n\n### Response:\n«42</s>»"),
         (

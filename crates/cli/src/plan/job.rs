@@ -72,8 +72,9 @@ impl Job {
         if shape.layers() > MOST_LAYERS {
             refuse!("`num_hidden_layers` is {}, but a plan covers at most {MOST_LAYERS}", shape.layers());
         }
-        let fill = args.settings.fill(shape.dtype().filter(|_| args.config.is_none()));
-        let config = config.fill(&fill.hidden_size(shape.hidden_size())).map_err(bad_input)?;
+        let fill =
+            args.settings.model_fill(shape.dtype().filter(|_| args.config.is_none()), shape.hidden_size());
+        let config = config.fill(&fill).map_err(bad_input)?;
         let chain = shape
             .chain(lora.as_ref(), compute_dtype(&config), &candle_core::Device::Cpu)
             .map_err(bad_input)?;

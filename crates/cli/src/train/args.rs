@@ -75,7 +75,7 @@ pub struct Args {
     #[command(flatten)]
     pub settings: Settings,
 
-    /// Pipeline stages; the ranks are shared out evenly among them [default: 1]
+    /// Pipeline stages; the ranks are shared out evenly among them [default: the config's, or 1]
     #[arg(long, value_name = "N", help_heading = "Layout")]
     pub stages: Option<NonZeroUsize>,
     /// The order in which a pipeline runs its micro-batches: 1f1b, gpipe, interleaved or interleaved:CHUNKS

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use zero_models::files::TOKENIZER_CONFIG;
 use zero_models::{Llama, LlamaConfig, Lora};
 use zero_partition::config::Batch;
 use zero_partition::{Comm, Config, agree};
@@ -61,9 +62,15 @@ impl Inputs {
         ];
         agree(comm, flags.map(|(flag, value)| (flag.to_owned(), value)).into())?;
         let eval_data = args.eval_data.as_ref().map(|path| open_data(comm, path, &encoder)).transpose()?;
+        if encoder.missed_the_end_token() && comm.rank() == 0 {
+            tracing::warn!(
+                "the model names no end-of-text token, so its answers will not learn to stop; set `eos_token` in {}",
+                folder.join(TOKENIZER_CONFIG).display()
+            );
+        }
 
         let stored = llama.stored_dtype().filter(|_| args.config.is_none());
-        let fill = args.settings.fill(stored).hidden_size(shape.hidden_size()).steps(steps);
+        let fill = args.settings.model_fill(stored, shape.hidden_size()).steps(steps);
         let config = config.fill(&fill).map_err(bad_input)?;
 
         let data_files = paths.into_iter().chain(encoder.paths()).collect();
@@ -132,7 +139,7 @@ fn find_model(args: &Args, comm: &Comm) -> Result<(PathBuf, String)> {
 }
 
 fn open_model(args: &Args, lora: Option<&Lora>, folder: &Path) -> zero_models::Result<Llama> {
-    let llama = Llama::open(folder)?;
+    let llama = args.revision.as_deref().into_iter().fold(Llama::open(folder)?, Llama::with_revision);
     match (&args.adapter, lora) {
         (Some(adapter), _) => llama.with_adapter(adapter),
         (None, Some(lora)) => Ok(llama.with_lora(lora, args.seed())),

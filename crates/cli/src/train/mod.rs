@@ -170,7 +170,8 @@ fn train(
     let topology = pipeline.partition().topology().clone();
     let done = pipeline.partition().steps();
     let reports = output.is_some();
-    // A step begins where the last one's line was written, so that a wait for a save is counted too.
+    // A step begins where the last one's line was written, so that a wait for a save is counted too. An evaluation
+    // is not.
     let mut began = Instant::now();
     for step in done + 1..=inputs.steps {
         let span = tracing::debug_span!("step", step).entered();
@@ -200,10 +201,12 @@ fn train(
         monitor.step(&metrics)?;
 
         let is_last = step == inputs.steps;
+        let paused = Instant::now();
         let reason = match (reason.filter(|_| !is_last), &mut evaluator) {
             (None, Some(evaluator)) => evaluator.after(step, pipeline, || saver.reason_to_stop())?,
             (reason, _) => reason,
         };
+        began += paused.elapsed();
         if let Some(loss) = evaluator.as_ref().and_then(|evaluator| evaluator.loss_at(step)) {
             monitor.evaluation(step, loss);
         }
