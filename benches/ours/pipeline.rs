@@ -27,8 +27,7 @@ fn mlp() -> Result<Chain> {
                 if layer < DEPTH {
                     return Ok(vec![y]);
                 }
-                let error = (ops::cast(&y, DType::F32)? - &context.labels()[0])?;
-                Ok(vec![(error.sqr()?.sum_all()? / WIDTH as f64)?])
+                Ok(vec![(ops::squared_error(&y, &context.labels()[0])? / WIDTH as f64)?])
             })
         })?;
     }
@@ -56,12 +55,15 @@ pub fn train(comm: &Comm) -> Result<Vec<Figure>> {
     };
     let seconds = measure(comm, RUNS, &mut pipeline, |_| Ok(()), step)?;
 
+    let longer = across_ranks(comm, &busy[WARM_UP..], f64::max)?;
     let busy = across_ranks(comm, &busy[WARM_UP..], |sum, busy| sum + busy)?;
+    let imbalance = busy.iter().zip(longer).map(|(both, longer)| longer / (both - longer) - 1.0);
     let elapsed = across_ranks(comm, &elapsed[WARM_UP..], f64::max)?;
     let idle = busy.iter().zip(elapsed).map(|(busy, elapsed)| 1.0 - busy / (elapsed * comm.size() as f64));
     Ok(vec![
         Figure::rate("training", "samples/s", (ROWS * MICRO_BATCHES) as f64, &seconds),
         Figure::new("idle time", "%", idle.map(|share| share * 100.0)),
         Figure::one("the schedule's bubble", "%", pipeline.schedule().idle_share() * 100.0),
+        Figure::new("the busier stage's extra work", "%", imbalance.map(|share| share * 100.0)),
     ])
 }

@@ -42,6 +42,7 @@ mod portable;
 mod rope;
 mod route;
 mod softmax;
+mod squared_error;
 #[cfg(test)]
 mod tests;
 
@@ -60,6 +61,7 @@ pub use norm::{layer_norm, rms_norm};
 pub use rope::{Rope, rope};
 pub use route::with_portable;
 pub use softmax::softmax;
+pub use squared_error::squared_error;
 
 /// Cuts `0..len` into ranges of `size`, and a last one that may be shorter.
 fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone + Send {

@@ -15,6 +15,7 @@ pub(super) mod rope;
 mod scratch;
 mod simd;
 pub(super) mod softmax;
+pub(super) mod squared_error;
 mod tensor;
 mod threads;
 mod view;

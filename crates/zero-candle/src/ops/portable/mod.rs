@@ -13,6 +13,7 @@ pub(super) mod linear;
 pub(super) mod norm;
 pub(super) mod rope;
 pub(super) mod softmax;
+pub(super) mod squared_error;
 
 use candle_core::{D, DType, Result, Tensor};
 

@@ -127,7 +127,8 @@ fn empty_batches_give_empty_outputs_and_zero_gradients() -> Result<()> {
     let ones = |dims: &[usize]| variable(&Tensor::ones(dims, DType::BF16, &Device::Cpu).unwrap());
     let (x, weight, row, kernel) = (ones(&[2, 0, 4]), ones(&[4, 4]), ones(&[4]), ones(&[4, 1, 2, 2]));
     let (ids, rope) = (Tensor::zeros((2, 0), DType::I64, &Device::Cpu)?, Rope::new(2, 1e4));
-    let outputs: [(_, &[usize], &[&Tensor]); 9] = [
+    let outputs: [(_, &[usize], &[&Tensor]); 10] = [
+        (ops::squared_error(&x, &x)?, &[], &[&x]),
         (
             ops::linear(&x, &weight, Some(&row), Some(Lora::new(&weight, &weight, 1.0)))?,
             &[2, 0, 4],

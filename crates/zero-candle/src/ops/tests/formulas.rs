@@ -190,6 +190,15 @@ pub(super) fn cross_entropy(x: &[usize], classes: usize, expects_backward: bool)
     Case { rounds_operands: true, ..case }
 }
 
+pub(super) fn squared_error(x: &[usize]) -> Case {
+    Case::new(
+        format!("squared_error {x:?}"),
+        inputs(&[(x, 1.0), (x, 1.0)]),
+        |t| ops::squared_error(&t[0], &t[1]),
+        |t| (&t[0] - &t[1])?.sqr()?.sum_all(),
+    )
+}
+
 /// As a sum over the kernel's taps, since candle's own backward fails on some strides.
 pub(super) fn conv2d(x: [usize; 4], out: usize, kernel: [usize; 2], stride: usize, padding: usize) -> Case {
     Case::new(
@@ -228,6 +237,7 @@ pub(super) fn every_op() -> Vec<Case> {
         attention(2, 7, 4, 2, 6),
         cross_entropy(&[2, 5, 35], 59, true),
         cross_entropy(&[9, 5], 13, false),
+        squared_error(&[3, 7]),
         conv2d([2, 3, 8, 7], 5, [3, 3], 2, 1),
     ];
     cases.extend(elementwise(&[3, 37]));

@@ -85,6 +85,12 @@ fn cross_entropy() {
 }
 
 #[test]
+fn squared_error() {
+    check([op::squared_error(&[1]), op::squared_error(&[16]), op::squared_error(&[2, 3, 401])]);
+    check([Case { narrowed: 1, ..op::squared_error(&[5, 35]) }]);
+}
+
+#[test]
 fn conv2d() {
     check([op::conv2d([3, 1, 8, 8], 7, [3, 3], 1, 1), op::conv2d([2, 7, 8, 8], 11, [3, 3], 2, 1)]);
     check([op::conv2d([1, 2, 5, 9], 3, [1, 4], 3, 0), op::conv2d([1, 1, 1, 1], 1, [2, 2], 1, 2)]);
