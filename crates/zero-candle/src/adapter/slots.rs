@@ -49,10 +49,17 @@ impl Slots {
 
     fn add(&mut self, asked: ParamSpec, dtype: DType, bridge: &Bridge) -> Result<ParamId> {
         let spec = self.declare.iter().fold(asked.clone(), |spec, declare| declare(spec));
-        if (spec.name(), spec.shape(), spec.dtype()) != (asked.name(), asked.shape(), asked.dtype()) {
+        if (spec.name(), spec.shape()) != (asked.name(), asked.shape()) {
             bail!(
                 "`declare` replaced `{}`; it may only adjust the declaration that it is given",
                 asked.name()
+            );
+        }
+        if spec.dtype() != asked.dtype() {
+            let (name, from, to) = (asked.name(), asked.dtype(), spec.dtype());
+            bail!(
+                "`declare` changed `{name}` from {from} to {to}, but a candle layer has its `VarBuilder`'s dtype; \
+                 build the layer from `vb.to_dtype(..)` instead"
             );
         }
         let id = ParamId::new(self.specs.len());

@@ -189,6 +189,14 @@ fn computing_with_a_weight_in_a_constructor_is_refused() {
 }
 
 #[test]
+fn a_declaration_cannot_change_a_layers_dtype() {
+    let mut chain = Chain::new(DType::BF16, CPU);
+    chain.declare(|spec| spec.with_dtype(zero_partition::DType::F32));
+    let text = chain.layer("first", |vb| candle_nn::linear_no_bias(3, 5, vb)).err().unwrap().to_string();
+    assert!(text.contains("`first.weight` from bf16 to fp32") && text.contains("vb.to_dtype"), "{text}");
+}
+
+#[test]
 fn a_weight_behind_an_op_with_no_backward_is_named() {
     let text = failure(false, |vb| {
         let linear = candle_nn::linear_no_bias(3, 5, vb)?;
