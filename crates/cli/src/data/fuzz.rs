@@ -1,4 +1,4 @@
-//! Damaged files are read or refused with their name, and never panic. `ZERO_FUZZ_CASES` sets how many are tried.
+//! Damaged files are read or refused with their name, and never panic. `ZERO_FUZZ_ITERATIONS` tries more of them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{env, fs};
@@ -114,7 +114,7 @@ fn read(path: &Path, encoder: &Arc<Encoder>) -> bool {
 
 #[test]
 fn damaged_files_are_read_or_refused() {
-    let cases: u64 = env::var("ZERO_FUZZ_CASES").map_or(500, |cases| cases.parse().unwrap());
+    let cases: u64 = env::var("ZERO_FUZZ_ITERATIONS").map_or(500, |cases| cases.parse().unwrap());
     let templates = [Value::Null, recorded("smollm2.jinja").into(), unmarked("qwen3"), unmarked("mistral")];
     let (models, originals) = (templates.map(model), originals());
     let encoders = models.each_ref().map(|model| Arc::new(Encoder::new(model.path(), 1000, SEQ_LEN)));
