@@ -26,7 +26,7 @@ macro_rules! dtypes {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
-            $(#[doc = concat!("Elements are [`", stringify!($element), "`](type@", stringify!($element), ").")] $variant,)*
+            $(#[doc = concat!("Elements are `", stringify!($element), "`.")] $variant,)*
         }
 
         impl DType {

@@ -13,7 +13,8 @@ use rayon::{ThreadPool, ThreadPoolBuilder, Yield};
 /// How long a thread stays awake for the others, or for the next job.
 const PATIENCE: Duration = Duration::from_millis(2);
 
-/// `None` if the system has no threads to give, and then callers work alone.
+/// The process shares them, and its first job sets their number. `None` if the system has no threads to give, and
+/// then callers work alone.
 static HELPERS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
     let helpers = ThreadPoolBuilder::new().num_threads(available().max(2) - 1);
     helpers.thread_name(|index| format!("zero-helper-{index}")).build().ok()
