@@ -42,9 +42,11 @@ pub fn tensors() -> Result<Vec<Figure>> {
 
 pub fn tokens() -> Result<Vec<Figure>> {
     let mut figures = Vec::new();
-    for tokens in [TOKENS, 5 * TOKENS, 10 * TOKENS] {
-        let trace = Run { tokens: tokens..=tokens, ..two_steps() }.trace()?;
-        figures.extend(time_and_memory(&format!("{tokens} tokens"), &trace));
+    for (mode, name) in [(Lora, "LoRA"), (Full, "every weight")] {
+        for tokens in [TOKENS, 5 * TOKENS, 10 * TOKENS] {
+            let trace = Run { mode, tokens: tokens..=tokens, ..two_steps() }.trace()?;
+            figures.extend(time_and_memory(&format!("{name}, {tokens} tokens"), &trace));
+        }
     }
     Ok(figures)
 }

@@ -24,6 +24,7 @@ use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use figure::Figure;
 use run::Mode::{Full, Lora};
+use run::Run;
 use zero_partition::{Comm, Job};
 
 const RANKS: usize = 2;
@@ -42,10 +43,10 @@ const CASES: &[(&str, Work)] = &[
     ("reduce-scatter", Work::Ranks(collectives::reduce_scatter)),
     ("optimizer-step", Work::Ranks(optimizer::step)),
     ("pipeline", Work::Ranks(pipeline::train)),
-    ("train-lora", Work::Jobs(|| training::speed(Lora, RANKS))),
-    ("train-full", Work::Jobs(|| training::speed(Full, RANKS))),
-    ("unsharded-lora", Work::Jobs(|| training::speed(Lora, 1))),
-    ("unsharded-full", Work::Jobs(|| training::speed(Full, 1))),
+    ("train-lora", Work::Jobs(|| training::speed(Run::new, Lora))),
+    ("train-full", Work::Jobs(|| training::speed(Run::new, Full))),
+    ("unsharded-lora", Work::Jobs(|| training::speed(Run::unsharded, Lora))),
+    ("unsharded-full", Work::Jobs(|| training::speed(Run::unsharded, Full))),
     ("memory-lora", Work::Jobs(|| training::memory(Lora))),
     ("memory-full", Work::Jobs(|| training::memory(Full))),
     ("first-step", Work::Jobs(training::first_step)),

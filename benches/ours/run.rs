@@ -88,6 +88,13 @@ impl Run {
         }
     }
 
+    /// One rank that keeps its weights whole, and so pays for no gather.
+    pub fn unsharded(mode: Mode, steps: usize) -> Self {
+        let mut run = Self { ranks: 1, ..Self::new(mode, steps) };
+        run.config["zero_optimization"] = json!({"stage": 0});
+        run
+    }
+
     fn data(&self) -> String {
         let mut random = fastrand::Rng::with_seed(0);
         let line = |_| {

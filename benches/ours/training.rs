@@ -11,12 +11,10 @@ use crate::run::{Mode, Run, TOKENS, Trace};
 const WARM_UP: usize = 2;
 const STEPS: usize = WARM_UP + 5;
 
-fn tokens_a_second(name: &str, ranks: usize, trace: &Trace) -> Figure {
-    Figure::rate(name, "tokens/s", (ranks * TOKENS) as f64, &trace.seconds[WARM_UP..])
-}
-
-pub fn speed(mode: Mode, ranks: usize) -> Result<Vec<Figure>> {
-    Ok(vec![tokens_a_second("training", ranks, &Run { ranks, ..Run::new(mode, STEPS) }.trace()?)])
+pub fn speed(layout: fn(Mode, usize) -> Run, mode: Mode) -> Result<Vec<Figure>> {
+    let run = layout(mode, STEPS);
+    let tokens = (run.ranks * TOKENS) as f64;
+    Ok(vec![Figure::rate("training", "tokens/s", tokens, &run.trace()?.seconds[WARM_UP..])])
 }
 
 pub fn memory(mode: Mode) -> Result<Vec<Figure>> {
@@ -39,21 +37,22 @@ pub fn first_step() -> Result<Vec<Figure>> {
 /// With LoRA, where sharding saves next to nothing in the optimizer. The two layouts take turns, so that a drift
 /// in the machine's speed falls on both.
 pub fn sharding_overhead() -> Result<Vec<Figure>> {
-    let together = Run::new(Mode::Lora, STEPS);
-    let alone = Run { ranks: 1, ..together.clone() };
+    let (together, alone) = (Run::new(Mode::Lora, STEPS), Run::unsharded(Mode::Lora, STEPS));
     let (mut sharded, mut apart) = (Vec::new(), Vec::new());
-    for _ in 0..2 {
+    for _ in 0..4 {
         sharded.extend(&together.trace()?.seconds[WARM_UP..]);
         let (first, second) = thread::scope(|scope| {
             let second = scope.spawn(|| alone.trace());
             (alone.trace(), second.join())
         });
         let (first, second) = (first?, second.map_err(|_| anyhow!("a job's watcher panicked"))??);
-        apart.extend(first.seconds.iter().zip(&second.seconds).skip(WARM_UP).map(|(a, b)| a.max(*b)));
+        let total = |trace: &Trace| trace.seconds[WARM_UP..].iter().sum::<f64>();
+        let slower = if total(&first) > total(&second) { first } else { second };
+        apart.extend(&slower.seconds[WARM_UP..]);
     }
     Ok(vec![
         Figure::milliseconds("a stage-3 step on two ranks", &sharded),
-        Figure::milliseconds("two one-rank jobs side by side", &apart),
+        Figure::milliseconds("the slower of two one-rank jobs side by side", &apart),
     ])
 }
 
@@ -61,7 +60,7 @@ pub fn sharding_overhead() -> Result<Vec<Figure>> {
 pub fn threads() -> Result<Vec<Figure>> {
     let on = |threads| Run { ranks: 1, threads, ..Run::new(Mode::Lora, STEPS) }.trace();
     let (mut both, mut single) = (Vec::new(), Vec::new());
-    for _ in 0..2 {
+    for _ in 0..4 {
         let (two, one) = (on(2)?, on(1)?);
         ensure!(
             fs::read(two.adapter())? == fs::read(one.adapter())?,
