@@ -1,11 +1,9 @@
 //! The ordered fp32 sum of gradients.
 
+use crate::blocks::{STRIP, fetch_ahead};
 use crate::cast::widen;
 use crate::isa::{Kernel, Lanes};
 use crate::{Isa, Slice};
-
-/// Elements summed at a time. They stay in registers, so that the loads of all terms are in flight together.
-const STRIP: usize = 64;
 
 /// Adds `terms` to `sum` in fp32, one after another, in one pass over memory.
 ///
@@ -41,10 +39,13 @@ impl Kernel for Accumulate<'_, '_> {
 #[inline(always)]
 fn add(lanes: impl Lanes, sum: &mut [f32], fresh: bool, terms: &[Slice<'_>], start: usize) {
     let (total, wide) = (&mut [0.0; STRIP][..sum.len()], &mut [0.0; STRIP][..sum.len()]);
+    fetch_ahead(sum, 0, STRIP);
     if !fresh {
         total.copy_from_slice(sum);
     }
     for &term in terms {
+        let size = term.dtype().size();
+        fetch_ahead(term.bytes(), start * size, STRIP * size);
         widen(lanes, term, start, wide);
         total.iter_mut().zip(&*wide).for_each(|(total, term)| *total += term);
     }

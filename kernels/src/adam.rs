@@ -1,6 +1,7 @@
 //! Adam and AdamW: unscale, clip, update and cast in one pass.
 
-use crate::cast::{blocks, narrow};
+use crate::blocks::{STRIP, blocks, fetch_ahead};
+use crate::cast::narrow;
 use crate::isa::{Kernel, Lanes};
 use crate::{Isa, SliceMut};
 
@@ -78,7 +79,10 @@ impl Kernel for Adam<'_> {
     #[inline(always)]
     fn run(self, lanes: impl Lanes) {
         let Self(step, AdamShard { gradient, master, mean, variance, mut weight }) = self;
-        for block in blocks(gradient.len()) {
+        for block in blocks(gradient.len(), STRIP) {
+            for values in [gradient, master, mean, variance] {
+                fetch_ahead(values, block.start, STRIP);
+            }
             let master = &mut master[block.clone()];
             let moments = mean[block.clone()].iter_mut().zip(&mut variance[block.clone()]);
             for ((&gradient, master), (mean, variance)) in

@@ -1,20 +1,10 @@
-//! Conversion between fp32, fp16 and bf16, and the blocks that the other kernels work in.
-
-use std::ops::Range;
+//! Conversion between fp32, fp16 and bf16.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use crate::blocks::{BLOCK, blocks};
 use crate::isa::{Kernel, Lanes};
 use crate::{DType, Isa, Slice, SliceMut};
-
-/// Elements in a block: few enough that a kernel's passes over one stay in the first-level cache.
-const BLOCK: usize = 1024;
-
-/// Cuts `0..len` into blocks.
-#[inline(always)]
-pub(crate) fn blocks(len: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len.div_ceil(BLOCK)).map(move |block| block * BLOCK..len.min((block + 1) * BLOCK))
-}
 
 /// Copies `from` into `to`, rounding to nearest even if the dtypes differ. Overflow gives infinity.
 ///
@@ -40,7 +30,7 @@ impl Kernel for Cast<'_, '_> {
     #[inline(always)]
     fn run(mut self, lanes: impl Lanes) {
         let mut scratch = [0.0; BLOCK];
-        for block in blocks(self.from.len()) {
+        for block in blocks(self.from.len(), BLOCK) {
             let wide = &mut scratch[..block.len()];
             widen(lanes, self.from, block.start, wide);
             narrow(lanes, wide, self.to.reborrow().range(block));

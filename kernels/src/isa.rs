@@ -1,8 +1,8 @@
 //! Run-time choice of the instruction set.
 //!
 //! A kernel is written once, as loops over blocks that the compiler vectorises, and is compiled once per
-//! instruction set by inlining it into a function with that set's features. Only fp16 conversion, which
-//! the compiler cannot derive, is written with intrinsics.
+//! instruction set by inlining it into a function with that set's features. Only fp16 conversion and
+//! prefetching, which the compiler cannot derive, are written with intrinsics.
 
 #![allow(unsafe_code)]
 
@@ -67,6 +67,18 @@ impl Isa {
             _ => kernel.run(Portable),
         }
     }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }
 
 /// One call of a kernel. `run` and all that it calls must be `#[inline(always)]`.

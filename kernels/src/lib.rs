@@ -15,6 +15,7 @@
 
 mod accumulate;
 mod adam;
+mod blocks;
 mod cast;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]

@@ -10,7 +10,8 @@
 //! | Lion | `β₁`, `1 − β₁` | `β₂`, `1 − β₂` | 1 |
 
 use crate::adam::flush;
-use crate::cast::{blocks, narrow};
+use crate::blocks::{STRIP, blocks, fetch_ahead};
+use crate::cast::narrow;
 use crate::isa::{Kernel, Lanes};
 use crate::{Isa, SliceMut};
 
@@ -85,10 +86,13 @@ impl Kernel for Momentum<'_> {
     #[inline(always)]
     fn run(self, lanes: impl Lanes) {
         let Self(step, MomentumShard { gradient, master, mut moment, mut weight }) = self;
-        for block in blocks(gradient.len()) {
+        for block in blocks(gradient.len(), STRIP) {
+            fetch_ahead(gradient, block.start, STRIP);
+            fetch_ahead(master, block.start, STRIP);
             let master = &mut master[block.clone()];
             let elements = gradient[block.clone()].iter().zip(&mut *master);
             if let Some(moment) = &mut moment {
+                fetch_ahead(moment, block.start, STRIP);
                 for ((&gradient, master), moment) in elements.zip(&mut moment[block.clone()]) {
                     step.apply(gradient, master, moment);
                 }

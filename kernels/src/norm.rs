@@ -6,7 +6,7 @@
 //! digits that the largest value reaches are kept, which resolves 2<sup>−49</sup> of its square.
 
 use crate::Isa;
-use crate::cast::blocks;
+use crate::blocks::{BLOCK, blocks, fetch_ahead};
 use crate::isa::{Kernel, Lanes};
 
 const DIGIT_BITS: i32 = 50;
@@ -110,7 +110,8 @@ impl Kernel for Squares<'_> {
     #[inline(always)]
     fn run(self, _: impl Lanes) -> SquareSum {
         let mut sum = SquareSum::default();
-        for block in blocks(self.0.len()) {
+        for block in blocks(self.0.len(), BLOCK) {
+            fetch_ahead(self.0, block.start, BLOCK);
             sum = sum.merge(SquareSum::of_block(&self.0[block]));
         }
         sum
