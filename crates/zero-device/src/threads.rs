@@ -27,6 +27,10 @@ pub fn available() -> usize {
 
 /// Calls `f` on every item, on this thread and up to `threads - 1` helpers.
 pub fn for_each<T>(threads: usize, items: impl Iterator<Item = T> + Send, f: impl Fn(T) + Sync) {
+    if threads <= 1 {
+        // A lock between two copies would wait for all of the first one's stores.
+        return items.for_each(f);
+    }
     let items = Mutex::new(items);
     let next = || items.lock().next();
     run_on(threads, &|| {
@@ -37,7 +41,7 @@ pub fn for_each<T>(threads: usize, items: impl Iterator<Item = T> + Send, f: imp
 }
 
 fn run_on(threads: usize, work: &(dyn Fn() + Sync)) {
-    let Some(helpers) = (threads > 1).then(|| HELPERS.as_ref()).flatten() else { return work() };
+    let Some(helpers) = HELPERS.as_ref() else { return work() };
     let working = AtomicUsize::new(threads - 1);
     helpers.in_place_scope(|scope| {
         for _ in 1..threads {
