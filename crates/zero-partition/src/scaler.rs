@@ -133,6 +133,15 @@ mod tests {
     }
 
     #[test]
+    fn a_saved_scale_must_be_a_positive_normal_number() {
+        let valid = |scale, clean_steps| ScalerState { scale, hysteresis_left: 1, clean_steps }.is_valid();
+        assert!(valid(0.5, MOST_STEPS) && !valid(0.5, MOST_STEPS + 1));
+        for scale in [0.0, -2.0, f64::MIN_POSITIVE / 2.0, f64::INFINITY, f64::NAN] {
+            assert!(!valid(scale, 0), "{scale}");
+        }
+    }
+
+    #[test]
     fn only_fp16_scales_the_loss() {
         let json = json!({"bf16": {"enabled": true}, "fp16": {"loss_scale": 8}});
         let mut scaler = LossScaler::new(&Config::from_json(json).unwrap());

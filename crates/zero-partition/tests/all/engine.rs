@@ -76,6 +76,43 @@ fn local_reduction_and_hybrid_sharding_differ_only_by_rounding() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn replicas_add_their_gradients_a_bucket_at_a_time() -> Result<()> {
+    let collectives = |bucket: usize| {
+        let config = config(json!({"zero_optimization": {"reduce_bucket_size": bucket}}));
+        let counts = job().threads(2, |comm| {
+            let specs = (0..6).map(|id| ParamSpec::new(format!("w{id}"), [10], DType::F32));
+            let mut partition = Setup::new(&comm, &config).shard_ranks(1).partition(specs.collect())?;
+            let gradient = |id| (ParamId::new(id), Some(Buffer::from_vec(vec![1f32; 10])));
+            partition.reduce_scatter((0..6).map(gradient).collect())?;
+            let before = comm.collectives();
+            partition.step()?;
+            anyhow::Ok(comm.collectives() - before)
+        })?;
+        anyhow::Ok(counts[0])
+    };
+    // Each further bucket is one more reduction and one more gather.
+    let one = collectives(60)?;
+    assert_eq!([collectives(30)? - one, collectives(20)? - one, collectives(1)? - one], [2, 4, 10]);
+    Ok(())
+}
+
+#[test]
+fn only_an_empty_frozen_or_optional_weight_may_get_no_first_gradient() -> Result<()> {
+    let first_step = |idle: ParamSpec| {
+        let toy = Toy::new(vec![ParamSpec::new("used", [3], DType::F32), idle], &[&[0]]);
+        let mut engine = Setup::new(&job().join()?, &config(json!({}))).engine(toy)?;
+        anyhow::Ok(engine.train_batch(&[micro_batch(0, 0)])?)
+    };
+    let idle = |len| ParamSpec::new("idle", [len], DType::F32);
+    for excused in [idle(0), idle(1).frozen(), idle(1).optional()] {
+        assert!(!first_step(excused)?.1.skipped());
+    }
+    let text = first_step(idle(1)).unwrap_err().to_string();
+    assert!(text.starts_with("`idle` is trainable, but got no gradient"), "{text}");
+    Ok(())
+}
+
 /// The most elements installed at once, and the installs of the second step, for 8 units of 10 elements.
 fn residency(zero: Value, frozen: usize) -> Result<(usize, usize)> {
     let spec = |id| ParamSpec::new(format!("w{id}"), [10], DType::F32);
