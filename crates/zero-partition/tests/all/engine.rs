@@ -77,6 +77,20 @@ fn local_reduction_and_hybrid_sharding_differ_only_by_rounding() -> Result<()> {
 }
 
 #[test]
+fn the_jobs_seed_reaches_the_units() -> Result<()> {
+    let first_loss = |seed| {
+        // The weight starts the same under any seed, so only the unit's noise can move the loss.
+        let mut toy = Toy::new(vec![ParamSpec::new("w", [3], DType::F32)], &[&[0]]);
+        toy.params[0] = toy.params[0].clone().init(Init::Constant(1.0));
+        let mut engine = Setup::new(&job().join()?, &config(json!({}))).seed(seed).engine(toy)?;
+        anyhow::Ok(engine.train_batch(&[micro_batch(0, 0), micro_batch(0, 1)])?.0)
+    };
+    assert_eq!(first_loss(1)?, first_loss(1)?);
+    assert_ne!(first_loss(1)?, first_loss(2)?);
+    Ok(())
+}
+
+#[test]
 fn replicas_add_their_gradients_a_bucket_at_a_time() -> Result<()> {
     let collectives = |bucket: usize| {
         let config = config(json!({"zero_optimization": {"reduce_bucket_size": bucket}}));
