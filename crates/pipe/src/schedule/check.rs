@@ -194,4 +194,24 @@ mod tests {
         let text = problem(|stages| stages[0].swap(0, 2));
         assert_eq!(text, "the forward pass of micro-batch 1 in chunk 0 is out of order");
     }
+
+    #[test]
+    fn a_pass_without_its_input_is_caught() {
+        // The last stage starts with a receive, the forward pass that it feeds, and the backward pass.
+        let unreceived = problem(|stages| drop(stages[1].remove(0)));
+        assert_eq!(unreceived, "stage 1 runs the forward pass of micro-batch 0 in chunk 1 without its input");
+        let untaped = problem(|stages| drop(stages[1].remove(1)));
+        assert_eq!(untaped, "stage 1 runs the backward pass of micro-batch 0 in chunk 1 without its input");
+    }
+
+    #[test]
+    fn a_receive_of_another_message_is_caught() {
+        let second = Pass { direction: Direction::Forward, chunk: 1, micro: 1 };
+        let text =
+            problem(|stages| stages[1][0] = Action::Exchange { sends: vec![], receives: vec![second] });
+        assert_eq!(
+            text,
+            "the forward pass of micro-batch 1 in chunk 1 does not get its own input from stage 0"
+        );
+    }
 }

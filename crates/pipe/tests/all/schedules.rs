@@ -46,12 +46,27 @@ fn every_size_passes_the_check_with_the_known_bubble() -> Result<()> {
     Ok(())
 }
 
+/// The forward passes before a stage's first backward pass set its peak of activations. The interleaved
+/// counts are Megatron-LM's warm-up, 2 (stages - stage - 1) + (chunks - 1) stages, and one more.
+#[test]
+fn forwards_run_no_further_ahead_than_needed() -> Result<()> {
+    for (kind, want) in [(OneFOneB, [4, 3, 2, 1]), (GPipe, [8; 4]), (Interleaved(2), [11, 9, 7, 5])] {
+        let schedule = Schedule::training(kind, 4, 8)?;
+        let ahead =
+            |stage| schedule.passes(stage).take_while(|pass| pass.direction == Direction::Forward).count();
+        assert_eq!([0, 1, 2, 3].map(ahead), want, "{kind:?}");
+    }
+    Ok(())
+}
+
 #[test]
 fn a_schedule_prints_as_a_timeline() -> Result<()> {
     let want = "stage 0 | F0 F1 .  .  B0--- F2 B1--- .  B2---\n\
                 stage 1 | .  F0 B0--- F1 B1--- F2 B2--- .  .\n\
                 idle 25.0%";
     assert_eq!(Schedule::training("1F1B".parse()?, 2, 3)?.to_string(), want);
+    let chunked = "stage 0 | F0c0 F0c1 B0c1----- B0c0-----\nidle 0.0%";
+    assert_eq!(Schedule::training(Interleaved(2), 1, 1)?.to_string(), chunked);
     assert_eq!("interleaved:3".parse::<ScheduleKind>()?, Interleaved(3));
     assert!("zigzag".parse::<ScheduleKind>().unwrap_err().to_string().contains("use 1f1b, gpipe"));
     assert!(Schedule::training(Interleaved(0), 2, 2).is_err() && Schedule::training(GPipe, 0, 2).is_err());
@@ -65,6 +80,20 @@ fn even_splits_are_deepspeeds() {
         let want = (parts <= units).then(|| field::<Vec<usize>>(&case, "bounds"));
         assert_eq!(Split::Even.bounds(&vec![1; units], parts).ok(), want, "{case}");
     }
+}
+
+#[test]
+fn given_bounds_must_make_as_many_parts_as_asked() -> Result<()> {
+    let split = Split::At(vec![0, 1, 4]);
+    assert_eq!(split.bounds(&[1; 4], 2)?, [0, 1, 4]);
+    assert!(split.bounds(&[1; 4], 3).unwrap_err().to_string().contains("3 parts need 4 bounds"));
+    Ok(())
+}
+
+#[test]
+fn the_parts_beside_the_heaviest_are_even() -> Result<()> {
+    assert_eq!(Split::Parameters.bounds(&[9, 1, 1, 1, 1], 3)?, [0, 1, 3, 5]);
+    Ok(())
 }
 
 fn heaviest(weights: &[usize], bounds: &[usize]) -> usize {
