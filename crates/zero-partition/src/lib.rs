@@ -34,6 +34,7 @@
 mod agreement;
 mod checkpoint;
 pub mod config;
+pub mod deepspeed;
 mod engine;
 mod error;
 mod files;

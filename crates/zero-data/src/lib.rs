@@ -1,0 +1,1 @@
+//! Files to samples, tokens, labels and each rank's micro-batches.

@@ -1,0 +1,1 @@
+//! TensorBoard, CSV, timelines and loss curves for zero-partition jobs.

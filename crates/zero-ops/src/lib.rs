@@ -1,0 +1,1 @@
+//! Matrix products and training ops on plain views, for the host and CUDA.

@@ -1,0 +1,1 @@
+//! Reads the checkpoints that DeepSpeed writes.
