@@ -1,1 +1,4 @@
 //! Matrix products and training ops on plain views, for the host and CUDA.
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
