@@ -1,5 +1,6 @@
 //! `zero config`: what a `ds_config.json` resolves to, and what it ignores.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -8,8 +9,9 @@ use anyhow::{Context, Result};
 use clap::value_parser;
 use serde_json::Value;
 use zero_partition::Config;
+use zero_partition::config::Notice;
 
-use crate::settings::{self, Settings};
+use crate::settings::Settings;
 use crate::status::bad_input;
 
 #[derive(Debug, clap::Args)]
@@ -36,13 +38,42 @@ pub fn run(args: &Args) -> Result<()> {
     let (config, data_ranks) =
         args.settings.resolve(Some(&args.file), args.stages, args.lora.is_some(), args.ranks.get())?;
     let in_force = config.to_json(data_ranks).map_err(bad_input)?;
-    settings::warn_of_unknown_keys(&config);
+    remark(&config);
     let text = if args.json { as_json(&config, in_force) } else { as_table(&config, &in_force) };
     match writeln!(io::stdout(), "{text}") {
         // A reader such as `head` has all that it wants.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
     }
+}
+
+/// Logs what a run should say of its config. The keys that have no effect take one line.
+pub fn note(config: &Config) {
+    let unused: Vec<_> =
+        config.notices().iter().filter(|notice| !notice.is_unknown()).map(Notice::key).collect();
+    if !unused.is_empty() {
+        tracing::info!("config: no effect from {} (`zero config` says why)", unused.join(", "));
+    }
+    remark(config);
+}
+
+/// Logs what the config's author may not have meant.
+fn remark(config: &Config) {
+    for remark in config.remarks() {
+        tracing::info!("config: {remark}");
+    }
+    for (reason, keys) in unused_keys(config, true) {
+        tracing::warn!("config: no effect from {keys} ({reason})");
+    }
+}
+
+/// The keys that have no effect, a line for each reason: the unknown keys, or else the known ones.
+fn unused_keys(config: &Config, unknown: bool) -> impl Iterator<Item = (&str, String)> {
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    for notice in config.notices().iter().filter(|notice| notice.is_unknown() == unknown) {
+        by_reason.entry(notice.reason()).or_default().push(notice.key());
+    }
+    by_reason.into_iter().map(|(reason, keys)| (reason, keys.join(", ")))
 }
 
 /// The additions start with an underscore, which no key of DeepSpeed's does.
@@ -66,7 +97,7 @@ fn as_table(config: &Config, in_force: &Value) -> String {
     if !config.notices().is_empty() {
         lines.push("\nNo effect:".to_owned());
     }
-    let unused = [false, true].into_iter().flat_map(|unknown| settings::unused_keys(config, unknown));
+    let unused = [false, true].into_iter().flat_map(|unknown| unused_keys(config, unknown));
     lines.extend(unused.map(|(reason, keys)| format!("  {keys}\n      {reason}")));
     lines.join("\n")
 }

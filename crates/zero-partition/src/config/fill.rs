@@ -6,7 +6,7 @@ use zero_device::DType;
 use super::keys::*;
 use super::resolve::why_unread;
 use super::setting::Setting;
-use super::walk::{self, Settings};
+use super::walk::{self, Settings, Texts};
 use super::{Config, ConfigError};
 
 /// Values for [`Config::fill`]. Each applies where the config says `"auto"` or nothing; unless its method says
@@ -27,6 +27,8 @@ use super::{Config, ConfigError};
 #[must_use]
 pub struct Fill {
     values: Vec<(&'static str, Value, Rule)>,
+    tensorboard: Option<String>,
+    warmup_ratio: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +43,8 @@ enum Rule {
     IfAuto,
     /// Sets the key in [`Config::default`] only.
     IfPreset,
+    /// Sets the micro-batch unless the config states a batch size, or the fill says how to divide one.
+    IfUndivided,
 }
 
 impl Fill {
@@ -104,6 +108,16 @@ impl Fill {
         self.with(WARMUP_STEPS, steps, Rule::Insist)
     }
 
+    /// The steps of a warm-up, as a share of the run's, rounded up. [`steps`](Self::steps) may come in a later fill.
+    pub fn warmup_ratio(self, share: f64) -> Self {
+        Self { warmup_ratio: Some(share), ..self }
+    }
+
+    /// Makes a warm-up linear, unless the config states its type.
+    pub fn linear_warmup(self) -> Self {
+        self.with(WARMUP_TYPE, "linear", Rule::IfOpen)
+    }
+
     /// The weight decay.
     pub fn weight_decay(self, decay: f64) -> Self {
         self.number(WEIGHT_DECAY, decay)
@@ -139,6 +153,13 @@ impl Fill {
         self.with(MICRO_BATCH, samples, Rule::Insist)
     }
 
+    /// The micro-batch to use if the config states none of the three batch sizes, and this fill has neither a
+    /// micro-batch nor an accumulation. A [global batch](Self::global_batch) is then reached by accumulating, where
+    /// DeepSpeed would give each rank its whole share at once.
+    pub fn default_micro_batch(self, samples: usize) -> Self {
+        self.with(MICRO_BATCH, samples, Rule::IfUndivided)
+    }
+
     /// Micro-batches that each rank runs in a step.
     pub fn accumulation(self, micro_batches: usize) -> Self {
         self.with(ACCUMULATION, micro_batches, Rule::Insist)
@@ -159,8 +180,38 @@ impl Fill {
         self.with(STAGES, stages, Rule::Insist)
     }
 
-    pub(super) fn apply(&self, config: &Config) -> Result<Settings, ConfigError> {
-        let mut given = config.given.clone();
+    /// Enables TensorBoard's events, directly in `folder`, whatever the config's `tensorboard` section says.
+    pub fn tensorboard(self, folder: impl Into<String>) -> Self {
+        Self { tensorboard: Some(folder.into()), ..self }
+    }
+
+    /// This fill with its own or an `earlier` warm-up ratio turned into steps, and the ratio if it has to wait.
+    pub(super) fn with_warmup_steps(&self, earlier: Option<f64>) -> Result<(Self, Option<f64>), ConfigError> {
+        let Some(ratio) = self.warmup_ratio.or(earlier) else { return Ok((self.clone(), None)) };
+        if !(0.0..=1.0).contains(&ratio) {
+            let (found, expected) = (format!("{ratio} of the run's steps"), "a share from 0 to 1".to_owned());
+            return Err(ConfigError::Invalid { key: WARMUP_STEPS.to_owned(), found, expected });
+        }
+        Ok(match self.values.iter().find(|row| row.0 == TOTAL_STEPS).and_then(|row| row.1.as_f64()) {
+            Some(steps) => (self.clone().warmup_steps((steps * ratio).ceil() as u64), None),
+            None => (self.clone(), Some(ratio)),
+        })
+    }
+
+    pub(super) fn apply(&self, config: &Config) -> Result<(Settings, Texts), ConfigError> {
+        let (mut given, mut texts) = (config.given.clone(), config.texts.clone());
+        if let Some(folder) = &self.tensorboard {
+            let [enabled, output_path, job_name] = TENSORBOARD;
+            given.extend([
+                (enabled, Setting::Flag(true)),
+                (output_path, Setting::Text),
+                (job_name, Setting::Text),
+            ]);
+            texts.extend([(output_path, folder.clone()), (job_name, String::new())]);
+        }
+        let divides =
+            |row: &(_, _, Rule)| [MICRO_BATCH, ACCUMULATION].contains(&row.0) && row.2 == Rule::Insist;
+        let is_undivided = config.stated_batch() == [None; 3] && !self.values.iter().any(divides);
         // The types go first, because they decide which parameters are read.
         let (types, rest): (Vec<_>, Vec<_>) = self.values.iter().partition(|row| row.0.ends_with(".type"));
         for &(key, ref value, rule) in types.into_iter().chain(rest) {
@@ -171,7 +222,8 @@ impl Fill {
                 None => {}
             }
             let applies = match (rule, given.get(key).copied()) {
-                (Rule::IfPreset, _) => config.preset,
+                (Rule::IfPreset, _) => config.history.preset,
+                (Rule::IfUndivided, _) => is_undivided,
                 (_, Some(Setting::Auto)) => true,
                 (_, None) => rule != Rule::IfAuto,
                 (Rule::Insist | Rule::IfRead, Some(stated)) if stated != asked => {
@@ -188,32 +240,6 @@ impl Fill {
                 }
             }
         }
-        Ok(given)
-    }
-}
-
-impl Config {
-    /// This config for resuming, on `data_ranks` ranks, a run whose steps had `global` samples in micro-batches
-    /// of `micro`. Sizes that it leaves open become the run's, and the accumulation follows the ranks.
-    ///
-    /// A config that states another global batch, or implies one by its accumulation, comes back unchanged.
-    ///
-    /// # Errors
-    /// If a size is zero.
-    pub fn keep_batch(&self, global: usize, micro: usize, data_ranks: usize) -> Result<Self, ConfigError> {
-        let stated =
-            |key| if let Some(Setting::Count(size)) = self.given.get(key) { Some(*size) } else { None };
-        let sizes = [GLOBAL_BATCH, MICRO_BATCH, ACCUMULATION].map(stated);
-        let share = global / data_ranks.max(1);
-        let micro = match sizes {
-            [Some(other), ..] if other != global => return Ok(self.clone()),
-            [None, _, Some(_)] => return Ok(self.clone()),
-            [_, Some(stated), _] => stated,
-            // A larger one might not fit in memory.
-            _ => (1..=micro.min(share)).rfind(|size| share.is_multiple_of(*size)).unwrap_or(1),
-        };
-        let mut open = self.clone();
-        open.given.remove(ACCUMULATION);
-        open.fill(&Fill::new().global_batch(global).micro_batch(micro))
+        Ok((given, texts))
     }
 }

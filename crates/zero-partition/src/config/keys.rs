@@ -87,6 +87,8 @@ const SIZE: Kind = Kind::Count(0, usize::MAX);
 const POSITIVE: Kind = Kind::Count(1, usize::MAX);
 /// Bounded so that the product of two of them and a rank count cannot overflow.
 const BATCH: Kind = Kind::Count(1, 1 << 24);
+/// A step's micro-batches, and its plan for each, are in memory together.
+pub(super) const MOST_MICRO_BATCHES: usize = 1 << 16;
 const TIER: Kind = Choice(&["none", "cpu", "nvme"]);
 /// Each is a thread too.
 const BUFFERS: Kind = Kind::Count(1, 256);
@@ -95,7 +97,7 @@ const BUFFERS: Kind = Kind::Count(1, 256);
 pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (GLOBAL_BATCH, BATCH, None),
     (MICRO_BATCH, BATCH, None),
-    (ACCUMULATION, BATCH, None),
+    (ACCUMULATION, Kind::Count(1, MOST_MICRO_BATCHES), None),
     (CLIPPING, Number, Some(Setting::Number(1.0))),
     (FP16, Flag, Some(Setting::Flag(false))),
     (LOSS_SCALE, Number, Some(Setting::Number(0.0))),

@@ -20,6 +20,7 @@
 //! # Ok::<(), zero_partition::config::ConfigError>(())
 //! ```
 
+mod batch;
 mod error;
 mod fill;
 mod keys;
@@ -38,16 +39,19 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Value, json};
 use zero_device::DType;
 
+pub use self::batch::Batch;
 pub use self::error::{ConfigError, Notice};
 pub use self::fill::Fill;
 use self::resolve::Resolved;
 pub(crate) use self::scheduler::{AfterWarmup, Cycle, Scheduler, Warmup};
-pub use self::sections::{Batch, OptimizerConfig, UpdateRule, Zero};
 pub(crate) use self::sections::{LossScale, Offload};
+pub use self::sections::{OptimizerConfig, UpdateRule, Zero};
 use self::setting::Setting;
 use self::walk::{Settings, Texts};
 
@@ -59,12 +63,24 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 pub struct Config {
     given: Settings,
     texts: Texts,
-    /// Whether this began as [`Config::default`], whose sizes follow the model.
-    preset: bool,
+    history: History,
     notices: Vec<Notice>,
     resolved: Resolved,
     zero: Zero,
     optimizer: OptimizerConfig,
+}
+
+/// What has been done with a config, which its keys do not show.
+#[derive(Clone, Debug, Default)]
+struct History {
+    /// It began as [`Config::default`], whose sizes follow the model.
+    preset: bool,
+    /// [`Config::keep_batch`] has fixed the batch, so the ranks need not divide it.
+    uneven_batch: bool,
+    /// A share of the run's steps that waits for their number.
+    warmup_ratio: Option<f64>,
+    /// The program has asked this config, or a copy of it, where the monitors write.
+    monitored: Arc<AtomicBool>,
 }
 
 impl Config {
@@ -106,13 +122,13 @@ impl Config {
     pub fn from_json(json: Value) -> Result<Self, ConfigError> {
         let (mut given, texts, notices) = walk::read(&json)?;
         resolve::complete_sections(&mut given)?;
-        Self::assemble(given, texts, false, notices)
+        Self::assemble(given, texts, History::default(), notices)
     }
 
     fn assemble(
         given: Settings,
         texts: Texts,
-        preset: bool,
+        history: History,
         mut notices: Vec<Notice>,
     ) -> Result<Self, ConfigError> {
         let resolved = Resolved::new(&given)?;
@@ -123,7 +139,7 @@ impl Config {
         );
         notices.sort_by(|left, right| left.key.cmp(&right.key));
         let (zero, optimizer) = (Zero::new(&resolved), OptimizerConfig::new(&resolved));
-        Ok(Self { given, texts, preset, notices, resolved, zero, optimizer })
+        Ok(Self { given, texts, history, notices, resolved, zero, optimizer })
     }
 
     /// This config with the caller's values in place of `"auto"` and missing ones. It can be filled again.
@@ -131,7 +147,9 @@ impl Config {
     /// # Errors
     /// If a value is out of range, contradicts one that the config states, or would have no effect.
     pub fn fill(&self, fill: &Fill) -> Result<Self, ConfigError> {
-        Self::assemble(fill.apply(self)?, self.texts.clone(), self.preset, self.notices.clone())
+        let (fill, warmup_ratio) = fill.with_warmup_steps(self.history.warmup_ratio)?;
+        let (given, texts) = fill.apply(self)?;
+        Self::assemble(given, texts, History { warmup_ratio, ..self.history.clone() }, self.notices.clone())
     }
 
     /// This config for a job of `ranks` ranks. If they cannot be shared out among its `pipeline.stages`, that key
@@ -157,9 +175,10 @@ impl Config {
     /// The batch sizes on `data_ranks` data-parallel ranks. Any two of the three keys give the third.
     ///
     /// # Errors
-    /// If neither the global nor the micro size is set, or the sizes do not multiply out.
+    /// If neither the global nor the micro size is set, the sizes do not multiply out, or a rank would run over
+    /// 65,536 micro-batches in a step.
     pub fn batch(&self, data_ranks: usize) -> Result<Batch, ConfigError> {
-        Batch::new(&self.resolved, data_ranks)
+        Batch::new(&self.resolved, data_ranks, self.history.uneven_batch)
     }
 
     /// The global norm to which gradients are clipped. As in DeepSpeed, it is 1 unless set, and 0 turns it off.
@@ -188,6 +207,8 @@ impl Config {
     }
 
     /// Where an enabled `tensorboard` section wants its files: `output_path/job_name`.
+    ///
+    /// The `zero-monitor` crate writes them. A program that trains without asking this gets a warning.
     pub fn tensorboard(&self) -> Option<PathBuf> {
         self.monitor(keys::TENSORBOARD)
     }
@@ -198,10 +219,24 @@ impl Config {
     }
 
     fn monitor(&self, [enabled, output_path, job_name]: keys::MonitorKeys) -> Option<PathBuf> {
+        self.history.monitored.store(true, Ordering::Relaxed);
         let text = |key, default| self.texts.get(key).map_or(default, String::as_str);
         let folder = Path::new(text(output_path, "")).join(text(job_name, "DeepSpeedJobName"));
         // Both may be empty, which DeepSpeed takes for the working folder.
         self.resolved.flag(enabled).then(|| if folder.as_os_str().is_empty() { ".".into() } else { folder })
+    }
+
+    /// Warns, once, if a monitor is enabled and the program has not asked where it writes.
+    pub(crate) fn warn_of_unused_monitors(&self) {
+        if !self.history.monitored.swap(true, Ordering::Relaxed) {
+            for [key, ..] in [keys::TENSORBOARD, keys::CSV_MONITOR] {
+                if self.resolved.flag(key) {
+                    tracing::warn!(
+                        "`{key}` has no effect unless the program opens a `zero_monitor::Monitor`"
+                    );
+                }
+            }
+        }
     }
 
     /// The keys that were read and have no effect, sorted by key.
@@ -262,6 +297,7 @@ impl Default for Config {
                 "reduce_bucket_size": 5_000_000,
             },
         });
-        Self { preset: true, ..Self::from_json(json).expect("the default config is valid") }
+        let history = History { preset: true, ..History::default() };
+        Self { history, ..Self::from_json(json).expect("the default config is valid") }
     }
 }

@@ -8,13 +8,39 @@ use super::setting::Setting;
 use super::{Config, ConfigError};
 
 impl Config {
+    /// Sentences on what the config means where its author may expect otherwise: a missing ZeRO stage or precision,
+    /// and a switch that is on only because Python takes its value as true.
+    ///
+    /// ```
+    /// let config: zero_partition::Config = "{bf16: {enabled: true}}".parse()?;
+    /// assert!(config.remarks()[0].contains("ZeRO stage 0"));
+    /// # Ok::<(), zero_partition::config::ConfigError>(())
+    /// ```
+    pub fn remarks(&self) -> Vec<String> {
+        let is_open =
+            |key| !self.history.preset && self.given.get(key).is_none_or(|set| *set == Setting::Auto);
+        let defaults = [
+            (
+                is_open(STAGE),
+                "no `zero_optimization.stage` means ZeRO stage 0: every rank holds all the weights",
+            ),
+            (is_open(FP16) && is_open(BF16), "no `bf16` or `fp16` is enabled, which means fp32"),
+        ];
+        let defaults = defaults.into_iter().filter(|row| row.0).map(|row| row.1.to_owned());
+        let switches = self.texts.iter().filter(|(key, _)| self.resolved.flag(key));
+        let switches = switches
+            .map(|(key, value)| format!("`{key}` is {value}, which is read as true, as in DeepSpeed"));
+        defaults.chain(switches).collect()
+    }
+
     /// The keys that still wait for a value that only a run has, each with what it waits for.
     pub fn left_to_the_run(&self) -> Vec<(&'static str, &'static str)> {
         let is_auto = |key: &&str| self.given.get(key) == Some(&Setting::Auto);
         let is_unset = |key: &&str| is_read(&self.given, key) && !self.resolved.0.contains_key(key);
         let sizes = [REDUCE_BUCKET, PREFETCH, PARAM_PERSISTENCE].into_iter().filter(is_auto);
         let cycle = [CYCLE_FIRST_STEPS].into_iter().filter(|key| is_auto(key) && is_read(&self.given, key));
-        let steps = [TOTAL_STEPS].into_iter().filter(is_unset).chain(cycle);
+        let warmup = self.history.warmup_ratio.map(|_| WARMUP_STEPS).filter(|key| is_read(&self.given, key));
+        let steps = [TOTAL_STEPS].into_iter().filter(is_unset).chain(cycle).chain(warmup);
         let no_batch = [GLOBAL_BATCH, MICRO_BATCH].iter().all(is_unset);
         let batch =
             [GLOBAL_BATCH, MICRO_BATCH, ACCUMULATION].into_iter().filter(|key| no_batch && is_unset(key));

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use super::ConfigError;
 use super::keys::*;
 use super::resolve::Resolved;
 use super::walk::Texts;
@@ -14,49 +13,6 @@ macro_rules! getters {
             self.$name
         }
     )*};
-}
-
-/// How a step's samples are divided: `global = micro x accumulation x data-parallel ranks`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Batch {
-    global: usize,
-    micro: usize,
-    accumulation: usize,
-}
-
-impl Batch {
-    pub(super) fn new(all: &Resolved, ranks: usize) -> Result<Self, ConfigError> {
-        let [global, micro, accumulation] =
-            [GLOBAL_BATCH, MICRO_BATCH, ACCUMULATION].map(|key| all.optional_count(key));
-        let share = |total: usize, other: usize| (total / other.saturating_mul(ranks).max(1)).max(1);
-        let (micro, accumulation) = match (global, micro, accumulation) {
-            (Some(global), Some(micro), None) => (micro, share(global, micro)),
-            (_, Some(micro), accumulation) => (micro, accumulation.unwrap_or(1)),
-            (Some(global), None, accumulation) => {
-                (share(global, accumulation.unwrap_or(1)), accumulation.unwrap_or(1))
-            }
-            (None, None, _) => {
-                return Err(ConfigError::Missing {
-                    key: MICRO_BATCH,
-                    advice: "give it or `train_batch_size`",
-                });
-            }
-        };
-        let product = micro.saturating_mul(accumulation).saturating_mul(ranks);
-        match global.unwrap_or(product) {
-            global if global == product && global > 0 => Ok(Self { global, micro, accumulation }),
-            global => Err(ConfigError::Batch { global, micro, accumulation, ranks }),
-        }
-    }
-
-    getters! {
-        /// Samples in a step, over all ranks.
-        global: usize,
-        /// Samples in one rank's micro-batch.
-        micro: usize,
-        /// Micro-batches that each rank runs in a step.
-        accumulation: usize,
-    }
 }
 
 /// The `zero_optimization` section. Sizes count elements, not bytes.

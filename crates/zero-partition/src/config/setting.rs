@@ -105,6 +105,12 @@ pub(super) fn flag(value: &Value) -> Option<bool> {
     }
 }
 
+/// Whether `value` is text or a number that spells no switch, but that Python's `if` takes as true.
+pub(super) fn is_only_truthy(value: &Value) -> bool {
+    let is_truthy = value.is_number() || value.as_str().is_some_and(|text| !text.is_empty());
+    is_truthy && flag(value).is_none() && !is_auto(value)
+}
+
 fn count(value: &Value) -> Option<usize> {
     // Sizes such as 1e14 stand for "no limit", so saturating keeps their meaning.
     let exact = value.as_u64().map(|n| usize::try_from(n).unwrap_or(usize::MAX));

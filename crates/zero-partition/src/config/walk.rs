@@ -14,7 +14,7 @@ pub(super) const MAX_KEYS: usize = 2000;
 /// Values by canonical key.
 pub(super) type Settings = BTreeMap<&'static str, Setting>;
 
-/// What each [`Setting::Text`] says.
+/// What each [`Setting::Text`] says, and what stood for each switch that is on only by Python's rules.
 pub(super) type Texts = BTreeMap<&'static str, String>;
 
 /// The settings that `root` gives, and a notice for each of its other keys. All faults are reported at once.
@@ -84,7 +84,13 @@ impl Walk {
     }
 
     fn entry(&mut self, path: &str, spelled: String, value: &Value) -> Result<(), ConfigError> {
-        if let Some(&(name, ..)) = HONOURED.iter().find(|row| row.0 == path) {
+        if let Some(&(name, kind, _)) = HONOURED.iter().find(|row| row.0 == path) {
+            // DeepSpeed checks its own sections, but hands `params` to Python as they are.
+            if matches!(kind, Kind::Flag) && name.contains(".params.") && setting::is_only_truthy(value) {
+                self.settings.insert(name, Setting::Flag(true));
+                self.texts.insert(name, shown(value));
+                return Ok(());
+            }
             let setting = convert(name, &spelled, value)?;
             self.texts.extend(
                 value.as_str().filter(|_| setting == Setting::Text).map(|text| (name, text.to_owned())),

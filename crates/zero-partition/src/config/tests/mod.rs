@@ -373,3 +373,89 @@ fn an_enabled_monitor_has_a_folder() {
         assert_eq!([config.tensorboard(), config.csv_monitor()], [want.clone(), want]);
     }
 }
+
+#[test]
+fn a_folder_for_tensorboard_replaces_the_section() {
+    for text in ["{}", "{tensorboard: {enabled: false, output_path: 'logs', job_name: 'a'}}"] {
+        let config = text.parse::<Config>().unwrap().fill(&Fill::new().tensorboard("auto")).unwrap();
+        assert_eq!((config.tensorboard(), config.csv_monitor()), (Some("auto".into()), None));
+        assert_eq!(config.to_json(1).unwrap()["tensorboard"]["output_path"], "auto");
+    }
+}
+
+#[test]
+fn a_parameter_that_python_takes_as_true_is_on_with_a_remark() {
+    let read = |value| {
+        let json = json!({"zero_optimization": true, "bf16": {"enabled": true},
+                          "optimizer": {"params": {"torch_adam": value}}});
+        Config::from_json(json).map(|config| (config.optimizer().weight_decay(), config.remarks())).ok()
+    };
+    for value in [json!("torch_impl"), json!(2)] {
+        let remark =
+            format!("`optimizer.params.torch_adam` is {value}, which is read as true, as in DeepSpeed");
+        assert_eq!(read(value), Some((0.01, vec![remark])));
+    }
+    assert_eq!([json!("true"), json!("false")].map(read), [Some((0.01, vec![])), Some((0.0, vec![]))]);
+    assert!(refusal("{bf16: {enabled: 'torch_impl'}}").contains("true or false"));
+}
+
+#[test]
+fn a_missing_stage_or_precision_is_remarked_on() {
+    let config: Config = "{bf16: {enabled: 'auto'}}".parse().unwrap();
+    assert!(
+        matches!(&config.remarks()[..], [stage, fp32] if stage.contains("stage 0") && fp32.contains("fp32"))
+    );
+    assert_eq!(config.fill(&Fill::new().precision(DType::F32)).unwrap().remarks().len(), 1);
+    assert!(Config::default().remarks().is_empty());
+}
+
+#[test]
+fn a_global_batch_alone_keeps_the_default_micro_batch() {
+    let fill = || Fill::new().default_micro_batch(1).global_batch(24);
+    for (text, fill, want) in [
+        ("{}", fill(), (1, 12)),
+        ("{train_batch_size: 'auto', gradient_accumulation_steps: 'auto'}", fill(), (1, 12)),
+        ("{}", fill().accumulation(4), (3, 4)),
+        ("{}", fill().micro_batch(2), (2, 6)),
+        ("{train_batch_size: 24}", fill(), (12, 1)),
+        ("{gradient_accumulation_steps: 2}", fill(), (6, 2)),
+    ] {
+        let batch = text.parse::<Config>().unwrap().fill(&fill).unwrap().batch(2).unwrap();
+        assert_eq!((batch.micro(), batch.accumulation()), want, "{text} {fill:?}");
+    }
+}
+
+#[test]
+fn a_kept_batch_has_each_sample_once_on_any_ranks() {
+    let stated = "{train_batch_size: 12, train_micro_batch_size_per_gpu: 3, gradient_accumulation_steps: 2}";
+    for config in [Config::default(), stated.parse().unwrap()] {
+        for ranks in 1..=14 {
+            let kept = config.keep_batch(12, 3, ranks).unwrap().fill(&Fill::new().steps(3)).unwrap();
+            let batch = kept.batch(ranks).unwrap();
+            let mut samples: Vec<_> = (0..ranks).flat_map(|rank| batch.samples(rank)).flatten().collect();
+            samples.sort();
+            assert!(samples.into_iter().eq(0..12) && batch.global() == 12, "{batch:?}");
+            assert_eq!(batch.samples(0).count(), batch.accumulation(), "{batch:?}");
+            assert!(batch.micro() == 3 || [6, 12].contains(&ranks), "{batch:?}");
+        }
+    }
+}
+
+#[test]
+fn the_accumulation_is_bounded_however_it_comes_about() {
+    assert!(refusal("{gradient_accumulation_steps: 65537}").contains("from 1 to 65536"));
+    let config: Config = "{train_batch_size: 131072, train_micro_batch_size_per_gpu: 1}".parse().unwrap();
+    assert_eq!(config.batch(2).unwrap().accumulation(), 65_536);
+    assert!(config.batch(1).unwrap_err().to_string().contains("over the limit of 65536"));
+}
+
+#[test]
+fn a_warm_up_ratio_waits_for_the_steps() {
+    let fill = |share| Fill::new().scheduler("WarmupLR").warmup_ratio(share).linear_warmup();
+    let config = Config::default().fill(&fill(0.1)).unwrap();
+    assert_eq!(config.left_to_the_run()[0].0, keys::WARMUP_STEPS);
+    let config = config.fill(&Fill::new().steps(41)).unwrap();
+    assert_entry(&config, keys::WARMUP_STEPS, &json!(5));
+    assert_entry(&config, keys::WARMUP_TYPE, &json!("linear"));
+    assert!(Config::default().fill(&fill(10.0)).unwrap_err().to_string().contains("from 0 to 1"));
+}
