@@ -1,6 +1,7 @@
 //! The pipeline that users drive.
 
 use std::fmt;
+use std::sync::OnceLock;
 
 use zero_partition::stage::{Mode, Outcome, Placement};
 use zero_partition::{
@@ -55,7 +56,7 @@ impl Stages {
 /// fn train<M: Model>(setup: Setup, model: M, load: impl Fn(usize) -> MicroBatch<M::Tensor>) -> Result<f64> {
 ///     let mut pipeline = Pipeline::new(setup, model, Stages::new(2).schedule(ScheduleKind::OneFOneB))?;
 ///     let topology = pipeline.partition().topology();
-///     let count = pipeline.engine().batch().accumulation() * topology.data_ranks();
+///     let count = pipeline.engine().batch().micro_batches();
 ///     let batches: Vec<_> = (topology.data_rank()..count).step_by(topology.data_ranks()).map(load).collect();
 ///     Ok(pipeline.train_batch(&batches)?.0.mean())
 /// }
@@ -63,8 +64,9 @@ impl Stages {
 pub struct Pipeline<M: Model> {
     engine: Engine<M>,
     kind: ScheduleKind,
-    /// The schedule of a full training batch.
-    schedule: Schedule,
+    /// The schedule of a full training batch, once it is needed: the config's accumulation may be far above what the
+    /// data gives.
+    schedule: OnceLock<Schedule>,
     timing: Timing,
 }
 
@@ -82,9 +84,17 @@ impl<M: Model> Pipeline<M> {
         let weights: Vec<_> = model.units().iter().map(weight).collect();
         let placement =
             Placement::new(split.bounds(&weights, count.saturating_mul(kind.chunks_per_stage()))?, count)?;
-        let batch = setup.config().batch(placement.data_ranks(setup.comm().size())?)?;
-        let schedule = Schedule::training(kind, count, batch.accumulation())?;
-        Ok(Self { engine: setup.stage(model, placement)?, kind, schedule, timing: Timing::default() })
+        let batch = setup.batch(placement.data_ranks(setup.comm().size())?)?;
+        // A resumed run cannot choose its batch, and makes do with idle passes.
+        if !setup.resumes() {
+            kind.check_micro_batches(count, batch.accumulation())?;
+        }
+        Ok(Self {
+            engine: setup.stage(model, placement)?,
+            kind,
+            schedule: OnceLock::new(),
+            timing: Timing::default(),
+        })
     }
 
     /// This stage's engine: its model and batch sizes.
@@ -99,7 +109,9 @@ impl<M: Model> Pipeline<M> {
 
     /// The schedule of a full training batch.
     pub fn schedule(&self) -> &Schedule {
-        &self.schedule
+        let (stages, full) = (self.partition().topology().stages(), self.engine.batch().accumulation());
+        self.schedule
+            .get_or_init(|| Schedule::padded(self.kind, stages, full).expect("the layout has been checked"))
     }
 
     /// How this rank spent the last batch.
@@ -146,13 +158,13 @@ impl<M: Model> Pipeline<M> {
         let (stages, count) = (topology.stages(), run.micro_batches());
         self.timing = Timing::default();
         if mode == Mode::Train {
-            let schedule = match self.kind {
-                _ if count == full => &self.schedule,
-                // Passes beyond a rank's micro-batches compute nothing.
-                ScheduleKind::Interleaved(_) => {
-                    &Schedule::training(self.kind, stages, count.next_multiple_of(stages))?
+            let schedule = match self.schedule.get() {
+                Some(schedule) if count == full => schedule,
+                _ => {
+                    Schedule::check_length(self.kind, stages, count)?;
+                    let schedule = Schedule::padded(self.kind, stages, count)?;
+                    if count == full { self.schedule.get_or_init(|| schedule) } else { &{ schedule } }
                 }
-                _ => &Schedule::training(self.kind, stages, count)?,
             };
             execute(&mut run, schedule, 0, &topology, &mut self.timing)?;
         } else {

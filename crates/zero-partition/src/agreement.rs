@@ -19,6 +19,18 @@ pub(crate) fn share<T: Serialize + DeserializeOwned>(
     all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(garbled)).collect()
 }
 
+/// Collective: `mine` if the work that gave it, which may take any time, succeeded on all ranks. Otherwise every rank
+/// fails, with its own error or else the first rank's.
+pub(crate) fn together<T>(comm: &Comm, call: &str, mine: Result<T>) -> Result<T> {
+    let failure = mine.as_ref().err().map(|error| (error.to_string(), error.is_bad_input()));
+    let all = share(comm, Call::new(call).patient(), &failure);
+    let mine = mine?;
+    match all?.into_iter().enumerate().find_map(|(rank, failure)| Some((rank, failure?))) {
+        Some((rank, (cause, bad_input))) => Err(Error::Peer { rank, cause, bad_input }),
+        None => Ok(mine),
+    }
+}
+
 /// Collective: checks that all ranks hold the same `facts`, each a description and a value.
 ///
 /// Only a hash travels unless they differ.

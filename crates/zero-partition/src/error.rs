@@ -34,6 +34,12 @@ pub enum Error {
     #[error("the checkpoint {} is damaged: {problem}; restore it from a copy, or remove it", path.display())]
     #[non_exhaustive]
     Damaged { path: PathBuf, problem: String },
+    #[error("{} is not a checkpoint: {found}", path.display())]
+    #[non_exhaustive]
+    NotACheckpoint { path: PathBuf, found: String },
+    #[error("cannot read {}: {cause}; nothing was changed, so try again once it can be read", path.display())]
+    #[non_exhaustive]
+    Unreadable { path: PathBuf, cause: std::io::Error },
     #[error(
         "the checkpoint {} has format version {version}, but this build reads up to {known}; upgrade",
         path.display()
@@ -88,6 +94,34 @@ pub enum Error {
     )]
     #[non_exhaustive]
     ScaleAtMinimum { param: String, scale: f64 },
+    #[error(
+        "training has diverged: from step {first} on the gradients were not finite, first that of `{param}` \
+         ({} step(s) in all); lower the learning rate or check the data, and start from an earlier checkpoint",
+        last + 1 - first
+    )]
+    #[non_exhaustive]
+    Diverged { param: String, first: u64, last: u64 },
+    #[error(
+        "the weights of `{param}` are not finite after step {step}; \
+         lower the learning rate or the weight decay, and start from an earlier checkpoint"
+    )]
+    #[non_exhaustive]
+    NonFiniteWeights { param: String, step: u64 },
+    #[error(
+        "element {index} of `{param}` is not finite in {dtype}: it is infinite, NaN or too large for that dtype; \
+         use intact weights, or a dtype that holds them"
+    )]
+    #[non_exhaustive]
+    NonFiniteSource { param: String, index: usize, dtype: DType },
+    #[error(
+        "none of the {steps} step(s) changed anything: their gradients were not finite, or they had no labels; \
+         check the data and, in fp16, lower `initial_scale_power` or take more steps"
+    )]
+    #[non_exhaustive]
+    NoProgress { steps: u64 },
+    #[error("{cause} (on rank {rank})")]
+    #[non_exhaustive]
+    Peer { rank: usize, cause: String, bad_input: bool },
     #[error("rank {rank} cannot use its batch: {problem}")]
     #[non_exhaustive]
     Batch { rank: usize, problem: String },
@@ -129,6 +163,9 @@ impl Error {
                 | Load { .. }
                 | Batch { .. }
                 | Damaged { .. }
+                | NotACheckpoint { .. }
+                | NonFiniteSource { .. }
+                | Peer { bad_input: true, .. }
                 | NewerFormat { .. }
                 | Misfit { .. }
                 | FolderNotShared { .. }

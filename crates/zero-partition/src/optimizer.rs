@@ -115,7 +115,7 @@ pub trait Optimizer: Send {
     /// With offloaded state it is called many times a step, each time with a few ranges, and `device` is the host.
     ///
     /// # Errors
-    /// Any error fails the step, and may leave some weights updated.
+    /// An error on any rank ends the job on all, and may leave some weights updated.
     fn update(&mut self, device: &Device, updates: Vec<Update<'_>>) -> anyhow::Result<()>;
 
     /// Whether `update` also rounds the master into [`Update::weight`]. If not, a second pass does.

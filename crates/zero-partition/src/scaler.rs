@@ -15,9 +15,9 @@ pub(crate) struct AtMinimum {
 /// What a dynamic scale has learnt, as checkpoints hold it. Its rules stay the config's.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ScalerState {
-    scale: f64,
-    hysteresis_left: u64,
-    clean_steps: u64,
+    pub(crate) scale: f64,
+    pub(crate) hysteresis_left: u64,
+    pub(crate) clean_steps: u64,
 }
 
 impl ScalerState {
@@ -60,6 +60,10 @@ impl LossScaler {
     /// The scale for the next step.
     pub(crate) fn scale(&self) -> f64 {
         self.scale
+    }
+
+    pub(crate) fn is_dynamic(&self) -> bool {
+        self.dynamic.is_some()
     }
 
     pub(crate) fn state(&self) -> Option<ScalerState> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::config::{Batch, ConfigError};
 use crate::stage::Placement;
 use crate::{
     Checkpoint, Comm, Config, Engine, Error, Group, Model, Optimizer, ParamId, ParamSpec, Partition,
@@ -82,6 +83,9 @@ impl<'a> Setup<'a> {
     /// Continues from a checkpoint of the same model, saved on any layout: its weights, optimizer state, schedule
     /// position, loss scale and seed. Frozen weights that it left to their source come from
     /// [`weights`](Self::weights), and are checked.
+    ///
+    /// If the config's `train_batch_size` is the checkpoint's, the ranks need not divide it: some then run fewer
+    /// micro-batches, or none.
     pub fn resume(mut self, checkpoint: &'a Checkpoint) -> Self {
         self.checkpoint = Some(checkpoint);
         self
@@ -105,8 +109,9 @@ impl<'a> Setup<'a> {
         self
     }
 
-    /// Hybrid sharding: each run of this many ranks holds a whole copy, so gathers stay inside it, and the
-    /// copies sum their gradients once a step. The bits then depend on the layout, as under local reduction.
+    /// Hybrid sharding: each run of this many ranks holds a whole copy, so gathers stay inside it. Under local
+    /// reduction the copies sum their gradients once a step. Under ordered reduction they reduce every micro-batch
+    /// together, so that no bit changes.
     pub fn shard_ranks(mut self, ranks: usize) -> Self {
         self.shard_ranks = Some(ranks);
         self
@@ -157,6 +162,34 @@ impl<'a> Setup<'a> {
         Engine::new(self, model, placement)
     }
 
+    /// The batch sizes on `data_ranks` ranks, which for a resumed run need not divide them.
+    ///
+    /// # Errors
+    /// If the config's do not fit the ranks or the checkpoint.
+    #[doc(hidden)]
+    pub fn batch(&self, data_ranks: usize) -> Result<Batch> {
+        let saved = self.checkpoint.and_then(|checkpoint| Some((checkpoint, checkpoint.global_batch()?)));
+        let Some((checkpoint, saved)) = saved else { return Ok(self.config.batch(data_ranks)?) };
+        let batch = match self.config.batch(data_ranks) {
+            Err(ConfigError::Batch { global, micro, .. }) if global == saved => {
+                self.config.keep_batch(saved, micro, data_ranks)?.batch(data_ranks)
+            }
+            batch => batch,
+        }?;
+        if batch.global() != saved {
+            return Err(checkpoint.misfit(format!(
+                "its global batch is {saved}, but this config makes it {}; set train_batch_size to {saved}",
+                batch.global()
+            )));
+        }
+        Ok(batch)
+    }
+
+    /// Whether it continues from a checkpoint.
+    pub fn resumes(&self) -> bool {
+        self.checkpoint.is_some()
+    }
+
     /// The seed in force: a resumed run keeps its own.
     pub(crate) fn job_seed(&self) -> u64 {
         self.checkpoint.map_or(self.seed, Checkpoint::seed)
@@ -191,6 +224,6 @@ impl<'a> Setup<'a> {
         ];
         let choices = choices.map(|(what, value)| (what.to_owned(), value));
         agree(self.comm, config.chain(params).chain(units).chain(choices).collect())?;
-        Topology::new(self.comm, placement, self.shard_ranks)
+        Topology::new(self.comm, placement, self.shard_ranks, self.reduction)
     }
 }

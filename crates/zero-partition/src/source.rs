@@ -5,6 +5,7 @@ use std::f64::consts::TAU;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zero_device::{Buffer, Device, Slice, SliceMut};
 
+use crate::finite::first_in_bytes;
 use crate::storage::PIECE;
 use crate::{Error, Init, ParamSpec};
 
@@ -27,7 +28,8 @@ use crate::{Error, Init, ParamSpec};
 pub trait Source {
     /// Writes the elements of the flattened parameter from `start` on into `out`, which has its dtype.
     ///
-    /// Every rank is asked for every parameter that its stage holds, even if `out` is empty.
+    /// Every rank is asked for every parameter that its stage holds, even if `out` is empty. Values that are not
+    /// finite are refused.
     fn fill(&self, spec: &ParamSpec, start: usize, out: SliceMut<'_>) -> anyhow::Result<()>;
 }
 
@@ -115,12 +117,22 @@ pub(crate) fn for_each_piece(
     Ok(())
 }
 
-/// [`Source::fill`], with a failure as one of our errors.
+/// [`Source::fill`], with a failure or a value that is not finite as one of our errors.
 pub(crate) fn fill(
     source: &dyn Source,
     spec: &ParamSpec,
     start: usize,
-    out: SliceMut<'_>,
+    mut out: SliceMut<'_>,
 ) -> crate::Result<()> {
-    source.fill(spec, start, out).map_err(Error::callback(|| format!("loading `{}`", spec.name())))
+    source
+        .fill(spec, start, out.reborrow())
+        .map_err(Error::callback(|| format!("loading `{}`", spec.name())))?;
+    check_finite(spec, start, out.bytes())
+}
+
+/// Refuses weights on their way in, which are the bytes of the elements of `spec` from `start` on, unless all are finite.
+pub(crate) fn check_finite(spec: &ParamSpec, start: usize, bytes: &[u8]) -> crate::Result<()> {
+    first_in_bytes(bytes, spec.dtype(), spec.dtype()).map_or(Ok(()), |at| {
+        Err(Error::NonFiniteSource { param: spec.name().to_owned(), index: start + at, dtype: spec.dtype() })
+    })
 }

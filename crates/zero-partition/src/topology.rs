@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Comm, Error, Result};
+use crate::{Comm, Error, Reduction, Result};
 
 /// How a model's units are dealt to pipeline stages: cut into *chunks*, and chunk `c` on stage `c % stages`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,12 +80,19 @@ pub struct Topology {
     pub(crate) shards: Comm,
     /// The ranks that hold the same shard as this one.
     pub(crate) replicas: Comm,
+    /// The ranks that reduce each micro-batch's gradients together: the stage's, unless each copy sums its own.
+    pub(crate) reducers: Comm,
     stages: usize,
 }
 
 impl Topology {
     /// Collective.
-    pub(crate) fn new(world: &Comm, placement: &Placement, shard_ranks: Option<usize>) -> Result<Self> {
+    pub(crate) fn new(
+        world: &Comm,
+        placement: &Placement,
+        shard_ranks: Option<usize>,
+        reduction: Reduction,
+    ) -> Result<Self> {
         let (rank, size) = (world.rank(), world.size());
         let (stages, data_ranks) = (placement.stages, placement.data_ranks(size)?);
         let shard_ranks = shard_ranks.unwrap_or(data_ranks);
@@ -97,7 +104,11 @@ impl Topology {
         }
         let shards = world.split("shard groups", rank / shard_ranks)?;
         let replicas = world.split("replica groups", rank / data_ranks * shard_ranks + rank % shard_ranks)?;
-        Ok(Self { world: world.clone(), shards, replicas, stages })
+        let reducers = match reduction {
+            Reduction::Ordered if replicas.size() > 1 => world.split("stage groups", rank / data_ranks)?,
+            _ => shards.clone(),
+        };
+        Ok(Self { world: world.clone(), shards, replicas, reducers, stages })
     }
 
     /// All the ranks.

@@ -11,6 +11,9 @@ use std::str::FromStr;
 use zero_partition::stage::{Direction, Pass};
 use zero_partition::{Error, Result};
 
+/// The passes of one training step, over all stages. Every rank holds their schedule, at a few hundred bytes each.
+const MOST_PASSES: usize = 1 << 22;
+
 /// The order in which stages take their micro-batches in training.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -28,6 +31,16 @@ pub enum ScheduleKind {
 impl ScheduleKind {
     pub(crate) fn chunks_per_stage(self) -> usize {
         if let Self::Interleaved(chunks) = self { chunks } else { 1 }
+    }
+
+    pub(crate) fn check_micro_batches(self, stages: usize, micro_batches: usize) -> Result<()> {
+        if matches!(self, Self::Interleaved(_)) && !micro_batches.is_multiple_of(stages) {
+            return Err(Error::Layout(format!(
+                "interleaving on {stages} stages cannot use {micro_batches} micro-batch(es) a step; \
+                 make gradient_accumulation_steps a multiple of {stages}, or use the 1f1b schedule"
+            )));
+        }
+        Ok(())
     }
 }
 
@@ -108,21 +121,35 @@ impl Schedule {
     /// The schedule of a training step.
     ///
     /// # Errors
-    /// If there are no stages or chunks, or interleaving cannot use this many micro-batches.
+    /// If there are no stages or chunks, interleaving cannot use this many micro-batches, or the step would have over
+    /// 2²² passes.
     pub fn training(kind: ScheduleKind, stages: usize, micro_batches: usize) -> Result<Self> {
-        let shape = Self::shape(kind, stages, micro_batches, true)?;
-        let passes = match kind {
-            ScheduleKind::OneFOneB => generate::one_f_one_b,
-            ScheduleKind::GPipe => generate::gpipe,
-            ScheduleKind::Interleaved(_) if micro_batches.is_multiple_of(stages) => generate::interleaved,
-            ScheduleKind::Interleaved(_) => {
-                return Err(Error::Layout(format!(
-                    "interleaving on {stages} stages cannot use {micro_batches} micro-batch(es) a step; \
-                     make gradient_accumulation_steps a multiple of {stages}, or use the 1f1b schedule"
-                )));
-            }
+        Self::shape(kind, stages, micro_batches, true)?;
+        kind.check_micro_batches(stages, micro_batches)?;
+        Self::check_length(kind, stages, micro_batches)?;
+        Self::padded(kind, stages, micro_batches)
+    }
+
+    /// Like [`training`](Self::training), with as many more micro-batches as interleaving needs. Passes beyond a
+    /// rank's own compute nothing.
+    pub(crate) fn padded(kind: ScheduleKind, stages: usize, micro_batches: usize) -> Result<Self> {
+        let (passes, group): (fn(Shape, usize) -> Vec<Pass>, _) = match kind {
+            ScheduleKind::OneFOneB => (generate::one_f_one_b, 1),
+            ScheduleKind::GPipe => (generate::gpipe, 1),
+            ScheduleKind::Interleaved(_) => (generate::interleaved, stages),
         };
-        Self::build(shape, passes)
+        Self::build(Self::shape(kind, stages, micro_batches.next_multiple_of(group), true)?, passes)
+    }
+
+    pub(crate) fn check_length(kind: ScheduleKind, stages: usize, micro_batches: usize) -> Result<()> {
+        let most = MOST_PASSES / 2 / stages.saturating_mul(kind.chunks_per_stage());
+        if micro_batches > most {
+            return Err(Error::Layout(format!(
+                "a step of {micro_batches} micro-batches is over the limit of {most} on {stages} stage(s); \
+                 lower gradient_accumulation_steps, or make the micro-batches larger"
+            )));
+        }
+        Ok(())
     }
 
     /// The schedule of forward passes alone, over the chunks that `kind` trains with.

@@ -2,6 +2,19 @@
 
 use zero_device::Slice;
 
+use crate::source::for_each_piece;
+use crate::{ParamSpec, Result, Source};
+
+/// The hash of a whole parameter as `source` gives it.
+pub(super) fn fingerprint_of(source: &dyn Source, spec: &ParamSpec) -> Result<u64> {
+    let mut sum = 0u64;
+    for_each_piece(source, spec, |start, piece| {
+        sum = sum.wrapping_add(fingerprint(piece, start));
+        Ok(())
+    })?;
+    Ok(sum)
+}
+
 /// The hash of the elements from `start` on. Those of a parameter's ranges add up, wrapping, to the whole's.
 pub(crate) fn fingerprint(values: Slice<'_>, start: usize) -> u64 {
     match values.dtype().size() {

@@ -15,7 +15,7 @@ use crate::{DType, ParamSpec, param};
 pub(super) const FILE: &str = "manifest.json";
 pub(crate) const VERSION: u64 = 1;
 /// The file starts with this and 16 hexadecimal digits: the checksum of all that follows them.
-const OPENING: &str = "{\"checksum\":\"";
+pub(super) const OPENING: &str = "{\"checksum\":\"";
 /// Elements under one checksum, so that a rank can check its own range without reading the rest.
 pub(crate) const BLOCK: usize = 1 << 18;
 /// More than any run takes, and few enough that counting on cannot overflow.
@@ -194,6 +194,24 @@ impl Manifest {
 }
 
 impl Param {
+    /// The entry of `spec`, with no chunks in its `fields` yet.
+    pub(crate) fn new(
+        spec: &ParamSpec,
+        updates: u64,
+        fingerprint: Option<Checksum>,
+        fields: &[&str],
+    ) -> Self {
+        Self {
+            name: spec.name().to_owned(),
+            shape: spec.shape().to_vec(),
+            dtype: spec.dtype().name().to_owned(),
+            trainable: spec.is_trainable(),
+            updates: if spec.is_trainable() { updates } else { 0 },
+            fingerprint,
+            fields: fields.iter().map(|&field| (field.to_owned(), Vec::new())).collect(),
+        }
+    }
+
     fn spec(&self) -> Result<ParamSpec, String> {
         let dtype = DType::ALL.iter().find(|dtype| dtype.name() == self.dtype);
         let spec = ParamSpec::new(

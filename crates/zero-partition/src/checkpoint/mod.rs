@@ -6,8 +6,12 @@
 
 mod fingerprint;
 mod folder;
+mod identify;
+#[allow(dead_code)]
+mod imported;
 pub(crate) mod manifest;
 mod read;
+mod unattended;
 mod write;
 
 use std::fs;
@@ -16,6 +20,9 @@ use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
 pub(crate) use fingerprint::fingerprint;
+use folder::Retention;
+#[allow(unused_imports)]
+pub(crate) use imported::Imported;
 use manifest::Manifest;
 pub use read::Checkpoint;
 use serde::Serialize;
@@ -25,13 +32,14 @@ use write::Written;
 pub(crate) use write::{Item, Sink};
 use zero_comm::Call;
 
-use crate::agreement::share;
+use crate::agreement::{share, together};
 use crate::{Buffer, Comm, Error, Partition, Result};
 
 /// The folder of a run's checkpoints: saves them in the background, prunes them, and finds the one to resume.
 ///
 /// Every method is collective. Call [`poll`](Self::poll) after each step, and [`wait`](Self::wait) at the end:
-/// a save is committed only by one of those, or by the next save.
+/// those and the next save commit a save, and report its failure. Dropping it on all ranks finishes a save too, but can
+/// only log a failure.
 ///
 /// ```
 /// use serde_json::json;
@@ -56,7 +64,7 @@ use crate::{Buffer, Comm, Error, Partition, Result};
 pub struct Checkpoints {
     comm: Comm,
     folder: PathBuf,
-    keep: usize,
+    keep: Retention,
     phase: Phase,
     /// The last snapshot's memory. Fresh pages would cost more than the copy into them.
     spare: Vec<Buffer>,
@@ -66,17 +74,45 @@ pub struct Checkpoints {
 enum Phase {
     #[default]
     Idle,
-    Writing(Box<Manifest>, JoinHandle<(Result<Written>, Vec<Buffer>)>),
-    /// The thread is rank 0's.
-    Committing(Option<JoinHandle<Result<()>>>),
+    Writing(Box<Manifest>, Task<(Result<Written>, Vec<Buffer>)>),
+    /// Only rank 0 has work to do.
+    Committing(Task<Result<()>>),
+}
+
+/// This rank's part of a phase.
+#[derive(Debug)]
+enum Task<T> {
+    Running(JoinHandle<T>),
+    Done(T),
+}
+
+impl<T: Send + 'static> Task<T> {
+    fn start(folder: &Path, work: impl FnOnce() -> T + Send + 'static) -> Result<Self> {
+        let thread = thread::Builder::new().name("zero-checkpoint".into()).spawn(work);
+        thread.map(Self::Running).map_err(unwritable(folder))
+    }
+
+    fn is_finished(&self) -> bool {
+        match self {
+            Self::Running(thread) => thread.is_finished(),
+            Self::Done(_) => true,
+        }
+    }
+
+    fn finish(self) -> T {
+        match self {
+            Self::Running(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Self::Done(outcome) => outcome,
+        }
+    }
 }
 
 fn unwritable(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
     |cause| Error::Save { path: path.to_owned(), cause }
 }
 
-fn join<T>(thread: JoinHandle<T>) -> T {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+fn unreadable(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
+    |cause| Error::Unreadable { path: path.to_owned(), cause }
 }
 
 impl Checkpoints {
@@ -88,7 +124,7 @@ impl Checkpoints {
         let this = Self {
             comm: comm.clone(),
             folder: folder.into(),
-            keep: 2,
+            keep: Retention { newest: 2, pinned: None, up_to: None },
             phase: Phase::Idle,
             spare: Vec::new(),
         };
@@ -102,49 +138,57 @@ impl Checkpoints {
             let path = probe.insert(create().map_err(unwritable(&this.folder))?).path();
             Ok(path.file_name().map(|name| name.to_string_lossy().into_owned()))
         })?;
-        let seen = share(
-            comm,
-            "look for rank 0's folder",
-            &name.is_some_and(|name| this.folder.join(name).exists()),
-        )?;
+        let seen = name.map_or(Ok(false), |name| this.folder.join(name).try_exists());
+        let seen = together(comm, "look for rank 0's folder", seen.map_err(unreadable(&this.folder)))?;
+        let seen = share(comm, "compare the folders", &seen)?;
         match seen.iter().position(|seen| !seen) {
             Some(rank) => Err(Error::FolderNotShared { rank, path: this.folder.clone() }),
             None => Ok(this),
         }
     }
 
-    /// How many checkpoints to keep. Older ones are removed after a newer one has been committed.
+    /// How many checkpoints to keep. Older ones are removed after a newer one has been committed. While gradients
+    /// are not finite, or their norm is a hundredfold off its usual size, all from before that began are kept too.
     #[must_use]
     pub fn keep(mut self, count: NonZeroUsize) -> Self {
-        self.keep = count.get();
+        self.keep.newest = count.get();
         self
+    }
+
+    /// Spares the checkpoint of `step`, such as the best so far, from the next saves' pruning, in place of any that was
+    /// spared before. It does not count as [kept](Self::keep). A resumed job must pin it again.
+    pub fn pin(&mut self, step: Option<u64>) {
+        self.keep.pinned = step;
     }
 
     /// The newest checkpoint that is whole, or `None` if there is none at all. The ranks share the reading of all
     /// its data. A damaged one is passed over with a warning, and renamed so that it does not count as kept.
     ///
     /// # Errors
-    /// If there are only damaged ones, or the newest has a newer format than this version reads.
+    /// If there are only damaged ones, or the newest has a newer format than this version reads. Any I/O error but a
+    /// missing or short file is no damage: it fails on every rank, and nothing is renamed.
     pub fn newest(&mut self) -> Result<Option<Checkpoint>> {
         self.wait()?;
         let mut passed_over = Vec::new();
-        for step in self.on_rank_0("list the checkpoints", || {
-            folder::steps(&self.folder).map_err(unwritable(&self.folder))
-        })? {
+        let listed = if self.comm.rank() == 0 { folder::steps(&self.folder) } else { Ok(Vec::new()) };
+        let listed = together(&self.comm, "list the checkpoints", listed.map_err(unreadable(&self.folder)))?;
+        for step in share(&self.comm, "share the list of checkpoints", &listed)?.swap_remove(0) {
             let path = folder::committed(&self.folder, step);
             let checked = Checkpoint::open(&path)
                 .and_then(|found| found.verify_share(self.comm.rank(), self.comm.size()).map(|()| found));
-            let damage =
-                if let Err(Error::Damaged { problem, .. }) = &checked { Some(problem.clone()) } else { None };
-            if let Some(problem) = share(&self.comm, Call::new("check a checkpoint").patient(), &damage)?
-                .into_iter()
-                .flatten()
-                .next()
-            {
-                passed_over.push((step, problem));
-                continue;
-            }
-            let found = checked?;
+            let checked = match checked {
+                Err(Error::Damaged { problem, .. }) => Ok(Err(problem)),
+                other => other.map(Ok),
+            };
+            let checked = together(&self.comm, "read a checkpoint", checked)?;
+            let damage = share(&self.comm, "check a checkpoint", &checked.as_ref().err().cloned())?;
+            let found = match damage.into_iter().flatten().next().map_or(checked, Err) {
+                Ok(found) => found,
+                Err(problem) => {
+                    passed_over.push((step, problem));
+                    continue;
+                }
+            };
             self.on_rank_0("set a damaged checkpoint aside", || {
                 passed_over.iter().try_for_each(|(step, problem)| {
                     let path = folder::committed(&self.folder, *step);
@@ -164,29 +208,35 @@ impl Checkpoints {
     /// It returns once this rank's state has been copied. State that is offloaded to files is written out first.
     ///
     /// # Errors
-    /// If this save or the one before it failed on any rank. Earlier checkpoints are unharmed.
+    /// If this save or the one before it failed on any rank, as one of weights that are not finite does. Earlier
+    /// checkpoints are unharmed, and no partial one is left.
     pub fn save(&mut self, partition: &Partition, state: Value) -> Result<()> {
         let _span = tracing::debug_span!("checkpoint").entered();
         self.wait()?;
-        let (staging, rank) = (folder::staging(&self.folder, partition.steps()), self.comm.rank());
-        self.on_rank_0("save a checkpoint", || {
-            folder::sweep(&self.folder).and_then(|()| fs::create_dir(&staging)).map_err(unwritable(&staging))
-        })?;
         let (manifest, items) = (partition.manifest(state)?, partition.items());
-        let writer = thread::Builder::new().name("zero-checkpoint".into());
-        let thread = if partition.uses_files() {
-            let written = write::write(&staging, rank, &items, |sink| partition.stream_items(&items, sink));
-            writer.spawn(|| (written, Vec::new()))
+        let (folder, step, rank) = (self.folder.clone(), manifest.steps, self.comm.rank());
+        self.on_rank_0("save a checkpoint", || {
+            folder::stage(&folder, step).map_err(unwritable(&folder::staging(&folder, step)))
+        })?;
+        self.keep.up_to = partition.trouble_after();
+        // A failure from here on is this rank's alone, and reaches the others with the result of the writing.
+        let writer = if partition.uses_files() {
+            let written =
+                write::write(&folder, step, rank, &items, |sink| partition.stream_items(&items, sink));
+            Task::Done((written, Vec::new()))
         } else {
-            let snapshot = partition.snapshot(&items, std::mem::take(&mut self.spare))?;
-            writer.spawn(move || {
-                let feed = |sink: Sink<'_>| {
-                    snapshot.iter().enumerate().try_for_each(|(index, copy)| sink(index, copy.host()?))
-                };
-                (write::write(&staging, rank, &items, feed), snapshot)
-            })
+            let snapshot = partition.snapshot(&items, std::mem::take(&mut self.spare));
+            let started = snapshot.and_then(|snapshot| {
+                Task::start(&self.folder, move || {
+                    let feed = |sink: Sink<'_>| {
+                        snapshot.iter().enumerate().try_for_each(|(index, copy)| sink(index, copy.host()?))
+                    };
+                    (write::write(&folder, step, rank, &items, feed), snapshot)
+                })
+            });
+            started.unwrap_or_else(|error| Task::Done((Err(error), Vec::new())))
         };
-        self.phase = Phase::Writing(Box::new(manifest), thread.map_err(unwritable(&self.folder))?);
+        self.phase = Phase::Writing(Box::new(manifest), writer);
         if partition.uses_files() { self.wait() } else { Ok(()) }
     }
 
@@ -198,8 +248,8 @@ impl Checkpoints {
     pub fn poll(&mut self) -> Result<bool> {
         let ready = match &self.phase {
             Phase::Idle => return Ok(true),
-            Phase::Writing(_, thread) => thread.is_finished(),
-            Phase::Committing(thread) => thread.iter().all(JoinHandle::is_finished),
+            Phase::Writing(_, task) => task.is_finished(),
+            Phase::Committing(task) => task.is_finished(),
         };
         if !share(&self.comm, "look at a save", &ready)?.contains(&false) {
             self.advance()?;
@@ -222,35 +272,21 @@ impl Checkpoints {
     fn advance(&mut self) -> Result<()> {
         match std::mem::take(&mut self.phase) {
             Phase::Idle => {}
-            Phase::Writing(mut manifest, thread) => {
-                let written;
-                (written, self.spare) = join(thread);
-                let all = self.everywhere("write a checkpoint", written).inspect_err(|_| {
-                    // A full disk needs the space back. If this fails too, the next save tries again.
-                    let _ = (self.comm.rank() == 0).then(|| folder::sweep(&self.folder));
-                })?;
-                for Written { file, chunks } in all {
-                    manifest.files.extend([file]);
-                    for (param, field, chunk) in chunks {
-                        manifest.params[param].fields.entry(field).or_default().push(chunk);
-                    }
+            Phase::Writing(mut manifest, writer) => {
+                let (written, leads);
+                ((written, self.spare), leads) = (writer.finish(), self.comm.rank() == 0);
+                let entered =
+                    self.everywhere("write a checkpoint", written).and_then(|all| manifest.enter(all));
+                if entered.is_err() && leads {
+                    folder::abandon(&self.folder);
                 }
-                // What cannot be loaded must not push out what can.
-                manifest.check().map_err(|problem| Error::Checkpointing {
-                    rank: 0,
-                    what: "commit a checkpoint".into(),
-                    cause: format!(
-                        "its {problem} (edit a weight on all ranks, and give optimizer states distinct names)"
-                    ),
-                })?;
+                entered?;
                 let (folder, keep) = (self.folder.clone(), self.keep);
                 let commit = move || folder::commit(&folder, &manifest, keep).map_err(unwritable(&folder));
-                let thread = (self.comm.rank() == 0).then(|| thread::Builder::new().spawn(commit));
-                self.phase = Phase::Committing(thread.transpose().map_err(unwritable(&self.folder))?);
+                let task = if leads { Task::start(&self.folder, commit) } else { Ok(Task::Done(Ok(()))) };
+                self.phase = Phase::Committing(task.unwrap_or_else(|error| Task::Done(Err(error))));
             }
-            Phase::Committing(thread) => {
-                drop(self.everywhere("commit a checkpoint", thread.map_or(Ok(()), join))?)
-            }
+            Phase::Committing(task) => drop(self.everywhere("commit a checkpoint", task.finish())?),
         }
         Ok(())
     }
@@ -276,22 +312,17 @@ impl Checkpoints {
     }
 }
 
-/// A commit is collective, so it cannot happen here: the other ranks may be gone.
 impl Drop for Checkpoints {
     fn drop(&mut self) {
-        match std::mem::take(&mut self.phase) {
-            Phase::Writing(manifest, _) if self.comm.rank() == 0 => {
-                tracing::warn!(
-                    "step {} is not saved: the run ended before it waited for the save",
-                    manifest.steps
-                );
-            }
-            Phase::Committing(Some(thread)) => {
-                if let Ok(Err(error)) = thread.join() {
-                    tracing::warn!("the last checkpoint is not saved: {error}");
-                }
-            }
-            _ => {}
+        let finished = match std::mem::take(&mut self.phase) {
+            Phase::Idle => Ok(()),
+            Phase::Writing(manifest, writer) => writer.finish().0.and_then(|written| {
+                unattended::finish(&self.comm, &self.folder, *manifest, &written, self.keep)
+            }),
+            Phase::Committing(task) => task.finish(),
+        };
+        if let Err(error) = finished {
+            tracing::warn!("the last checkpoint is not saved: {error}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use zero_device::{Device, SliceMut};
 
-use super::fingerprint;
+use super::fingerprint::fingerprint_of;
+use super::identify;
 use super::manifest::{self, BLOCK, Checksum, Chunk, Fault, MASTER, Manifest, Param, WEIGHT};
-use crate::source::for_each_piece;
 use crate::{DType, Error, ParamSpec, Result, Source};
 
 /// Far above that of any real model, and small enough to read.
@@ -32,26 +32,40 @@ impl Checkpoint {
     /// Opens a checkpoint's folder, and checks its manifest and its files' sizes. Data is checked as it is read.
     ///
     /// # Errors
-    /// If it is damaged, or has a newer format than this version reads.
+    /// [`Error::Damaged`] if a file is missing, has another size or fails its checksum, and [`Error::Unreadable`] for
+    /// any other I/O error. [`Error::NotACheckpoint`] says what the path is instead. Also if the format is newer than
+    /// this version reads.
     pub fn open(path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
         let damaged = |problem| Error::Damaged { path: path.clone(), problem };
-        let file = path.join(manifest::FILE);
-        let read = || match fs::metadata(&file)? {
-            found if found.is_file() && found.len() <= MOST_MANIFEST_BYTES => fs::read(&file),
-            _ => Err(io::Error::other("it is not a file of at most 1 GiB")),
+        // A manifest that is missing or makes no sense may be that of no checkpoint.
+        let or_other_kind = |error: Error| match identify::other_kind(&path) {
+            Ok(Some(found)) => Error::NotACheckpoint { path: path.clone(), found },
+            Ok(None) => error,
+            Err(cause) => Error::Unreadable { path: path.clone(), cause },
         };
-        let bytes = read().map_err(|cause| damaged(format!("cannot read {}: {cause}", manifest::FILE)))?;
+        let file = path.join(manifest::FILE);
+        let bytes = match size_of_file(&file) {
+            Ok(size) if size > MOST_MANIFEST_BYTES => {
+                return Err(damaged(format!("{} is over 1 GiB", manifest::FILE)));
+            }
+            size => size.and_then(|_| fs::read(&file)),
+        };
+        let bytes = bytes.map_err(|cause| match cause.kind() {
+            ErrorKind::NotFound | ErrorKind::NotADirectory => {
+                or_other_kind(failed_read(&path, manifest::FILE, cause))
+            }
+            _ => failed_read(&path, manifest::FILE, cause),
+        })?;
         let (manifest, specs) = Manifest::parse(&bytes).map_err(|fault| match fault {
             Fault::Newer(version) => {
                 Error::NewerFormat { path: path.clone(), version, known: manifest::VERSION }
             }
-            Fault::Damaged(problem) => damaged(problem),
+            Fault::Damaged(problem) if bytes.starts_with(manifest::OPENING.as_bytes()) => damaged(problem),
+            Fault::Damaged(problem) => or_other_kind(damaged(problem)),
         })?;
         for (name, entry) in &manifest.files {
-            let size = fs::metadata(path.join(name))
-                .map_err(|cause| damaged(format!("cannot read {name}: {cause}")))?
-                .len();
+            let size = size_of_file(&path.join(name)).map_err(|cause| failed_read(&path, name, cause))?;
             if size != entry.size {
                 let how = if size < entry.size { "truncated" } else { "too long" };
                 return Err(damaged(format!(
@@ -112,7 +126,7 @@ impl Checkpoint {
     /// Reads all the data against its checksums.
     ///
     /// # Errors
-    /// If any of it is damaged.
+    /// If any of it is damaged, or cannot be read.
     pub fn verify(&self) -> Result<()> {
         self.verify_share(0, 1)
     }
@@ -123,12 +137,7 @@ impl Checkpoint {
     /// If one differs or cannot be loaded.
     pub fn verify_source(&self, source: &dyn Source) -> Result<()> {
         for spec in self.specs.iter().filter(|spec| !self.holds(spec.name())) {
-            let mut found = 0u64;
-            for_each_piece(source, spec, |start, piece| {
-                found = found.wrapping_add(fingerprint(piece, start));
-                Ok(())
-            })?;
-            self.check_fingerprint(spec.name(), found)?;
+            self.check_fingerprint(spec.name(), fingerprint_of(source, spec)?)?;
         }
         Ok(())
     }
@@ -251,9 +260,25 @@ impl Checkpoint {
         let problem = match File::open(self.path.join(name)).and_then(|file| file.read_exact_at(to, at)) {
             Ok(()) if Checksum::of(to) == checksum => return Ok(()),
             Ok(()) => format!("bytes {at} to {} of {name} do not match their checksum", at + to.len() as u64),
-            Err(cause) => format!("cannot read {name}: {cause}"),
+            Err(cause) => return Err(failed_read(&self.path, name, cause)),
         };
         Err(Error::Damaged { path: self.path.clone(), problem })
+    }
+}
+
+/// Opening anything but a file, such as a pipe, might never return.
+fn size_of_file(path: &Path) -> io::Result<u64> {
+    let found = fs::metadata(path)?;
+    if found.is_file() { Ok(found.len()) } else { Err(io::Error::other("it is not a file")) }
+}
+
+/// A missing or short file is damage. Any other error says nothing about the checkpoint, and may pass.
+fn failed_read(checkpoint: &Path, name: &str, cause: io::Error) -> Error {
+    match cause.kind() {
+        ErrorKind::NotFound | ErrorKind::UnexpectedEof => {
+            Error::Damaged { path: checkpoint.to_owned(), problem: format!("cannot read {name}: {cause}") }
+        }
+        _ => Error::Unreadable { path: checkpoint.join(name), cause },
     }
 }
 

@@ -1,6 +1,7 @@
 //! Micro-batches on their way into the model, and the loss that comes out.
 
-use crate::{Buffer, DType, Device, Model, Shaped, f16};
+use crate::finite::overflow_threshold;
+use crate::{Buffer, DType, Device, Model, Shaped};
 
 #[derive(Clone, Debug)]
 struct Input<T> {
@@ -76,9 +77,7 @@ impl<T: Clone> MicroBatch<T> {
 /// Casts on the host. An infinity that the caller put there passes; one that the cast would make is an error.
 fn narrow(name: &str, values: Buffer, half: DType) -> anyhow::Result<Buffer> {
     let host = Device::host();
-    // The smallest magnitude that rounds to infinity.
-    let limit =
-        if half == DType::F16 { f16::MAX.to_f64() + 16.0 } else { f32::from_bits(0x7f7f_8000).into() };
+    let limit = f64::from(overflow_threshold(half));
     let check = |value: f64| {
         anyhow::ensure!(
             !value.is_finite() || f64::from(value as f32).abs() < limit,

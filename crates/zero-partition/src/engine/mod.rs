@@ -32,7 +32,7 @@ use crate::{DType, Error, Gathered, ParamId, ParamSpec, Partition, Result, Setup
 ///
 /// fn train<M: Model>(comm: &Comm, config: &Config, model: M, load: impl Fn(usize) -> MicroBatch<M::Tensor>) -> Result<()> {
 ///     let mut engine = Setup::new(comm, config).engine(model)?;
-///     let count = engine.batch().accumulation() * comm.size();
+///     let count = engine.batch().micro_batches();
 ///     for step in 0..100 {
 ///         let mine = (comm.rank()..count).step_by(comm.size());
 ///         let batches: Vec<_> = mine.map(|index| load(step * count + index)).collect();
@@ -91,15 +91,7 @@ impl<M: Model> Engine<M> {
             )));
         }
         let topology = setup.agree(model.params(), model.units(), &placement)?;
-        let batch = config.batch(topology.data_ranks())?;
-        if let Some(checkpoint) = setup.checkpoint
-            && let Some(saved) = checkpoint.global_batch().filter(|&saved| saved != batch.global())
-        {
-            return Err(checkpoint.misfit(format!(
-                "its global batch is {saved}, but this config makes it {}; set train_batch_size to {saved}",
-                batch.global()
-            )));
-        }
+        let batch = setup.batch(topology.data_ranks())?;
         model
             .attach(setup.comm.device())
             .map_err(Error::callback(|| "attaching the model to the device".into()))?;
@@ -119,7 +111,7 @@ impl<M: Model> Engine<M> {
             batch,
             half: config.half_dtype(),
             replay_checked: vec![false; units],
-            gradients_checked: partition.has_trained(),
+            gradients_checked: partition.updates() > 0,
             loss_shape: Vec::new(),
             forwards: 0,
             identity: Arc::default(),
@@ -303,10 +295,7 @@ impl<M: Model> Engine<M> {
     }
 
     fn end_job_on_error<T>(&self, result: Result<T>) -> Result<T> {
-        if let Err(error) = &result {
-            self.partition.topology().world().abort(error);
-        }
-        result
+        self.partition.end_job_on_error(result)
     }
 }
 

@@ -105,6 +105,15 @@ impl<M: Model> Engine<M> {
             );
             return Err(Error::Batch { rank, problem });
         }
+        let given: usize = all[..data_ranks].iter().map(Vec::len).sum();
+        let most = self.batch.micro_batches();
+        if mode == Mode::Train && given > most {
+            let problem = format!(
+                "the ranks have {given} micro-batches in all, but the global batch has {most}; \
+                 deal micro-batch i to data rank i % {data_ranks}, and leave the other ranks idle"
+            );
+            return Err(Error::Batch { rank: most % data_ranks, problem });
+        }
         let weight: f64 = in_global_order(&all[..data_ranks], 1).flatten().sum();
         // A batch with no labels has no gradient, and must not decay the weights either.
         let empty = mode == Mode::Train && weight == 0.0;

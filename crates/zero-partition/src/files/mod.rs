@@ -1,10 +1,12 @@
 //! Weights in safetensors files, read and written a range at a time.
 
 mod read;
+mod sync;
 mod write;
 
 pub use read::Safetensors;
 use safetensors::Dtype;
+pub use sync::sync_folder;
 pub(crate) use write::{Writer, widest_first};
 
 use crate::DType;

@@ -67,7 +67,8 @@ impl Safetensors {
     /// Writes a file of `params` with the values that `source` gives, in one process and a few megabytes of memory.
     ///
     /// # Errors
-    /// If two have one name, the source fails, or the file cannot be written. What was at `path` then stays.
+    /// If two have one name, the source fails, a value is not finite, or the file cannot be written. What was at `path`
+    /// then stays.
     pub fn write(path: impl AsRef<Path>, params: &[ParamSpec], source: &dyn Source) -> Result<()> {
         param::check(params)?;
         let mut params: Vec<_> = params.iter().collect();

@@ -8,6 +8,7 @@ use zero_device::Slice;
 
 use super::Partition;
 use crate::files::{Writer, widest_first};
+use crate::finite::first_non_finite;
 use crate::{Buffer, DType, Device, Error, ParamId, ParamSpec, Result};
 
 /// Which values of a parameter to export.
@@ -57,7 +58,7 @@ impl Partition {
     /// No rank holds more than one parameter's worth, and the file appears at `path` only when it is whole.
     ///
     /// # Errors
-    /// If two parameters get the same name, or the file cannot be written.
+    /// If two parameters get the same name, a weight is not finite, or the file cannot be written.
     pub fn save(
         &self,
         path: impl AsRef<Path>,
@@ -86,16 +87,20 @@ impl Partition {
             let mut writer =
                 (world.rank() == 0).then(|| Writer::create(path.as_ref(), &tensors)).transpose()?;
             for (id, ..) in &chosen {
+                let spec = &self.specs[id.0];
                 self.stream(*id, content, |piece| {
+                    if content != Content::Gradient && first_non_finite(piece, spec.dtype()).is_some() {
+                        return Err(Error::NonFiniteWeights {
+                            param: spec.name().to_owned(),
+                            step: self.steps,
+                        });
+                    }
                     writer.iter_mut().try_for_each(|writer| writer.append(piece.bytes()))
                 })?;
             }
             writer.map(Writer::commit).transpose()
         };
-        if let Err(error) = write() {
-            world.abort(&error);
-            return Err(error);
-        }
+        self.end_job_on_error(write())?;
         Ok(world.barrier(Call::new("finish saving weights").patient())?)
     }
 
@@ -108,8 +113,8 @@ impl Partition {
     ) -> Result<()> {
         let (world, spec, device) = (&self.topology.world, &self.specs[id.0], self.device());
         let call = Call::new(format!("export `{}`", spec.name())).about(content);
-        // Senders would otherwise run ahead of rank 0, and queue the whole model.
-        world.barrier(call.clone())?;
+        // Senders would otherwise run ahead of rank 0, and queue the whole model. Its disk may take any time.
+        world.barrier(call.clone().patient())?;
         let (first, owners) = (self.homes[id.0] * self.topology.data_ranks(), self.topology.shards.size());
         for (index, owner) in (first..first + owners).enumerate() {
             let shard = match world.rank() {

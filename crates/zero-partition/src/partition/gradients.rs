@@ -6,10 +6,11 @@
 
 use std::collections::BTreeMap;
 
-use zero_comm::{Call, Gradient, Message, Reduce, Shard, shard_len};
+use zero_comm::{Call, Gradient, Message, Reduce, shard_len};
 use zero_device::SumJob;
 
 use super::describe;
+use super::replicas::{self, Resharding};
 use crate::storage::{Access, Array, Row, Storage};
 use crate::{Buffer, DType, Device, Error, ParamId, ParamSpec, Pending, Reduction, Result, Topology};
 
@@ -37,6 +38,8 @@ pub(super) struct Gradients {
     order: Reduction,
     /// By parameter: empty for one that is frozen or not held.
     sums: Vec<Vec<Sum>>,
+    /// By parameter, where the sums are sharded over more ranks than the weights. Elsewhere the first sum is the total.
+    totals: Vec<Option<Array>>,
     /// Which parameters this rank gave a gradient to since the last step.
     used: Vec<bool>,
     /// At most one reduction runs behind the caller, which bounds the whole gradients alive.
@@ -57,15 +60,21 @@ impl Gradients {
         let here = |site: &Site| site.stage == topology.stage();
         let sums_of = |(spec, sites): (&ParamSpec, &Vec<Site>)| {
             let needed = spec.is_trainable() && sites.iter().any(here);
-            let len = shard_len(spec.numel(), topology.shards.size());
+            let len = shard_len(spec.numel(), topology.reducers.size());
             let sum = |&site: &Site| Ok(Sum { site, array: storage.state(len)?, stale: true });
             sites.iter().filter(|_| needed).map(sum).collect::<Result<_>>()
+        };
+        let sums: Vec<Vec<Sum>> = specs.iter().zip(sites).map(sums_of).collect::<Result<_>>()?;
+        let total_of = |(spec, sums): (&ParamSpec, &Vec<Sum>)| {
+            let needed = !sums.is_empty() && topology.reducers.size() > topology.shards.size();
+            needed.then(|| storage.state(shard_len(spec.numel(), topology.shards.size()))).transpose()
         };
         Ok(Self {
             topology: topology.clone(),
             storage: storage.clone(),
             order,
-            sums: specs.iter().zip(sites).map(sums_of).collect::<Result<_>>()?,
+            totals: specs.iter().zip(&sums).map(total_of).collect::<Result<_>>()?,
+            sums,
             used: vec![false; specs.len()],
             in_flight: None,
             deferred: (defer && topology.shards.size() > 1).then(BTreeMap::new),
@@ -87,7 +96,7 @@ impl Gradients {
 
     /// The parameter's whole gradient shard, from [`settle`](Self::settle) until the next [`add`](Self::add).
     pub fn total(&self, id: ParamId) -> Option<&Array> {
-        Some(&self.sums[id.0].first()?.array)
+        self.totals[id.0].as_ref().or_else(|| Some(&self.sums[id.0].first()?.array))
     }
 
     /// Starts fetching the offloaded sums that the unit's next reduction will add to.
@@ -153,9 +162,9 @@ impl Gradients {
         });
         let parts = parts.collect::<Result<_>>()?;
         let call = describe(specs, &slots.iter().map(|slot| slot.0).collect::<Vec<_>>());
-        self.in_flight = Some((slots, self.topology.shards.reduce_scatter(call, parts, self.order)?));
+        self.in_flight = Some((slots, self.topology.reducers.reduce_scatter(call, parts, self.order)?));
         // With nobody to wait for, the best time to add is while the gradients are in cache.
-        if self.topology.shards.size() == 1 { self.land() } else { Ok(()) }
+        if self.topology.reducers.size() == 1 { self.land() } else { Ok(()) }
     }
 
     fn land(&mut self) -> Result<()> {
@@ -178,7 +187,7 @@ impl Gradients {
         self.fetch_from_other_stages(specs)?;
         self.add_uses()?;
         if self.topology.replicas.size() > 1 {
-            self.add_replicas(specs, bucket)?;
+            self.join_replicas(specs, bucket)?;
         }
         self.sums.iter_mut().flatten().for_each(|sum| sum.stale = true);
         Ok(std::mem::replace(&mut self.used, vec![false; specs.len()]))
@@ -245,37 +254,19 @@ impl Gradients {
         add_rows(&self.storage, rows.collect(), false)
     }
 
-    /// Each replica sums a part and shares it, so all end with the same bits.
-    fn add_replicas(&mut self, specs: &[ParamSpec], bucket: usize) -> Result<()> {
-        let replicas = &self.topology.replicas;
-        let mut totals = self
-            .sums
+    /// Makes the totals those of all the stage's copies.
+    fn join_replicas(&mut self, specs: &[ParamSpec], bucket: usize) -> Result<()> {
+        let Self { topology, storage, sums, totals, .. } = self;
+        let firsts = sums
             .iter_mut()
             .enumerate()
-            .filter_map(|(id, sums)| Some((id, sums.first_mut()?)))
-            .peekable();
-        while totals.peek().is_some() {
-            let (mut ids, mut homes, mut parts, mut elements) = (Vec::new(), Vec::new(), Vec::new(), 0);
-            while let Some((id, total)) = totals.next_if(|_| elements < bucket.max(1)) {
-                let full = total.array.take(&self.storage, false)?;
-                let numel = full.len();
-                let sum = replicas.device().zeros(DType::F32, shard_len(numel, replicas.size()))?;
-                parts.push(Reduce { gradient: Gradient::Full(full), numel, sum, fresh: true });
-                ids.push(ParamId(id));
-                homes.push((total, numel));
-                elements += numel;
-            }
-            let sums = replicas.reduce_scatter(describe(specs, &ids), parts, self.order)?.wait()?;
-            let shards: Vec<_> =
-                sums.into_iter().zip(&homes).map(|(sum, home)| Shard::new(sum, home.1)).collect();
-            let wholes =
-                replicas.all_gather(describe(specs, &ids), &shards.iter().collect::<Vec<_>>())?.wait()?;
-            homes
-                .into_iter()
-                .zip(wholes)
-                .try_for_each(|(home, whole)| home.0.array.put(&self.storage, whole))?;
+            .filter_map(|(id, sums)| Some((ParamId(id), &mut sums.first_mut()?.array)));
+        if topology.reducers.size() == topology.shards.size() {
+            return replicas::add(topology, storage, specs, firsts, bucket);
         }
-        Ok(())
+        let gradients =
+            firsts.zip(totals.iter_mut().flatten()).map(|((id, sum), total)| Resharding { id, sum, total });
+        replicas::redistribute(topology, storage, specs, gradients, bucket)
     }
 }
 

@@ -10,7 +10,6 @@ use crate::storage::{Access, Piece, Row};
 use crate::{Checkpoint, DType, Device, Initialiser, ParamId, ParamSpec, Result, Setup, source};
 
 impl Partition {
-    /// Collective.
     pub(super) fn load(&mut self, setup: &Setup<'_>, ids: &[ParamId]) -> Result<()> {
         if let Some(checkpoint) = setup.checkpoint {
             checkpoint.check_fit(&self.specs, self.optimizer.state())?;
@@ -23,13 +22,7 @@ impl Partition {
                 spec.is_trainable().then(|| self.training(setup, spec, weight.len())).transpose()?;
             self.held[id.0] = Some(Held { weight, training, fingerprint: Cell::new(None) });
         }
-        self.fill(setup)?;
-        setup.checkpoint.map_or(Ok(()), |checkpoint| self.take_up(checkpoint))?;
-        if self.frozen_source.is_some() {
-            // Now, so that no save has to wait for it.
-            self.tallies(|id| self.from_source[id.0])?;
-        }
-        Ok(())
+        self.fill(setup)
     }
 
     fn training(&self, setup: &Setup<'_>, spec: &ParamSpec, len: usize) -> Result<Training> {
@@ -91,14 +84,17 @@ impl Partition {
                 master.as_mut().map_or(weight.reborrow(), ViewMut::reborrow),
             )?;
             state.iter().zip(outputs).try_for_each(|(field, out)| read(field, out))?;
-            master.map_or(Ok(()), |master| cast(host, &master, weight))
+            master.map_or(Ok(()), |master| cast(host, &master, weight.reborrow()))?;
+            source::check_finite(spec, start, weight.host()?.bytes()).map_err(|_| {
+                checkpoint.misfit(format!("its `{}` is not finite; resume from an earlier one", spec.name()))
+            })
         };
         self.storage.stream(host, rows, |pieces| pieces.into_iter().try_for_each(fill))?;
         self.storage.flush()
     }
 
     /// Collective: takes over the counters, and checks the frozen weights that came from their source.
-    fn take_up(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+    pub(super) fn take_up(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let saved = &checkpoint.manifest;
         (self.steps, self.updates) = (saved.steps, saved.updates);
         self.scaler.restore(saved.loss_scaler);

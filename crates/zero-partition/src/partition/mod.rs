@@ -3,7 +3,9 @@
 mod export;
 mod gathered;
 mod gradients;
+mod health;
 mod loading;
+mod replicas;
 mod saving;
 mod statistics;
 mod step;
@@ -15,9 +17,11 @@ use std::ops::Range;
 pub use export::Content;
 pub use gathered::Gathered;
 use gradients::{Gradients, Site};
+use health::Health;
 pub use step::StepReport;
 use zero_comm::{Call, Shard, shard_range};
 
+use crate::agreement::together;
 use crate::lr::Schedule;
 use crate::scaler::LossScaler;
 use crate::stage::Placement;
@@ -44,6 +48,7 @@ pub struct Partition {
     optimizer: Box<dyn Optimizer>,
     schedule: Schedule,
     scaler: LossScaler,
+    health: Health,
     /// Steps taken, and those among them that were not skipped.
     steps: u64,
     updates: u64,
@@ -100,8 +105,27 @@ fn sites(params: usize, units: &[UnitSpec], placement: &Placement) -> Result<Vec
 }
 
 impl Partition {
+    /// Collective.
     pub(crate) fn new(
         mut setup: Setup<'_>,
+        topology: Topology,
+        specs: Vec<ParamSpec>,
+        units: &[UnitSpec],
+        placement: &Placement,
+    ) -> Result<Self> {
+        let loaded = Self::own_share(&mut setup, topology, specs, units, placement);
+        let mut partition = together(setup.comm, "finish loading", loaded)?;
+        setup.checkpoint.map_or(Ok(()), |checkpoint| partition.take_up(checkpoint))?;
+        if partition.frozen_source.is_some() {
+            // Now, so that no save has to wait for it.
+            partition.tallies(|id| partition.from_source[id.0])?;
+        }
+        Ok(partition)
+    }
+
+    /// Allocates and loads what this rank holds, on its own.
+    fn own_share(
+        setup: &mut Setup<'_>,
         topology: Topology,
         specs: Vec<ParamSpec>,
         units: &[UnitSpec],
@@ -121,6 +145,7 @@ impl Partition {
             homes: sites.iter().map(|sites| sites[0].stage).collect(),
             persistent: persistent(&config, &specs, &mine),
             gradients: Gradients::new(&topology, &storage, &specs, &sites, setup.reduction, defer)?,
+            health: Health::new(setup),
             optimizer: setup.optimizer.take().unwrap_or_else(|| Box::new(config.optimizer().rule())),
             schedule: Schedule::new(&config)?,
             scaler: LossScaler::new(&config),
@@ -139,7 +164,7 @@ impl Partition {
             config,
             specs,
         };
-        partition.load(&setup, &mine)?;
+        partition.load(setup, &mine)?;
         Ok(partition)
     }
 
@@ -179,9 +204,14 @@ impl Partition {
         self.steps
     }
 
-    /// Whether a step has updated the weights, in this job or in the one that it resumes.
-    pub(crate) fn has_trained(&self) -> bool {
-        self.updates > 0
+    /// The number of steps that updated the weights, in this job and in those that it resumes.
+    pub fn updates(&self) -> u64 {
+        self.updates
+    }
+
+    /// For a failure of this rank alone, which the others would wait for.
+    pub(crate) fn end_job_on_error<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| _ = self.topology.world.abort(error))
     }
 
     /// Changes whenever a weight may have.
@@ -295,7 +325,8 @@ impl Partition {
                 return Err(Error::GradientMismatch { param: param(), len, dtype, numel, declared });
             }
         }
-        self.gradients.add(&self.specs, unit, gradients)
+        let added = self.gradients.add(&self.specs, unit, gradients);
+        self.end_job_on_error(added)
     }
 }
 

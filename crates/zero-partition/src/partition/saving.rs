@@ -70,21 +70,12 @@ impl Partition {
             (0..self.specs.len()).map(|id| all[self.homes[id] * self.topology.data_ranks()][id]).collect();
         let tallies = self.tallies(|id| left_out[id.0])?;
         let params = self.specs.iter().enumerate().map(|(id, spec)| {
-            let fields =
-                if spec.is_trainable() || left_out[id] { self.fields(ParamId(id)) } else { vec![WEIGHT] };
-            manifest::Param {
-                name: spec.name().to_owned(),
-                shape: spec.shape().to_vec(),
-                dtype: spec.dtype().name().to_owned(),
-                trainable: spec.is_trainable(),
-                updates: if spec.is_trainable() { tallies[id] } else { 0 },
-                fingerprint: left_out[id].then_some(Checksum(tallies[id])),
-                fields: fields
-                    .into_iter()
-                    .filter(|_| !left_out[id])
-                    .map(|field| (field.to_owned(), Vec::new()))
-                    .collect(),
-            }
+            let fields = match (left_out[id], spec.is_trainable()) {
+                (true, _) => Vec::new(),
+                (false, true) => self.fields(ParamId(id)),
+                (false, false) => vec![WEIGHT],
+            };
+            manifest::Param::new(spec, tallies[id], left_out[id].then_some(Checksum(tallies[id])), &fields)
         });
         Ok(Manifest {
             version: manifest::VERSION,
@@ -106,15 +97,10 @@ impl Partition {
     pub(crate) fn items(&self) -> Vec<Item> {
         let mut items = Vec::new();
         for (id, held) in self.first_copies().filter(|(id, _)| !self.range(*id).is_empty()) {
-            let (name, range) = (self.specs[id.0].name(), self.range(id));
-            items.extend(self.fields(id).into_iter().zip(held.saved()).map(|(field, array)| Item {
-                param: id.0,
-                name: name.to_owned(),
-                field: field.to_owned(),
-                dtype: array.dtype(),
-                offset: range.start,
-                len: range.len(),
-            }));
+            let item = |(field, array): (&str, &Array)| {
+                Item::new(id.0, &self.specs[id.0], field, array.dtype(), self.range(id))
+            };
+            items.extend(self.fields(id).into_iter().zip(held.saved()).map(item));
         }
         items.sort_by_key(|item| widest_first(item.dtype));
         items

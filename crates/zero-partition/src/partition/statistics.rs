@@ -1,7 +1,8 @@
 //! Running statistics: each step, every rank's shards take the values that one rank's model holds.
 
 use super::Partition;
-use crate::{Buffer, DType, Device, ParamId, Result};
+use crate::finite::first_non_finite;
+use crate::{Buffer, Device, ParamId, Result};
 
 impl Partition {
     /// The statistics whose values `rank` supplies: it is the first rank of the first stage that holds them.
@@ -29,7 +30,7 @@ impl Partition {
                 let mut values = Device::host().zeros(self.specs[id.0].dtype(), self.specs[id.0].numel())?;
                 let sent = rest.split_off(..values.size()).expect("ranks agree on the declarations");
                 values.host_mut()?.bytes().copy_from_slice(sent);
-                if self.held[id.0].is_some() && is_finite(&values)? {
+                if self.held[id.0].is_some() && first_non_finite(values.host()?, values.dtype()).is_none() {
                     self.overwrite(id, values)?;
                 }
             }
@@ -38,14 +39,4 @@ impl Partition {
         self.edits = edits;
         Ok(())
     }
-}
-
-fn is_finite(values: &Buffer) -> Result<bool> {
-    Ok(match values.dtype() {
-        DType::F64 => values.as_slice::<f64>()?.iter().all(|value| value.is_finite()),
-        dtype if dtype.is_trainable() => {
-            Device::host().cast(values, DType::F32)?.as_slice::<f32>()?.iter().all(|value| value.is_finite())
-        }
-        _ => true,
-    })
 }

@@ -63,7 +63,9 @@ impl Partition {
     /// used is left untouched. Gathered copies of trainable parameters are out of date afterwards.
     ///
     /// # Errors
-    /// If gradients overflow at the minimum loss scale, or a gather of a trainable parameter is in flight.
+    /// On every rank, naming a parameter: if ten steps in a row are not finite (under a dynamic loss scale, if one is
+    /// not at its minimum), or the update leaves weights that are not. If the optimizer fails on any rank, the job ends
+    /// on all. It is refused while a gather of a trainable parameter is in flight.
     pub fn step(&mut self) -> Result<StepReport> {
         Ok(self.step_sharing(&[], false)?.0)
     }
@@ -76,12 +78,17 @@ impl Partition {
         strict: bool,
     ) -> Result<(StepReport, Vec<Vec<f32>>)> {
         let _span = tracing::debug_span!("optimizer").entered();
+        if self.topology.world.rank() == 0 {
+            self.config.warn_of_unused_monitors();
+        }
         // First, so that a gather in flight refuses the step before any gradient is spent.
         for held in self.held.iter_mut().flatten().filter(|held| held.training.is_some()) {
             held.weight.reclaim()?;
         }
-        let used = self.gradients.settle(&self.specs, self.config.zero().reduce_bucket_size())?;
-        let (squares, scalars) = self.survey(self.first_copies().map(|(id, _)| id), scalars)?;
+        let used = self.gradients.settle(&self.specs, self.config.zero().reduce_bucket_size());
+        let used = self.end_job_on_error(used)?;
+        let (squares, scalars) =
+            self.end_job_on_error(self.survey(self.first_copies().map(|(id, _)| id), scalars))?;
         let findings = Findings {
             squares: squares.to_bytes().into(),
             used: used
@@ -97,7 +104,7 @@ impl Partition {
         let used: Vec<bool> = (0..used.len())
             .map(|id| all.iter().any(|rank| rank.used[id / 64] >> (id % 64) & 1 == 1))
             .collect();
-        let scalars =
+        let scalars: Vec<Vec<f32>> =
             all.iter().map(|rank| rank.scalars.iter().map(|&bits| f32::from_bits(bits)).collect()).collect();
         if strict
             && let Some((spec, _)) = (self.specs.iter().zip(&used))
@@ -112,21 +119,30 @@ impl Partition {
         let lr = self.schedule.lr(self.config.optimizer().lr(), self.updates);
         let any_used = used.contains(&true);
         if any_used && let Err(stuck) = self.scaler.update(grad_norm.is_none()) {
-            return Err(Error::ScaleAtMinimum { param: self.first_non_finite()?, scale: stuck.scale });
+            return Err(Error::ScaleAtMinimum {
+                param: self.first_non_finite_gradient()?,
+                scale: stuck.scale,
+            });
         }
         let applied = grad_norm.filter(|_| any_used);
+        self.steps += 1;
         if let Some(norm) = applied {
             let excess =
                 self.config.gradient_clipping().map_or(1.0, |limit| ((norm + 1e-6) / limit).max(1.0));
-            self.update(&used, 1.0 / (loss_scale * excess))?;
+            let updated = self.update(&used, 1.0 / (loss_scale * excess));
+            self.end_job_on_error(updated)?;
             self.updates += 1;
+            self.note_update(norm, excess)?;
+        } else if any_used {
+            // No loss scale mends a forward pass.
+            let forward_is_finite = scalars.iter().flatten().all(|scalar| scalar.is_finite());
+            self.note_overflow(self.scaler.is_dynamic() && forward_is_finite)?;
         }
-        self.steps += 1;
         Ok((StepReport { step: self.steps, grad_norm, lr, loss_scale, skipped: applied.is_none() }, scalars))
     }
 
     /// The squares of these parameters' gradients, and `scalars`: in one read if nothing is offloaded.
-    fn survey(
+    pub(super) fn survey(
         &self,
         ids: impl Iterator<Item = ParamId>,
         scalars: &[View<'_>],
@@ -148,19 +164,6 @@ impl Partition {
             values = self.device().survey(&[], unread)?.scalars;
         }
         Ok((squares, values))
-    }
-
-    /// Collective: the name of the first parameter with a gradient that is not finite.
-    fn first_non_finite(&self) -> Result<String> {
-        let mut first = None;
-        for (id, _) in self.first_copies() {
-            if self.survey([id].into_iter(), &[])?.0.norm().is_none() {
-                first = Some(id.0);
-                break;
-            }
-        }
-        let first = share(&self.topology.world, "find the overflow", &first)?.into_iter().flatten().min();
-        Ok(first.map(|id| self.specs[id].name().to_owned()).unwrap_or_default())
     }
 
     fn update(&mut self, used: &[bool], gradient_scale: f64) -> Result<()> {
