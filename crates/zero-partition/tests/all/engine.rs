@@ -96,7 +96,10 @@ fn replicas_add_their_gradients_a_bucket_at_a_time() -> Result<()> {
         let config = config(json!({"zero_optimization": {"reduce_bucket_size": bucket}}));
         let counts = job().threads(2, |comm| {
             let specs = (0..6).map(|id| ParamSpec::new(format!("w{id}"), [10], DType::F32));
-            let mut partition = Setup::new(&comm, &config).shard_ranks(1).partition(specs.collect())?;
+            let mut partition = Setup::new(&comm, &config)
+                .shard_ranks(1)
+                .reduction(Reduction::Local)
+                .partition(specs.collect())?;
             let gradient = |id| (ParamId::new(id), Some(Buffer::from_vec(vec![1f32; 10])));
             partition.reduce_scatter((0..6).map(gradient).collect())?;
             let before = comm.collectives();
