@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use crate::config::{AfterWarmup, Config, ConfigError, Cycle, Scheduler, Warmup};
+use crate::config::{AfterWarmup, Config, ConfigError, Cycle, Decay, Scheduler, Warmup};
 
 /// OneCycle's second beta, whatever the optimizer's.
 const CYCLE_BETA2: f64 = 0.99;
@@ -40,6 +40,18 @@ impl Schedule {
             Scheduler::RangeTest { min_lr, step_size, step_rate, staircase } => {
                 let intervals = updates_done as f64 / step_size as f64;
                 group * min_lr * (1.0 + step_rate * if staircase { intervals.floor() } else { intervals })
+            }
+            Scheduler::Transformers { warmup, decay } => {
+                let (at, warmup) = (updates_done as f64, warmup as f64);
+                let progress = |total: usize| ((at - warmup) / (total as f64 - warmup).max(1.0)).min(1.0);
+                base_lr
+                    * match decay {
+                        _ if at < warmup => at / warmup,
+                        Decay::None => 1.0,
+                        Decay::Linear { total } if at >= total as f64 => 0.0,
+                        Decay::Linear { total } => 1.0 - progress(total),
+                        Decay::Cosine { total } => (1.0 + (PI * progress(total)).cos()) / 2.0,
+                    }
             }
         }
     }
@@ -184,6 +196,16 @@ mod tests {
             let falling = [cosine_end, 0.25, 0.25, 0.25];
             assert_eq!(rates::<9>("WarmupCosineLR", params)[..], [&rising[..], &falling].concat());
         }
+    }
+
+    #[test]
+    fn the_schedules_of_transformers_rise_from_zero_and_start_at_once_without_a_warm_up() {
+        let params = json!({"warmup_num_steps": 2, "total_num_steps": 4});
+        assert_eq!(rates("linear", params.clone()), [0.0, 0.5, 1.0, 0.5, 0.0, 0.0]);
+        assert_eq!(rates("cosine", params.clone()), [0.0, 0.5, 1.0, 0.5, 0.0, 0.0]);
+        assert_eq!(rates("constant_with_warmup", params), [0.0, 0.5, 1.0, 1.0, 1.0, 1.0]);
+        assert_eq!(rates("linear", json!({"total_num_steps": 4})), [1.0, 0.75, 0.5]);
+        assert_eq!(rates("cosine", json!({"total_num_steps": 3})), [1.0, 0.75]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::keys::{ACCUMULATION, GLOBAL_BATCH, MICRO_BATCH, MOST_MICRO_BATCHES};
+use super::keys::{ACCUMULATION, GLOBAL_BATCH, MICRO_BATCH};
 use super::resolve::Resolved;
 use super::setting::Setting;
 use super::{Config, ConfigError, Fill};
@@ -44,8 +44,6 @@ impl Batch {
         let global = global.unwrap_or(product);
         if global == 0 || (global != product && !uneven) {
             Err(ConfigError::Batch { global, micro, accumulation, ranks })
-        } else if accumulation > MOST_MICRO_BATCHES {
-            Err(ConfigError::Accumulation { global, micro, accumulation, ranks })
         } else {
             Ok(Self { global, micro, accumulation, ranks })
         }

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::fmt;
 use std::path::PathBuf;
 
-use super::keys::MOST_MICRO_BATCHES;
 use super::walk::MAX_KEYS;
 
 /// Why a config cannot be used.
@@ -51,13 +50,6 @@ pub enum ConfigError {
     )]
     #[non_exhaustive]
     Batch { global: usize, micro: usize, accumulation: usize, ranks: usize },
-    #[error(
-        "a batch of {global} in micro-batches of {micro} on {ranks} rank(s) needs {accumulation} \
-         `gradient_accumulation_steps`, over the limit of {MOST_MICRO_BATCHES}; use a smaller batch or larger \
-         micro-batches"
-    )]
-    #[non_exhaustive]
-    Accumulation { global: usize, micro: usize, accumulation: usize, ranks: usize },
     #[error("`{key}` was asked for, but {why}; drop it, or choose an optimizer or scheduler that reads it")]
     #[non_exhaustive]
     Unread { key: &'static str, why: String },

@@ -87,8 +87,17 @@ const SIZE: Kind = Kind::Count(0, usize::MAX);
 const POSITIVE: Kind = Kind::Count(1, usize::MAX);
 /// Bounded so that the product of two of them and a rank count cannot overflow.
 const BATCH: Kind = Kind::Count(1, 1 << 24);
-/// A step's micro-batches, and its plan for each, are in memory together.
-pub(super) const MOST_MICRO_BATCHES: usize = 1 << 16;
+/// DeepSpeed's, and then those of transformers, which its Trainer uses when the config names none.
+const SCHEDULERS: &[&str] = &[
+    "WarmupLR",
+    "WarmupDecayLR",
+    "WarmupCosineLR",
+    "OneCycle",
+    "LRRangeTest",
+    "linear",
+    "cosine",
+    "constant_with_warmup",
+];
 const TIER: Kind = Choice(&["none", "cpu", "nvme"]);
 /// Each is a thread too.
 const BUFFERS: Kind = Kind::Count(1, 256);
@@ -97,7 +106,7 @@ const BUFFERS: Kind = Kind::Count(1, 256);
 pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (GLOBAL_BATCH, BATCH, None),
     (MICRO_BATCH, BATCH, None),
-    (ACCUMULATION, Kind::Count(1, MOST_MICRO_BATCHES), None),
+    (ACCUMULATION, BATCH, None),
     (CLIPPING, Number, Some(Setting::Number(1.0))),
     (FP16, Flag, Some(Setting::Flag(false))),
     (LOSS_SCALE, Number, Some(Setting::Number(0.0))),
@@ -131,7 +140,7 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (MOMENTUM, Number, Some(Setting::Number(0.0))),
     (DAMPENING, Number, Some(Setting::Number(0.0))),
     (NESTEROV, Flag, Some(Setting::Flag(false))),
-    (SCHEDULER, Choice(&["WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest"]), None),
+    (SCHEDULER, Choice(SCHEDULERS), None),
     (WARMUP_STEPS, SIZE, Some(Setting::Count(1000))),
     (WARMUP_TYPE, Choice(&["log", "linear"]), Some(Setting::Word("log"))),
     (MIN_LR, Number, Some(Setting::Number(0.0))),
@@ -195,6 +204,9 @@ pub(super) const PARAMS: &[(&str, &[&str])] = &[
         ],
     ),
     ("LRRangeTest", &[RANGE_MIN_LR, RANGE_STEP_SIZE, RANGE_STEP_RATE, RANGE_STAIRCASE]),
+    ("linear", &[WARMUP_STEPS, TOTAL_STEPS]),
+    ("cosine", &[WARMUP_STEPS, TOTAL_STEPS]),
+    ("constant_with_warmup", &[WARMUP_STEPS]),
 ];
 
 /// Optimizers that are not implemented, after the one that comes nearest.

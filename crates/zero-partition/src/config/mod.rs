@@ -49,7 +49,7 @@ pub use self::batch::Batch;
 pub use self::error::{ConfigError, Notice};
 pub use self::fill::Fill;
 use self::resolve::Resolved;
-pub(crate) use self::scheduler::{AfterWarmup, Cycle, Scheduler, Warmup};
+pub(crate) use self::scheduler::{AfterWarmup, Cycle, Decay, Scheduler, Warmup};
 pub(crate) use self::sections::{LossScale, Offload};
 pub use self::sections::{OptimizerConfig, UpdateRule, Zero};
 use self::setting::Setting;
@@ -175,8 +175,7 @@ impl Config {
     /// The batch sizes on `data_ranks` data-parallel ranks. Any two of the three keys give the third.
     ///
     /// # Errors
-    /// If neither the global nor the micro size is set, the sizes do not multiply out, or a rank would run over
-    /// 65,536 micro-batches in a step.
+    /// If neither the global nor the micro size is set, or the sizes do not multiply out.
     pub fn batch(&self, data_ranks: usize) -> Result<Batch, ConfigError> {
         Batch::new(&self.resolved, data_ranks, self.history.uneven_batch)
     }

@@ -9,7 +9,24 @@ pub(crate) enum Scheduler {
     Constant,
     Warmup(Warmup),
     OneCycle(Cycle),
-    RangeTest { min_lr: f64, step_size: u64, step_rate: f64, staircase: bool },
+    RangeTest {
+        min_lr: f64,
+        step_size: u64,
+        step_rate: f64,
+        staircase: bool,
+    },
+    /// One of transformers': a linear warm-up from 0, and then a decay to 0.
+    Transformers {
+        warmup: usize,
+        decay: Decay,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Decay {
+    None,
+    Linear { total: usize },
+    Cosine { total: usize },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -44,9 +61,13 @@ impl Scheduler {
     pub(super) fn new(all: &Resolved) -> Result<Self, ConfigError> {
         let advice = "state how many steps the schedule lasts, in the config or with `Fill::steps`";
         let total = all.optional_count(TOTAL_STEPS).ok_or(ConfigError::Missing { key: TOTAL_STEPS, advice });
+        let transformers = |decay| Ok(Self::Transformers { warmup: all.count(WARMUP_STEPS), decay });
         let then = match all.word(SCHEDULER) {
             None => return Ok(Self::Constant),
             Some("OneCycle") => return Ok(Self::OneCycle(Cycle::new(all))),
+            Some("constant_with_warmup") => return transformers(Decay::None),
+            Some("linear") => return transformers(Decay::Linear { total: total? }),
+            Some("cosine") => return transformers(Decay::Cosine { total: total? }),
             Some("LRRangeTest") => {
                 return Ok(Self::RangeTest {
                     min_lr: all.number(RANGE_MIN_LR),

@@ -442,14 +442,6 @@ fn a_kept_batch_has_each_sample_once_on_any_ranks() {
 }
 
 #[test]
-fn the_accumulation_is_bounded_however_it_comes_about() {
-    assert!(refusal("{gradient_accumulation_steps: 65537}").contains("from 1 to 65536"));
-    let config: Config = "{train_batch_size: 131072, train_micro_batch_size_per_gpu: 1}".parse().unwrap();
-    assert_eq!(config.batch(2).unwrap().accumulation(), 65_536);
-    assert!(config.batch(1).unwrap_err().to_string().contains("over the limit of 65536"));
-}
-
-#[test]
 fn a_warm_up_ratio_waits_for_the_steps() {
     let fill = |share| Fill::new().scheduler("WarmupLR").warmup_ratio(share).linear_warmup();
     let config = Config::default().fill(&fill(0.1)).unwrap();
