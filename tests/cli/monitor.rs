@@ -138,6 +138,22 @@ fn the_records_follow_the_run_through_a_resume_and_a_replacement() {
 }
 
 #[test]
+fn a_resume_leaves_no_second_copy_of_a_table() {
+    let scratch = Scratch::new();
+    let (logs, held_out) = (scratch.fresh("logs"), scratch.data(&uneven_lines(2)));
+    let train = scratch.train().set("--config", monitored(&scratch, &logs)).set("--eval-data", held_out);
+    let train = train.with("--lora 1 --seq-len 8 --steps 4 --save-every 2 --eval-every 3 --resume");
+    train.succeeds();
+    // As after a crash before the first evaluation's checkpoint, and then one before any.
+    for lost in ["checkpoints/step-4", "checkpoints"] {
+        ["final", lost].iter().for_each(|name| fs::remove_dir_all(train.out().join(name)).unwrap());
+        assert_agree(&train.succeeds(), &logs.join("job"));
+        let names = fs::read_dir(logs.join("job")).unwrap().map(|file| file.unwrap().path());
+        assert_eq!(names.filter(|name| name.extension().unwrap() == "csv").count(), 5, "{lost}");
+    }
+}
+
+#[test]
 fn off_a_terminal_progress_is_plain_lines_and_a_name_stays_text_in_the_picture() {
     let scratch = Scratch::new();
     let model = scratch.fresh("<b>&\u{1}");

@@ -1,25 +1,44 @@
-//! `--trace`: one timeline of all ranks, which rank 0 extends after each step.
+//! One timeline of all ranks, which rank 0 extends after each step.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
 use zero_partition::comm::{Call, Message};
 use zero_partition::{Comm, Topology};
 
-use super::spans;
-use crate::status::{bad_input, refuse};
+use crate::{Error, Result, spans};
 
-/// How a trace starts, by which one is known again. Its one event lets each later one follow a comma.
-const OPENING: &str = r#"{"otherData":{"program":"zero train"},"traceEvents":[
+/// How a trace starts. Its one event lets each later one follow a comma.
+const OPENING: &str = r#"{"otherData":{"program":"zero-monitor"},"traceEvents":[
 {"ph":"M","name":"process_sort_index","pid":0,"args":{"sort_index":0}}"#;
+/// The part of that by which a trace of any version is known again.
+const SIGNATURE: &str = r#"{"otherData":{"program":"zero"#;
 const CLOSING: &str = "\n]}\n";
 /// Viewers hold a trace in a browser's memory.
 const MOST_BYTES: u64 = 256 << 20;
 
+/// A file in Chrome's trace format, with the spans that [`layer`](crate::layer) records on every rank. Ranks must
+/// be processes, since a process has one recording.
+///
+/// ```
+/// use tracing_subscriber::prelude::*;
+/// use zero_partition::{Config, DType, Job, ParamSpec, Setup};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("trace.json");
+/// tracing_subscriber::registry().with(zero_monitor::layer()).init();
+/// let (comm, config) = (Job::new().join()?, Config::default());
+/// let partition = Setup::new(&comm, &config).partition(vec![ParamSpec::new("w", [1], DType::F32)])?;
+/// let mut trace = zero_monitor::Trace::start(&path, partition.topology())?;
+/// tracing::debug_span!("my step").in_scope(|| ());
+/// trace.flush()?;
+/// assert!(std::fs::read_to_string(path)?.contains("my step"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
 pub struct Trace {
     comm: Comm,
     /// Rank 0's, until it is full or fails.
@@ -27,36 +46,49 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// Fails if a trace at `path` would replace anything but another. Changes nothing.
+    /// Changes nothing. [`start`](Self::start) does this too; a program calls it sooner to find a wrong path early.
+    ///
+    /// # Errors
+    /// If a trace at `path` would replace anything but another.
     pub fn check(path: &Path) -> Result<()> {
         let Ok(found) = path.metadata() else { return Ok(()) };
         let is_trace = || {
-            let mut start = [0; OPENING.len()];
+            let mut start = [0; SIGNATURE.len()];
             File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-                && start == OPENING.as_bytes()
+                && start == SIGNATURE.as_bytes()
         };
-        if !(found.is_file() && (found.len() == 0 || is_trace())) {
-            refuse!("--trace {} exists and is not a trace; name another file", path.display());
+        match found.is_file() && (found.len() == 0 || is_trace()) {
+            true => Ok(()),
+            false => Err(unwritable(path, io::Error::other("it exists and is not a trace"))),
         }
-        Ok(())
     }
 
     /// Collective: starts recording on every rank.
+    ///
+    /// # Errors
+    /// On rank 0, as for [`check`](Self::check), and if the file cannot be written or another run is writing to it.
     pub fn start(path: &Path, topology: &Topology) -> Result<Self> {
         let comm = topology.world().clone();
-        let file = (comm.rank() == 0).then(|| Timeline::create(path)).transpose()?;
+        let create = || {
+            Self::check(path).and_then(|()| Timeline::create(path).map_err(|cause| unwritable(path, cause)))
+        };
+        let file = (comm.rank() == 0).then(create).transpose()?;
         // Time counts from rank 0's reading of the wall clock, which machines share as well as they are synchronised.
-        let readings = comm.exchange("starting the trace", &serde_json::to_vec(&SystemTime::now())?)?;
-        let origin: SystemTime = serde_json::from_slice(&readings[0])?;
+        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let origin = comm.exchange("starting the trace", &now().to_le_bytes())?.swap_remove(0);
+        let elapsed = origin.try_into().map_or(0, |origin| now().saturating_sub(u64::from_le_bytes(origin)));
         let name = match topology.stages() {
             1 => format!("rank {}", comm.rank()),
             _ => format!("rank {} (stage {})", comm.rank(), topology.stage()),
         };
-        spans::start(comm.rank(), &name, origin.elapsed().unwrap_or_default());
+        spans::start(comm.rank(), &name, Duration::from_nanos(elapsed));
         Ok(Self { comm, file })
     }
 
     /// Collective: adds the spans that have ended to the file. Training goes on if that cannot be written.
+    ///
+    /// # Errors
+    /// If the job has failed.
     pub fn flush(&mut self) -> Result<()> {
         let (call, mut events) = (Call::new("collecting the trace"), spans::take().into_bytes());
         let (sends, receives) = match self.comm.rank() {
@@ -80,6 +112,10 @@ impl Trace {
     }
 }
 
+fn unwritable(path: &Path, cause: io::Error) -> Error {
+    Error::Trace { path: path.to_owned(), cause }
+}
+
 impl Drop for Trace {
     fn drop(&mut self) {
         spans::stop();
@@ -87,6 +123,7 @@ impl Drop for Trace {
 }
 
 /// A file that is whole JSON after every addition.
+#[derive(Debug)]
 struct Timeline {
     path: PathBuf,
     file: File,
@@ -95,23 +132,15 @@ struct Timeline {
 }
 
 impl Timeline {
-    fn create(path: &Path) -> Result<Self> {
-        let unwritable = || format!("cannot write --trace {}", path.display());
-        let open = || {
-            path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            File::options().write(true).create(true).truncate(false).open(path)
-        };
-        let file = open().with_context(unwritable).map_err(bad_input)?;
+    fn create(path: &Path) -> io::Result<Self> {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let file = File::options().write(true).create(true).truncate(false).open(path)?;
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            refuse!("a run is writing to {}; name another file for --trace", path.display());
+            return Err(io::Error::other("a run is writing to it"));
         }
+        file.set_len(0)?;
         let mut timeline = Self { path: path.to_owned(), file, end: 0 };
-        timeline
-            .file
-            .set_len(0)
-            .and_then(|()| timeline.append(OPENING.as_bytes()))
-            .with_context(unwritable)?;
-        Ok(timeline)
+        timeline.append(OPENING.as_bytes()).map(|()| timeline)
     }
 
     fn append(&mut self, events: &[u8]) -> io::Result<()> {

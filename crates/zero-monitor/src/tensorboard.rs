@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process;
 use std::time::{Duration, SystemTime};
 
-use super::series::Scalar;
+use crate::scalars::Scalar;
 
 /// Field numbers of `Event`, `SessionLog`, `Summary` and `Summary.Value`.
 const WALL_TIME: u8 = 1;
@@ -23,12 +23,13 @@ const SIMPLE_VALUE: u8 = 2;
 
 const STATUS_START: u64 = 1;
 
-pub struct Events(File);
+#[derive(Debug)]
+pub(crate) struct Events(File);
 
 impl Events {
     /// Starts a new file in `folder`. It tells TensorBoard to hide what older files hold from `first` on, which is
     /// how a resumed run replaces the steps past its checkpoint.
-    pub fn create(folder: &Path, first: u64) -> io::Result<Self> {
+    pub(crate) fn create(folder: &Path, first: u64) -> io::Result<Self> {
         // TensorBoard reads a folder's files in the order of their names.
         let (now, pid) = (now(), process::id());
         let name = format!("events.out.tfevents.{}.{:09}.{pid}", now.as_secs(), now.subsec_nanos());
@@ -38,9 +39,11 @@ impl Events {
         Ok(events)
     }
 
-    pub fn record(&mut self, samples: u64, scalars: &[Scalar]) -> io::Result<()> {
-        let value = |&(series, value): &Scalar| {
-            Message::default().bytes(TAG, series.tag().as_bytes()).float(SIMPLE_VALUE, value as f32)
+    pub(crate) fn record(&mut self, samples: u64, scalars: &[Scalar]) -> io::Result<()> {
+        let value = |&(name, value): &Scalar| {
+            Message::default()
+                .bytes(TAG, format!("Train/Samples/{name}").as_bytes())
+                .float(SIMPLE_VALUE, value as f32)
         };
         let summary =
             scalars.iter().map(value).fold(Message::default(), |all, value| all.bytes(VALUE, &value.0));

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::series::{Scalar, Series};
+use crate::scalars::{Scalar, Scalars};
 
 const WIDTH: f64 = 800.0;
 const HEIGHT: f64 = 450.0;
@@ -25,7 +25,8 @@ const EVALUATION_COLOUR: &str = "#d1600a";
 type Point = (f64, f64);
 
 /// It displays as the picture's source.
-pub struct Curve {
+#[derive(Debug)]
+pub(crate) struct Curve {
     title: String,
     training: Vec<Point>,
     evaluation: Vec<Point>,
@@ -33,16 +34,16 @@ pub struct Curve {
 }
 
 impl Curve {
-    pub fn new(title: &str) -> Self {
+    pub(crate) fn new(title: &str) -> Self {
         Self { title: escape(title), training: Vec::new(), evaluation: Vec::new(), last_step: 0 }
     }
 
     /// Takes the losses among a step's `scalars`.
-    pub fn add(&mut self, step: u64, scalars: &[Scalar]) {
+    pub(crate) fn add(&mut self, step: u64, scalars: &[Scalar]) {
         for &(series, value) in scalars {
             match series {
-                Series::Loss => self.training.push((step as f64, value)),
-                Series::EvaluationLoss => self.evaluation.push((step as f64, value)),
+                Scalars::LOSS => self.training.push((step as f64, value)),
+                Scalars::EVAL_LOSS => self.evaluation.push((step as f64, value)),
                 _ => {}
             }
         }
@@ -181,7 +182,7 @@ mod tests {
 
     fn picture(losses: impl IntoIterator<Item = f64>) -> String {
         let mut curve = Curve::new("model");
-        losses.into_iter().zip(1..).for_each(|(loss, step)| curve.add(step, &[(Series::Loss, loss)]));
+        losses.into_iter().zip(1..).for_each(|(loss, step)| curve.add(step, &[(Scalars::LOSS, loss)]));
         curve.to_string()
     }
 

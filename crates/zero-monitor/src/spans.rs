@@ -45,7 +45,7 @@ fn recording() -> MutexGuard<'static, Option<Recording>> {
 }
 
 /// Starts recording, `elapsed` into the job's timeline.
-pub fn start(rank: usize, name: &str, elapsed: Duration) {
+pub(crate) fn start(rank: usize, name: &str, elapsed: Duration) {
     let mut new = Recording { rank, origin: (Instant::now(), elapsed), events: String::new() };
     new.push(json!({"ph": "M", "name": "process_name", "args": {"name": name}}));
     new.push(json!({"ph": "M", "name": "process_sort_index", "args": {"sort_index": rank}}));
@@ -53,20 +53,18 @@ pub fn start(rank: usize, name: &str, elapsed: Duration) {
 }
 
 /// The events since the last call.
-pub fn take() -> String {
+pub(crate) fn take() -> String {
     recording().as_mut().map(|recording| std::mem::take(&mut recording.events)).unwrap_or_default()
 }
 
-pub fn stop() {
+pub(crate) fn stop() {
     *recording() = None;
 }
 
-/// The layer that records the spans of this program and its libraries.
+/// The `tracing` layer that records spans, down to the debug level, while a [`Trace`](crate::Trace) is open.
 pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> {
-    let is_ours = |about: &Metadata<'_>| {
-        about.is_span() && *about.level() <= Level::DEBUG && about.target().starts_with("zero")
-    };
-    Recorder.with_filter(filter_fn(is_ours).with_max_level_hint(Level::DEBUG))
+    let is_recorded = |about: &Metadata<'_>| about.is_span() && *about.level() <= Level::DEBUG;
+    Recorder.with_filter(filter_fn(is_recorded).with_max_level_hint(Level::DEBUG))
 }
 
 struct Recorder;
