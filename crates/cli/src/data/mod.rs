@@ -9,6 +9,8 @@ mod fuzz;
 mod jinja;
 mod record;
 mod scan;
+mod show;
+mod sources;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +26,8 @@ pub use self::deal::Dealer;
 pub use self::encoder::{Encoded, Encoder};
 use self::record::Record;
 use self::scan::{Form, Place, Scanner};
+pub use self::show::{Args, run};
+pub use self::sources::{Data, Sources, change};
 
 /// A checked data file.
 pub struct Dataset {

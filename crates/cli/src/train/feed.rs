@@ -79,3 +79,46 @@ pub fn feed(
     }
     Ok((batches, fed))
 }
+
+/// This rank's micro-batches for each step, tokenized ahead of it.
+pub struct Feed(zero_data::Loader);
+
+impl Feed {
+    pub fn start(
+        data: &zero_data::Dataset,
+        dealer: &zero_data::Dealer,
+        topology: &Topology,
+        steps: std::ops::RangeInclusive<u64>,
+    ) -> Result<Self> {
+        Ok(Self(zero_data::Loader::start(data, dealer, topology.data_rank(), topology.data_ranks(), steps)?))
+    }
+
+    pub fn next(&mut self, device: &Device) -> Result<(Vec<MicroBatch<Tensor>>, Fed)> {
+        let _span = tracing::debug_span!("read data").entered();
+        let dealt = match self.0.next() {
+            // The file was sound when it was checked, so the same command may well work again.
+            Some(Err(error @ zero_data::Error::Io { .. })) => return Err(error.into()),
+            Some(dealt) => dealt.map_err(bad_input)?,
+            None => anyhow::bail!("a step past the last was asked for"),
+        };
+        let count = |sample: &zero_data::Sample| Fed {
+            samples: 1,
+            cut: sample.is_cut().into(),
+            emptied: (sample.is_cut() && sample.predictions() == 0).into(),
+            tokens: sample.ids().len() as u64,
+        };
+        let fed = dealt.iter().flatten().map(count).fold(Fed::default(), Add::add);
+        let batches = dealt.iter().map(|samples| micro_batch(samples, device));
+        Ok((batches.collect::<Result<_>>()?, fed))
+    }
+}
+
+fn micro_batch(samples: &[zero_data::Sample], device: &Device) -> Result<MicroBatch<Tensor>> {
+    let convert = |sample: &zero_data::Sample| {
+        let ids = sample.ids().iter().map(|&id| id.into()).collect();
+        // The encoder has checked them against the vocabulary.
+        zero_models::Sample::new(ids, Some(sample.labels().to_vec()), usize::MAX)
+    };
+    let samples: Vec<_> = samples.iter().map(convert).collect::<Result<_, _>>()?;
+    Ok(zero_models::micro_batch(&samples, device)?)
+}
