@@ -6,7 +6,7 @@
 #[non_exhaustive]
 #[repr(C)]
 pub struct Counts {
-    /// Kernel launches.
+    /// Kernel launches and cuBLAS products.
     pub launches: u64,
     /// Calls that make the host wait for a GPU.
     pub host_waits: u64,
@@ -14,16 +14,31 @@ pub struct Counts {
     pub allocations: u64,
     /// NCCL groups; a call outside a group is a group of one.
     pub nccl_groups: u64,
+    /// Copies and memsets, in any direction.
+    pub copies: u64,
+    /// Copies from pageable host memory, which may have to wait for the stream.
+    pub pageable_uploads: u64,
+    /// Bytes of device memory read by launches and copies. A launch counts each byte once, as if it had a perfect cache.
+    pub bytes_read: u64,
+    /// Bytes of device memory written by launches, copies and memsets, counted in the same way.
+    pub bytes_written: u64,
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn zero_simulator_counts() -> Counts {
-    crate::gpu::machine().counts
+    let mut machine = crate::gpu::machine();
+    machine.step_all();
+    Counts {
+        bytes_read: machine.memory.bytes_read,
+        bytes_written: machine.memory.bytes_written,
+        ..machine.counts
+    }
 }
 
 impl Counts {
     /// Asks the library that this process loads as `libcuda`. The copy of this crate that is linked into
-    /// a test has state of its own, which nothing uses.
+    /// a test has state of its own, which nothing uses. Bytes are known only once a task has run, so this runs
+    /// the tasks that are ready; that is no host wait, and orders nothing.
     ///
     /// # Panics
     /// If the process does not run on the simulator.
@@ -38,5 +53,25 @@ impl Counts {
         // SAFETY: the symbol is the function above, from the same build.
         let counts = unsafe { std::mem::transmute::<*mut libc::c_void, extern "C" fn() -> Self>(symbol) };
         counts()
+    }
+
+    /// What has been added since `earlier`.
+    #[must_use]
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            launches: self.launches - earlier.launches,
+            host_waits: self.host_waits - earlier.host_waits,
+            allocations: self.allocations - earlier.allocations,
+            nccl_groups: self.nccl_groups - earlier.nccl_groups,
+            copies: self.copies - earlier.copies,
+            pageable_uploads: self.pageable_uploads - earlier.pageable_uploads,
+            bytes_read: self.bytes_read - earlier.bytes_read,
+            bytes_written: self.bytes_written - earlier.bytes_written,
+        }
+    }
+
+    /// Bytes read and written.
+    pub fn bytes_moved(self) -> u64 {
+        self.bytes_read + self.bytes_written
     }
 }

@@ -16,7 +16,7 @@ const ROLE: &str = "ZERO_SIM_ROLE";
 /// Printed by a child, so that one that never reached its closure does not count as a pass.
 const STARTED: &str = "[on the simulator]";
 
-/// A simulated machine. By default it has eight GPUs of 16 GiB, a CUDA 12.8 driver and NCCL 2.30.
+/// A simulated machine. By default it has eight GPUs of 16 GiB, a CUDA 13.0 driver and NCCL 2.30.
 ///
 /// The loader reads its search path once, so only a new process can use the simulator. The methods
 /// that take a closure therefore run the current `#[test]` again in a child, which executes that one
@@ -28,6 +28,7 @@ pub struct Simulator {
     settings: Settings,
     no_driver: bool,
     no_nccl: bool,
+    no_cublas: bool,
 }
 
 impl Simulator {
@@ -85,6 +86,12 @@ impl Simulator {
         self
     }
 
+    /// Makes loading `libcublas` fail.
+    pub fn without_cublas(mut self) -> Self {
+        self.no_cublas = true;
+        self
+    }
+
     /// Sets `command` up to run on this machine, with every process that inherits its environment.
     ///
     /// # Panics
@@ -92,14 +99,21 @@ impl Simulator {
     pub fn apply<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         self.settings.export(command);
         // The developer's own settings describe a real machine.
-        for name in ["CUDA_VISIBLE_DEVICES", "NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"] {
+        for name in [
+            "CUDA_VISIBLE_DEVICES",
+            "NCCL_HOSTID",
+            "NCCL_LAUNCH_ORDER_IMPLICIT",
+            "NCCL_MULTI_RANK_GPU_ENABLE",
+        ] {
             if command.get_envs().all(|(set, _)| set != name) {
                 command.env_remove(name);
             }
         }
         let mut path = vec![
-            folder_of(["libcuda.so", "libcuda.so.1"], !self.no_driver),
-            folder_of(["libnccl.so", "libnccl.so.2"], !self.no_nccl),
+            folder_of(&["libcuda.so", "libcuda.so.1"], !self.no_driver),
+            folder_of(&["libnccl.so", "libnccl.so.2"], !self.no_nccl),
+            folder_of(&["libcublas.so", "libcublas.so.12", "libcublas.so.13"], !self.no_cublas),
+            folder_of(&["libcurand.so", "libcurand.so.10"], true),
         ];
         path.extend(env::var_os("LD_LIBRARY_PATH").iter().flat_map(env::split_paths));
         command.env("LD_LIBRARY_PATH", env::join_paths(path).expect("the target folder's path has no colon"))
@@ -183,14 +197,14 @@ impl Simulator {
 
 /// A folder in which `names` lead to the simulator. If it is not to be `present` they are empty files,
 /// which stop the loader from going on to a real library.
-fn folder_of(names: [&str; 2], present: bool) -> PathBuf {
+fn folder_of(names: &[&str], present: bool) -> PathBuf {
     let file = format!("{}zero_simulator{}", consts::DLL_PREFIX, consts::DLL_SUFFIX);
     let library = env::current_exe().expect("the test has a path").with_file_name(&file);
     assert!(library.exists(), "{} is missing: make zero-simulator a dev-dependency", library.display());
     let folder =
         library.with_file_name(format!("{}-{}", if present { "simulated" } else { "missing" }, names[0]));
     fs::create_dir_all(&folder).expect("the target folder is writable");
-    for path in names.map(|name| folder.join(name)) {
+    for path in names.iter().map(|name| folder.join(name)) {
         let made = if present {
             std::os::unix::fs::symlink(format!("../{file}"), &path)
         } else {

@@ -1,4 +1,4 @@
-//! A stand-in `libcuda` and `libnccl` for tests: it runs PTX on the CPU, and reports what a GPU would
+//! A stand-in `libcuda`, `libcublas` and `libnccl` for tests: it runs PTX on the CPU, and reports what a GPU would
 //! get wrong only now and then. The README lists the checks.
 //!
 //! Name this crate as a dev-dependency, and start whatever should use it through [`Simulator`]:
@@ -17,6 +17,7 @@
 //! ```
 
 mod counts;
+mod cublas;
 mod driver;
 mod finding;
 mod gpu;
@@ -24,6 +25,7 @@ mod harness;
 mod nccl;
 mod ptx;
 mod settings;
+mod simd;
 
 pub use counts::Counts;
 pub use finding::{EXIT_STATUS, Finding};

@@ -19,7 +19,7 @@ impl Default for Settings {
             seed: 0,
             gpus: 8,
             memory: 16 << 30,
-            driver_version: 12080,
+            driver_version: 13000,
             nccl_version: 23000,
             patience_ms: 120_000,
         }

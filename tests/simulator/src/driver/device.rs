@@ -1,6 +1,6 @@
 //! Initialisation, devices and their primary contexts.
 
-use super::module::{MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS};
+use super::module::{MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_SHARED_BYTES_OPT_IN, MAX_THREADS};
 use super::{CONTEXTS, CURRENT, Handle, Out, call, driver, entry, put, stale, status};
 use crate::finding::{Fault, Result, found};
 use crate::gpu::{self, Machine};
@@ -115,9 +115,11 @@ extern "C" fn cuDeviceGetAttribute(value: Out<'_, u32>, attribute: u32, device: 
             1 => MAX_THREADS,
             2..=4 => MAX_BLOCK[attribute as usize - 2],
             5..=7 => MAX_GRID[attribute as usize - 5],
-            8 | 97 => MAX_SHARED_BYTES as u32,
-            10 => 32,                                         // warp size
-            13 | 36 => 1_000_000,                             // core and memory clocks, in kHz
+            8 => MAX_SHARED_BYTES as u32,
+            97 => MAX_SHARED_BYTES_OPT_IN as u32,
+            81 => MAX_SHARED_BYTES_OPT_IN as u32 + 1024, // shared memory of a multiprocessor
+            10 => 32,                                    // warp size
+            13 | 36 => 1_000_000,                        // core and memory clocks, in kHz
             16 => 2,                   // multiprocessors: few, so that grids sized by them are quick
             18 | 20 | 34 | 50 => 0,    // integrated; compute mode; PCI device and domain
             19 | 31 | 41 | 99 => 1, // mapped host memory; concurrent kernels; unified addresses; host register

@@ -215,6 +215,8 @@ unsafe fn copy(
         [true, false] => Work::Download { staged: downloaded.clone(), from, length },
         [true, true] => return Err(found!(Misuse, "copies between pageable buffers are not simulated")),
     };
+    machine.counts.copies += 1;
+    machine.counts.pageable_uploads += u64::from(pageable[1]);
     let stamp = machine.streams.push(queue, name, work);
     known.iter().try_for_each(|&address| machine.memory.watch(address, length, &stamp))?;
     drop(machine);
@@ -277,6 +279,7 @@ fn fill(name: &str, to: u64, pattern: &[u8], count: usize, stream: Option<Handle
         return Err(found!(Misaligned, "{to:#x} is not a multiple of {}", pattern.len()));
     }
     machine.memory.check(to, count.saturating_mul(pattern.len()))?;
+    machine.counts.copies += u64::from(count > 0);
     machine.streams.push(queue, name, Work::Upload { to, staged: pattern.repeat(count).into() });
     drop(machine);
     if stream.is_none() && count > 0 && !Memory::is_device(to) { stream::synchronize(handle) } else { Ok(()) }

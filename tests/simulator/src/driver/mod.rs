@@ -2,6 +2,7 @@
 #![allow(unsafe_code, non_snake_case)]
 
 mod device;
+mod linked;
 mod memory;
 mod module;
 mod status;
@@ -33,6 +34,7 @@ pub(crate) struct Objects {
     events: HashMap<Handle, stream::Event>,
     modules: HashMap<Handle, module::Module>,
     functions: HashMap<Handle, module::Function>,
+    pub blas: HashMap<Handle, crate::cublas::Blas>,
     handles: usize,
 }
 

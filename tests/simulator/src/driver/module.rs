@@ -1,5 +1,6 @@
 //! Modules, their functions, and launches.
 
+use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
 use std::sync::Arc;
 
@@ -13,15 +14,20 @@ pub(super) const MAX_THREADS: u32 = 1024;
 pub(super) const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub(super) const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 pub(super) const MAX_SHARED_BYTES: usize = 48 << 10;
+/// What a kernel can ask for on every GPU from `sm_80` on. Some allow more.
+pub(super) const MAX_SHARED_BYTES_OPT_IN: usize = 99 << 10;
 
 pub(super) struct Module {
     pub gpu: usize,
-    kernels: Vec<Arc<Kernel>>,
+    code: ptx::Module,
+    /// The kernels that have been asked for.
+    functions: HashMap<String, Handle>,
 }
 
 pub(super) struct Function {
     module: Handle,
     kernel: Arc<Kernel>,
+    max_dynamic_shared_bytes: usize,
 }
 
 impl Machine {
@@ -47,7 +53,7 @@ unsafe extern "C" fn cuModuleLoadData(out: Out<'_, Handle>, image: *const c_char
     call("cuModuleLoadData", |machine| {
         let gpu = machine.current()?;
         // SAFETY: PTX is passed as a C string.
-        let module = ptx::parse(unsafe { string(image) }?, |bytes| {
+        let module = ptx::Module::parse(unsafe { string(image) }?, |bytes| {
             let address = machine.memory.allocate(gpu, bytes.len(), Origin::Module);
             machine.memory.store(address, bytes.len()).expect("it was just allocated").copy_from_slice(bytes);
             address
@@ -57,17 +63,8 @@ unsafe extern "C" fn cuModuleLoadData(out: Out<'_, Handle>, image: *const c_char
         if SETTINGS.driver_version < (major + 4) * 1000 + minor * 10 {
             return Err(Fault::Refused(status::UNSUPPORTED_PTX_VERSION));
         }
-        let limit = if module.version >= (8, 1) { 32764 } else { 4096 };
-        if let Some(kernel) =
-            module.kernels.iter().find(|kernel| kernel.parameters.last().is_some_and(|last| last.end > limit))
-        {
-            return Err(found!(InvalidPtx, "{} has more than {limit} bytes of parameters", kernel.name));
-        }
         let handle = machine.objects.new_handle();
-        machine
-            .objects
-            .modules
-            .insert(handle, Module { gpu, kernels: module.kernels.into_iter().map(Arc::new).collect() });
+        machine.objects.modules.insert(handle, Module { gpu, code: module, functions: HashMap::new() });
         put(out, handle)
     })
 }
@@ -85,14 +82,28 @@ unsafe extern "C" fn cuModuleGetFunction(out: Out<'_, Handle>, module: Handle, n
     call("cuModuleGetFunction", |machine| {
         // SAFETY: the name is a C string.
         let name = unsafe { string(name) }?;
-        let kernels = &machine.objects.modules.get(&module).ok_or_else(|| stale("module", module))?.kernels;
-        let kernel = kernels
-            .iter()
-            .find(|kernel| kernel.name == name)
-            .ok_or(Fault::Refused(status::NOT_FOUND))?
-            .clone();
         let handle = machine.objects.new_handle();
-        machine.objects.functions.insert(handle, Function { module, kernel });
+        let loaded = machine.objects.modules.get_mut(&module).ok_or_else(|| stale("module", module))?;
+        if let Some(&known) = loaded.functions.get(name) {
+            return put(out, known);
+        }
+        let kernel = loaded.code.kernel(name)?.ok_or(Fault::Refused(status::NOT_FOUND))?;
+        let limit = if loaded.code.version >= (8, 1) { 32764 } else { 4096 };
+        if kernel.parameters.last().is_some_and(|last| last.end > limit) {
+            return Err(found!(InvalidPtx, "{name} has more than {limit} bytes of parameters"));
+        }
+        let Some(max_dynamic_shared_bytes) = MAX_SHARED_BYTES.checked_sub(kernel.static_shared_bytes())
+        else {
+            return Err(found!(
+                InvalidPtx,
+                "{name} has more than {MAX_SHARED_BYTES} bytes of static shared memory"
+            ));
+        };
+        loaded.functions.insert(name.into(), handle);
+        machine
+            .objects
+            .functions
+            .insert(handle, Function { module, kernel: kernel.into(), max_dynamic_shared_bytes });
         put(out, handle)
     })
 }
@@ -110,7 +121,25 @@ extern "C" fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
     })
 }
 
-fn check_shape(kernel: &Kernel, grid: [u32; 3], block: [u32; 3], dynamic_shared_bytes: usize) -> Result {
+#[unsafe(no_mangle)]
+extern "C" fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) -> i32 {
+    call("cuFuncSetAttribute", |machine| {
+        let room = MAX_SHARED_BYTES_OPT_IN - machine.function(function)?.1.static_shared_bytes();
+        match (attribute, machine.objects.functions.get_mut(&function)) {
+            (8, Some(function)) if (0..=room as i32).contains(&value) => {
+                function.max_dynamic_shared_bytes = value as usize;
+            }
+            (8, _) => return Err(Fault::Refused(status::INVALID_VALUE)),
+            // The preferred split between shared memory and the L1 cache is a hint.
+            (9, _) if (-1..=100).contains(&value) => {}
+            _ => return Err(found!(Misuse, "attribute {attribute} cannot be set to {value}")),
+        }
+        Ok(())
+    })
+}
+
+fn check_shape(function: &Function, grid: [u32; 3], block: [u32; 3], dynamic_shared_bytes: usize) -> Result {
+    let kernel = &function.kernel;
     let within = |size: [u32; 3], limits: [u32; 3]| {
         size.iter().zip(limits).all(|(size, limit)| (1..=limit).contains(size))
     };
@@ -118,6 +147,7 @@ fn check_shape(kernel: &Kernel, grid: [u32; 3], block: [u32; 3], dynamic_shared_
     if !within(grid, MAX_GRID)
         || !within(block, MAX_BLOCK)
         || u64::from(block.iter().product::<u32>()) > threads
+        || kernel.required_block.is_some_and(|required| required != block)
     {
         return Err(found!(
             Misuse,
@@ -125,11 +155,12 @@ fn check_shape(kernel: &Kernel, grid: [u32; 3], block: [u32; 3], dynamic_shared_
             kernel.name
         ));
     }
-    if kernel.static_shared_bytes() + dynamic_shared_bytes > MAX_SHARED_BYTES {
+    if dynamic_shared_bytes > function.max_dynamic_shared_bytes {
         return Err(found!(
             Misuse,
-            "{} needs more than {MAX_SHARED_BYTES} bytes of shared memory",
-            kernel.name
+            "{} asks for {dynamic_shared_bytes} bytes of dynamic shared memory, and its limit is {}; cuFuncSetAttribute raises it",
+            kernel.name,
+            function.max_dynamic_shared_bytes
         ));
     }
     Ok(())
@@ -160,7 +191,7 @@ unsafe extern "C" fn cuLaunchKernel(
             ));
         }
         let dynamic_shared_bytes = dynamic_shared_bytes as usize;
-        check_shape(&kernel, grid, block, dynamic_shared_bytes)?;
+        check_shape(&machine.objects.functions[&function], grid, block, dynamic_shared_bytes)?;
         if !extra.is_null() || (arguments.is_null() && !kernel.parameters.is_empty()) {
             return Err(found!(Misuse, "arguments must come in `kernelParams`"));
         }

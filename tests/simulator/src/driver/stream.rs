@@ -178,3 +178,9 @@ extern "C" fn cuEventElapsedTime_v2(milliseconds: Out<'_, f32>, start: Handle, e
 extern "C" fn cuEventElapsedTime(milliseconds: Out<'_, f32>, start: Handle, end: Handle) -> i32 {
     cuEventElapsedTime_v2(milliseconds, start, end)
 }
+
+/// Graphs are not simulated, so no stream is ever capturing.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamIsCapturing(stream: Handle, capture_status: Out<'_, u32>) -> i32 {
+    call("cuStreamIsCapturing", |machine| machine.stream(stream).and_then(|_| put(capture_status, 0)))
+}

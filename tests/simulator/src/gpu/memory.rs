@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::clock::{Actor, Clock, Stamp};
+use super::footprint::Footprint;
 use super::history::{History, Use};
 use super::pinned::Pinned;
 use crate::finding::{Fault, Result, found};
@@ -95,6 +96,9 @@ pub(crate) struct Memory {
     used: BTreeMap<usize, u64>,
     history: History,
     watches: Vec<Watch>,
+    /// Of device memory, by launches, copies and memsets.
+    pub bytes_read: u64,
+    pub bytes_written: u64,
 }
 
 impl Memory {
@@ -195,7 +199,9 @@ impl Memory {
     #[inline]
     pub fn load(&mut self, address: u64, length: usize) -> Result<&[u8]> {
         let (allocation, range) = self.locate(address, length)?;
-        if let Some(gap) = allocation.parts(range.clone()).1.iter().position(|&written| written == 0) {
+        let written = allocation.parts(range.clone()).1;
+        if written.contains(&0) {
+            let gap = written.iter().take_while(|&&written| written != 0).count();
             return Err(found!(
                 Unwritten,
                 "nothing has yet written {}",
@@ -203,6 +209,22 @@ impl Memory {
             ));
         }
         Ok(allocation.parts(range).0)
+    }
+
+    /// Bytes of which the caller has [`load`](Self::load)ed all that matter.
+    pub fn peek(&mut self, address: u64, length: usize) -> Result<&[u8]> {
+        self.locate(address, length).map(|(allocation, range)| &*allocation.parts(range).0)
+    }
+
+    /// The start, the bytes and the marks of the live device allocation around `address`, or else no bytes.
+    #[inline]
+    pub fn window(&mut self, address: u64) -> (u64, &mut [u8], &mut [u8]) {
+        match self.index(address).map(|index| &mut self.allocations[index]) {
+            Some(Allocation { addresses, storage: Storage::Device(contents), .. }) => {
+                (addresses.start, &mut contents.bytes, &mut contents.written)
+            }
+            _ => (0, &mut [], &mut []),
+        }
     }
 
     /// Bytes to overwrite. The caller must [`record`](Self::record) the use afterwards.
@@ -262,6 +284,30 @@ impl Memory {
         }
         self.history.record(range, kind, actor);
         Ok(())
+    }
+
+    /// Notes and counts all that a launch used.
+    pub fn record_launch(&mut self, used: &Footprint, actor: &Actor) -> Result {
+        let reads = [Use::Read, Use::CachedRead];
+        for kinds in [reads.as_slice(), &[Use::Write], &[Use::Atomic]] {
+            for range in used.ranges(kinds) {
+                let (start, length, kind) = (range.start, (range.end - range.start) as usize, kinds[0]);
+                self.check_reach(start, actor.gpu)?;
+                self.record(range, kind, actor)?;
+                self.count_copy(
+                    kind.writes().then_some(start),
+                    (kind != Use::Write).then_some(start),
+                    length,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts `length` bytes for each end that is on the device.
+    pub fn count_copy(&mut self, to: Option<u64>, from: Option<u64>, length: usize) {
+        self.bytes_written += if to.is_some_and(Self::is_device) { length as u64 } else { 0 };
+        self.bytes_read += if from.is_some_and(Self::is_device) { length as u64 } else { 0 };
     }
 
     /// Starts to watch the bytes, if they are pinned, for writes by the host while `copy` is pending.

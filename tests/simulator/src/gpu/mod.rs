@@ -1,6 +1,7 @@
 //! The simulated machine: its state, and when its tasks run.
 
 mod clock;
+mod footprint;
 mod history;
 mod memory;
 mod pinned;
@@ -13,6 +14,7 @@ use std::thread;
 use std::time::Duration;
 
 pub(crate) use clock::{Actor, Clock};
+pub(crate) use footprint::Footprint;
 pub(crate) use history::Use;
 pub(crate) use memory::{Contents, Memory, Origin};
 pub(crate) use pinned::Pinned;
@@ -79,6 +81,11 @@ impl Machine {
             }
         }
         Ok(false)
+    }
+
+    /// Finishes all the tasks that wait for no other process. The host learns nothing from it.
+    pub fn step_all(&mut self) {
+        while matches!(self.step(|_| true), Ok(true)) {}
     }
 
     /// Finishes a task if a peer may be waiting for it, or if it has been put off long enough.
@@ -154,7 +161,7 @@ fn drain() {
 fn fail_at_exit() {
     extern "C" fn last_check() {
         let mut machine = machine();
-        while matches!(machine.step(|_| true), Ok(true)) {}
+        machine.step_all();
         let Machine { streams, memory, network, .. } = &mut *machine;
         if let Err(fault) = memory.end_watches(&streams.done) {
             fault.publish();

@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::clock::Actor;
 use super::history::Use;
 use super::memory::{Contents, Memory};
+use crate::cublas::Gemm;
 use crate::finding::Result;
 use crate::nccl::Network;
 use crate::ptx::Launch;
@@ -29,6 +30,7 @@ pub(crate) enum Work {
         length: usize,
     },
     Kernel(Launch),
+    Gemm(Gemm),
     /// The point from which a stream-ordered allocation may be used.
     Allocate {
         address: u64,
@@ -50,17 +52,24 @@ impl Work {
                 let read = if Memory::is_device(to) { Memory::read } else { Memory::read_written };
                 let contents = read(memory, from, length, actor)?;
                 memory.write(to, &contents, actor)?;
+                memory.count_copy(Some(to), Some(from), length);
             }
-            Self::Upload { to, ref staged } => memory.write(to, staged, actor)?,
+            Self::Upload { to, ref staged } => {
+                memory.write(to, staged, actor)?;
+                memory.count_copy(Some(to), None, staged.bytes.len());
+            }
             Self::Download { ref staged, from, length } => {
                 let bytes = memory.read_written(from, length, actor)?.bytes;
                 staged.get_or_init(|| bytes);
+                memory.count_copy(None, Some(from), length);
             }
             Self::Kernel(ref launch) => {
-                for (kind, range) in launch.run(memory)? {
-                    memory.check_reach(range.start, actor.gpu)?;
-                    memory.record(range, kind, actor)?;
-                }
+                let used = launch.run(memory)?;
+                memory.record_launch(&used, actor)?;
+            }
+            Self::Gemm(ref gemm) => {
+                let used = gemm.run(actor, memory)?;
+                memory.record_launch(&used, actor)?;
             }
             Self::Allocate { address, length } => {
                 memory.check(address, length)?;

@@ -1,36 +1,35 @@
-//! An interpreter for the PTX that NVRTC emits for `compute_80`.
+//! An interpreter for the PTX that NVRTC, nvcc and Triton emit for `compute_80`.
 //!
-//! A module is decoded once, in full, so an unknown instruction is an error even where no test reaches it.
-//! Every operand becomes an index into a thread's registers, constants included, and all arithmetic
-//! becomes calls of [`Function`]s. A register is 64 bits wide, and only the bits of its PTX type mean
-//! anything: each reader cuts it down to the type that it expects.
+//! A kernel is decoded once, in full, so an unknown instruction is an error even where no test reaches it.
+//! Every operand becomes an index into the registers, constants included, and all arithmetic becomes calls of
+//! [`Function`]s. A register is 64 bits wide, and only the bits of its PTX type mean anything: each reader cuts
+//! it down to the type that it expects. An op runs for all the lanes of a warp that have reached it.
 
-mod assembler;
-mod block;
-mod convert;
 mod decode;
-mod float;
-mod hazards;
-mod integer;
+mod lanes;
 mod module;
+mod run;
 mod syntax;
-mod thread;
 
-pub(crate) use block::Launch;
-pub(crate) use module::parse;
+use std::ops::Range;
+
+use lanes::Function;
+pub(crate) use module::Module;
+pub(crate) use run::Launch;
+use syntax::Type;
 
 use crate::gpu::Use;
 
 type Register = u32;
-type Function = fn(u64, u64, u64) -> u64;
 /// What is wrong with a line of PTX.
 type Parsed<T = ()> = Result<T, String>;
 
 /// The registers that the launch fills in, in the order in which they lead the register file.
-const SPECIAL: [&str; 14] = [
+const SPECIAL: [&str; 15] = [
     "%tid.x",
     "%tid.y",
     "%tid.z",
+    "%laneid",
     "%ntid.x",
     "%ntid.y",
     "%ntid.z",
@@ -40,9 +39,15 @@ const SPECIAL: [&str; 14] = [
     "%nctaid.x",
     "%nctaid.y",
     "%nctaid.z",
-    "%laneid",
     "%warpid",
+    DYNAMIC_SHARED,
 ];
+/// The name under which the address of dynamic shared memory is kept as a register.
+const DYNAMIC_SHARED: &str = "dynamic shared memory";
+/// The register that takes unwanted results.
+const SINK: Register = SPECIAL.len() as Register;
+/// The register that holds zero.
+const ZERO: Register = SINK + 1;
 const WARP: usize = 32;
 
 /// A state space. All but global memory have a window in the generic address space.
@@ -81,27 +86,28 @@ impl Space {
     }
 }
 
-/// A memory operand: `count` elements of `width` bytes.
+/// A memory operand: `count` elements of `width` bytes, at `offset` from the op's first source.
 #[derive(Clone, Copy)]
 struct Place {
     space: Space,
-    base: Register,
-    offset: i64,
+    offset: i32,
     width: u8,
     count: u8,
 }
 
-/// What the lanes of a warp do together.
+impl Place {
+    fn length(self) -> usize {
+        usize::from(self.width * self.count)
+    }
+}
+
+/// What the lanes named by an op's first source do together with its second.
 #[derive(Clone, Copy)]
 enum Exchange {
     /// `bar.warp.sync`, the only one that orders memory.
     Sync,
-    Shuffle {
-        mode: Shuffle,
-        lane: Register,
-        bounds: Register,
-        in_range: Register,
-    },
+    /// Two more sources give the lane and the bounds, and a second result says whether it was in them.
+    Shuffle(Shuffle),
     Ballot,
     Reduce(Function),
 }
@@ -114,18 +120,55 @@ enum Shuffle {
     Index,
 }
 
+/// What all 32 lanes do at once, each with its fragments of some matrices.
 #[derive(Clone, Copy)]
-enum Op {
-    Compute { function: Function, to: Register, from: [Register; 3] },
-    Branch { predicate: Register, when: bool, target: u32 },
-    Load { place: Place, kind: Use, signed: bool, to: [Register; 4] },
-    Store { place: Place, from: [Register; 4] },
-    Atomic { place: Place, function: Function, to: Register, from: [Register; 2] },
-    Barrier { reduce: Function, to: Register, from: Register },
-    Warp { exchange: Exchange, members: Register, to: Register, from: Register },
+enum Matrix {
+    /// `mma.m16n8k16`, of four sources for A, two for B and four for C. The type is that of A and B.
+    Multiply(Type),
+    /// `ldmatrix` of `count` matrices.
+    Load { space: Space, offset: i32, count: u8 },
+    /// `movmatrix`, on `count` matrices.
+    Transpose { count: u8 },
+}
+
+#[derive(Clone, Copy)]
+enum Action {
+    Compute(Function),
+    /// Jumps if the source is `when`.
+    Branch {
+        when: bool,
+        target: u32,
+    },
+    Load {
+        place: Place,
+        kind: Use,
+        signed: bool,
+    },
+    Store(Place),
+    Atomic(Place, Function),
+    /// `cp.async` to the place. Two more sources give the global address, and how many bytes to read there.
+    CopyAsync(Place),
+    CommitCopies,
+    /// Waits for all but the latest `pending` groups of copies.
+    AwaitCopies {
+        pending: u32,
+    },
+    /// `bar.sync` and `bar.red`.
+    Barrier(Function),
+    Exchange(Exchange),
+    Matrix(Matrix),
+    ActiveMask,
     Fence,
     Trap,
     Exit,
+}
+
+/// Unused results are [`SINK`], and unused sources [`ZERO`].
+#[derive(Clone, Copy)]
+struct Op {
+    action: Action,
+    to: [Register; 4],
+    from: [Register; 10],
 }
 
 /// A decoded `.entry`.
@@ -133,12 +176,14 @@ enum Op {
 pub(crate) struct Kernel {
     pub name: String,
     /// Where each argument goes in the parameter space.
-    pub parameters: Vec<std::ops::Range<usize>>,
+    pub parameters: Vec<Range<usize>>,
     /// From `.maxntid`.
     pub max_threads: Option<u64>,
-    shared: Vec<std::ops::Range<usize>>,
-    /// The register that holds the address of dynamic shared memory.
-    dynamic_shared: Register,
+    /// From `.reqntid`.
+    pub required_block: Option<[u32; 3]>,
+    shared: Vec<Range<usize>>,
+    /// What the declaration of dynamic shared memory asks for.
+    dynamic_alignment: usize,
     local_bytes: usize,
     /// A new thread's registers.
     registers: Vec<u64>,
@@ -154,6 +199,10 @@ impl Kernel {
 
     /// Where the next shared variable goes: after a gap, which makes an overrun of the last one visible.
     fn shared_end(&self, alignment: usize) -> usize {
-        self.shared.last().map_or(0, |last| (last.end + 256).next_multiple_of(alignment))
+        self.shared.last().map_or(0, |last| (last.end + 256).next_multiple_of(alignment.max(16)))
+    }
+
+    fn dynamic_shared_start(&self) -> usize {
+        self.shared_end(self.dynamic_alignment)
     }
 }

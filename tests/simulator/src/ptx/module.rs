@@ -1,130 +1,96 @@
-//! The structure of a module: directives, variables, and the statements of each kernel.
+//! The outline of a module: its directives, its variables, and where each function is. A program uses few of
+//! candle's hundreds of kernels, so a kernel is decoded only when it is asked for.
 
-use super::assembler::Assembler;
-use super::syntax::{Tokens, Variable};
-use super::{Kernel, Parsed, Space};
-use crate::finding::{Result, found};
+use std::collections::HashMap;
 
+use super::decode::Assembler;
+use super::syntax::{Position, Tokens, Variable};
+use super::{Kernel, Parsed};
+use crate::finding::{Fault, Result, found};
+
+#[derive(Default)]
 pub(crate) struct Module {
     /// The PTX ISA version, as major and minor.
     pub version: (u64, u64),
-    pub kernels: Vec<Kernel>,
+    pub(super) text: String,
+    /// The addresses of `.global` and `.const` variables.
+    pub(super) globals: Vec<(String, u64)>,
+    pub(super) shared: Vec<Variable>,
+    /// What follows the name of each `.entry`.
+    kernels: HashMap<String, Position>,
+    /// What follows the directive of each `.func` that has a body.
+    pub(super) functions: HashMap<String, Position>,
 }
 
-/// Decodes `text`. `place` puts a global variable's initial value into device memory, and gives its address.
-pub(crate) fn parse(text: &str, place: impl FnMut(&[u8]) -> u64) -> Result<Module> {
-    let mut parser = Parser { tokens: Tokens::new(text), globals: Vec::new(), shared: Vec::new() };
-    parser.module(place).map_err(|problem| {
-        let line = parser.tokens.line();
-        let source = text.lines().nth(line as usize - 1).unwrap_or_default().trim();
-        found!(InvalidPtx, "line {line}: {problem}: {source}")
-    })
+fn invalid(text: &str, line: u32, problem: &str) -> Fault {
+    let source = text.lines().nth(line as usize - 1).unwrap_or_default().trim();
+    found!(InvalidPtx, "line {line}: {problem}: {source}")
 }
 
-struct Parser<'a> {
-    tokens: Tokens<'a>,
-    globals: Vec<(&'a str, u64)>,
-    shared: Vec<Variable<'a>>,
-}
+impl Module {
+    /// `place` puts a global variable's initial value into device memory, and gives its address.
+    pub fn parse(text: &str, place: impl FnMut(&[u8]) -> u64) -> Result<Self> {
+        let mut module = Self { text: text.into(), ..Self::default() };
+        let mut tokens = Tokens::new(text, Position::START);
+        module.outline(&mut tokens, place).map_err(|problem| invalid(text, tokens.line(), &problem))?;
+        Ok(module)
+    }
 
-impl Parser<'_> {
-    fn module(&mut self, mut place: impl FnMut(&[u8]) -> u64) -> Parsed<Module> {
-        let version = self.header()?;
-        let mut kernels = Vec::new();
-        while self.tokens.peek().is_some() {
-            match self.tokens.take()? {
+    /// Decodes the kernel of that name, if there is one.
+    pub fn kernel(&self, name: &str) -> Result<Option<Kernel>> {
+        let Some(&start) = self.kernels.get(name) else { return Ok(None) };
+        let mut code = Assembler::new(self, name);
+        let kernel = code.entry(&mut Tokens::new(&self.text, start));
+        kernel.map(Some).map_err(|problem| invalid(&self.text, code.line, &problem))
+    }
+
+    fn outline(&mut self, tokens: &mut Tokens<'_>, mut place: impl FnMut(&[u8]) -> u64) -> Parsed {
+        self.version = header(tokens)?;
+        while tokens.peek().is_some() {
+            match tokens.take()? {
                 ".visible" | ".weak" | ".extern" | ";" => {}
-                ".file" => self.tokens.skip_line(),
-                ".section" => while self.tokens.take()? != "}" {},
+                ".file" => tokens.skip_line(),
+                ".section" => tokens.skip_definition()?,
                 ".global" | ".const" => {
-                    let variable = self.tokens.variable()?;
+                    let variable = tokens.variable()?;
                     self.globals.push((variable.name, place(&variable.bytes)));
                 }
-                ".shared" => self.shared.push(self.tokens.variable()?),
-                ".entry" => kernels.push(self.kernel()?),
+                ".shared" => self.shared.push(tokens.variable()?),
+                ".entry" => {
+                    self.kernels.insert(tokens.take()?.into(), tokens.position());
+                    tokens.skip_definition()?;
+                }
+                ".func" => {
+                    let start = tokens.position();
+                    if tokens.accept("(") {
+                        while tokens.take()? != ")" {}
+                    }
+                    let name = tokens.take()?;
+                    while !matches!(tokens.peek(), Some("{" | ";")) {
+                        tokens.take()?;
+                    }
+                    if tokens.peek() == Some("{") {
+                        self.functions.insert(name.into(), start);
+                    }
+                    tokens.skip_definition()?;
+                }
                 other => return Err(format!("unknown directive `{other}`")),
             }
         }
-        Ok(Module { version, kernels })
-    }
-
-    fn header(&mut self) -> Parsed<(u64, u64)> {
-        self.tokens.expect(".version")?;
-        let version = self.tokens.take()?.split_once('.');
-        let version = version.and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
-        self.tokens.expect(".target")?;
-        let target = self.tokens.take()?.strip_prefix("sm_").and_then(|number| number.parse::<u32>().ok());
-        if target.is_none_or(|target| target > 80) {
-            return Err("the simulated GPU is sm_80".into());
-        }
-        self.tokens.expect(".address_size")?;
-        self.tokens.expect("64")?;
-        version.ok_or_else(|| "malformed .version".into())
-    }
-
-    fn kernel(&mut self) -> Parsed<Kernel> {
-        let tokens = &mut self.tokens;
-        let mut code = Assembler::new(tokens.take()?);
-        for &(name, address) in &self.globals {
-            code.define(name, address);
-        }
-        for variable in &self.shared {
-            code.declare(Space::Shared, variable);
-        }
-        tokens.expect("(")?;
-        for parameter in
-            tokens.list(")", |tokens| tokens.expect(".param").and_then(|()| tokens.variable()))?
-        {
-            code.declare(Space::Param, &parameter);
-        }
-        while !tokens.accept("{") {
-            let directive = tokens.take()?;
-            let mut product = tokens.number()?;
-            while tokens.accept(",") {
-                product *= tokens.number()?;
-            }
-            match directive {
-                ".maxntid" => code.kernel.max_threads = Some(product),
-                ".minnctapersm" | ".maxnreg" => {}
-                other => return Err(format!("unknown directive `{other}`")),
-            }
-        }
-        code.open_scope();
-        while code.in_body() {
-            statement(tokens, &mut code)?;
-        }
-        code.finish()
+        Ok(())
     }
 }
 
-fn statement(tokens: &mut Tokens<'_>, code: &mut Assembler) -> Parsed {
-    let first = tokens.take()?;
-    code.line = tokens.line();
-    match first {
-        ";" => {}
-        "{" => code.open_scope(),
-        "}" => code.close_scope(),
-        ".loc" | ".pragma" => tokens.skip_line(),
-        ".shared" => code.declare(Space::Shared, &tokens.variable()?),
-        ".local" => code.declare(Space::Local, &tokens.variable()?),
-        ".reg" => {
-            tokens.type_name()?;
-            tokens.list(";", |tokens| {
-                let name = tokens.take()?;
-                if !tokens.accept("<") {
-                    code.declare_register(name.into());
-                    return Ok(());
-                }
-                (0..tokens.number()?).for_each(|index| code.declare_register(format!("{name}{index}")));
-                tokens.expect(">")
-            })?;
-        }
-        "@" => {
-            let (when, guard, opcode) = (!tokens.accept("!"), tokens.take()?, tokens.take()?);
-            code.guarded(guard, when, opcode, &tokens.list(";", Tokens::operand)?)?;
-        }
-        label if tokens.accept(":") => code.label(label)?,
-        opcode => code.instruction(opcode, &tokens.list(";", Tokens::operand)?)?,
+fn header(tokens: &mut Tokens<'_>) -> Parsed<(u64, u64)> {
+    tokens.expect(".version")?;
+    let version = tokens.take()?.split_once('.');
+    let version = version.and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+    tokens.expect(".target")?;
+    let target = tokens.take()?.strip_prefix("sm_").and_then(|number| number.parse::<u32>().ok());
+    if target.is_none_or(|target| target > 80) {
+        return Err("the simulated GPU is sm_80".into());
     }
-    Ok(())
+    tokens.expect(".address_size")?;
+    tokens.expect("64")?;
+    version.ok_or_else(|| "malformed .version".into())
 }

@@ -52,67 +52,94 @@ pub(super) enum Operand<'a> {
     Pair(&'a str, &'a str),
     /// `{a, b}`
     Vector(Vec<Operand<'a>>),
+    /// `(a, b)`, in a call.
+    List(Vec<Operand<'a>>),
     /// `[base+offset]`
     Address(Box<Operand<'a>>, i64),
 }
 
 /// A declaration such as `.align 4 .b8 name[16] = {1, 2}`.
-pub(super) struct Variable<'a> {
-    pub name: &'a str,
+pub(super) struct Variable {
+    pub name: String,
     pub alignment: usize,
     /// The initial value, padded with zeros to the variable's size.
     pub bytes: Vec<u8>,
 }
 
+/// A place in a module's text, as a byte offset and a line from 1.
+#[derive(Clone, Copy)]
+pub(super) struct Position {
+    offset: usize,
+    line: u32,
+}
+
+impl Position {
+    pub const START: Self = Self { offset: 0, line: 1 };
+}
+
+/// Dots belong to words, so `ld.global.f32` and `%tid.x` are single tokens.
 pub(super) struct Tokens<'a> {
-    /// Each token with its line, from 1.
-    tokens: Vec<(&'a str, u32)>,
-    next: usize,
+    text: &'a str,
+    /// Where the next token starts.
+    next: Position,
+    /// The line of the token that was taken last.
+    line: u32,
 }
 
 impl<'a> Tokens<'a> {
-    /// Splits `text`. Dots belong to words, so `ld.global.f32` and `%tid.x` are single tokens.
-    pub fn new(text: &'a str) -> Self {
-        let (mut tokens, mut rest, mut line) = (Vec::new(), text, 1);
-        while let Some(first) = rest.chars().next() {
-            let through = |skip: usize, end: &str| {
-                rest[skip..].find(end).map_or(rest.len(), |at| skip + at + end.len())
-            };
-            let (length, kept) = match first {
-                '/' if rest.starts_with("//") => (through(2, "\n"), false),
-                '/' if rest.starts_with("/*") => (through(2, "*/"), false),
-                '"' => (through(1, "\""), true),
-                _ => (word_length(rest).max(first.len_utf8()), !first.is_whitespace()),
-            };
-            let (token, tail) = rest.split_at(length);
-            if kept {
-                tokens.push((token, line));
-            }
-            line += token.matches('\n').count() as u32;
-            rest = tail;
-        }
-        Self { tokens, next: 0 }
+    pub fn new(text: &'a str, start: Position) -> Self {
+        let mut tokens = Self { text, next: start, line: start.line };
+        tokens.advance(0);
+        tokens
     }
 
-    /// The line of the token that was taken last.
+    /// The length of what starts with `skip` bytes and runs through `end`.
+    fn through(&self, skip: usize, end: &str) -> usize {
+        let rest = &self.text[self.next.offset..];
+        rest[skip..].find(end).map_or(rest.len(), |at| skip + at + end.len())
+    }
+
+    /// Moves on by `length` bytes, and then past spaces and comments.
+    fn advance(&mut self, mut length: usize) {
+        loop {
+            let (passed, rest) = self.text.as_bytes()[self.next.offset..].split_at(length);
+            self.next.line += passed.iter().filter(|&&byte| byte == b'\n').count() as u32;
+            self.next.offset += length;
+            length = match rest {
+                [b'/', b'/', ..] => self.through(2, "\n"),
+                [b'/', b'*', ..] => self.through(2, "*/"),
+                [byte, ..] if byte.is_ascii_whitespace() => 1,
+                _ => return,
+            };
+        }
+    }
+
+    pub fn position(&self) -> Position {
+        self.next
+    }
+
     pub fn line(&self) -> u32 {
-        self.tokens.get(self.next.saturating_sub(1)).map_or(1, |&(_, line)| line)
+        self.line
     }
 
     pub fn peek(&self) -> Option<&'a str> {
-        self.tokens.get(self.next).map(|&(token, _)| token)
+        let rest = &self.text[self.next.offset..];
+        let length = match rest.chars().next()? {
+            '"' => self.through(1, "\""),
+            first => word_length(rest).max(first.len_utf8()),
+        };
+        Some(&rest[..length])
     }
 
     pub fn take(&mut self) -> Parsed<&'a str> {
         let token = self.peek().ok_or("the module ends early")?;
-        self.next += 1;
+        self.line = self.next.line;
+        self.advance(token.len());
         Ok(token)
     }
 
     pub fn accept(&mut self, token: &str) -> bool {
-        let found = self.peek() == Some(token);
-        self.next += usize::from(found);
-        found
+        self.peek() == Some(token) && self.take().is_ok()
     }
 
     pub fn expect(&mut self, token: &str) -> Parsed {
@@ -121,8 +148,21 @@ impl<'a> Tokens<'a> {
     }
 
     pub fn skip_line(&mut self) {
-        let line = self.line();
-        self.next += self.tokens[self.next..].iter().take_while(|token| token.1 == line).count();
+        while self.next.line == self.line && self.take().is_ok() {}
+    }
+
+    /// Skips a declaration through its `;`, or a definition through its closing brace.
+    pub fn skip_definition(&mut self) -> Parsed {
+        let mut depth = 0;
+        loop {
+            match self.take()? {
+                "{" => depth += 1,
+                "}" if depth > 1 => depth -= 1,
+                "}" => return Ok(()),
+                ";" if depth == 0 => return Ok(()),
+                _ => {}
+            }
+        }
     }
 
     /// An integer, or the bits of a float written in hexadecimal.
@@ -158,6 +198,7 @@ impl<'a> Tokens<'a> {
         Ok(match self.take()? {
             "!" => Operand::Not(self.take()?),
             "{" => Operand::Vector(self.list("}", Self::operand)?),
+            "(" => Operand::List(self.list(")", Self::operand)?),
             "[" => {
                 let base = self.operand()?;
                 let offset = if self.accept("+") { self.number()? } else { 0 };
@@ -171,13 +212,21 @@ impl<'a> Tokens<'a> {
 
     pub fn type_name(&mut self) -> Parsed<Type> {
         let token = self.take()?;
-        token.strip_prefix('.').and_then(Type::named).ok_or_else(|| format!("unknown type `{token}`"))
+        let name = if token == ".f16x2" { Some("b32") } else { token.strip_prefix('.') };
+        name.and_then(Type::named).ok_or_else(|| format!("unknown type `{token}`"))
     }
 
     /// What follows a state space in a declaration.
-    pub fn variable(&mut self) -> Parsed<Variable<'a>> {
+    pub fn variable(&mut self) -> Parsed<Variable> {
         let alignment = if self.accept(".align") { self.number()? as usize } else { 1 };
         let width = self.type_name()?.bits() as usize / 8;
+        // What a pointer points to is a hint.
+        if self.accept(".ptr") {
+            self.accept(".global");
+            if self.accept(".align") {
+                self.number()?;
+            }
+        }
         let name = self.take()?;
         let count = if self.accept("[") { self.list("]", Self::number)?.iter().sum() } else { 1 };
         let values = match self.accept("=") {
@@ -188,7 +237,7 @@ impl<'a> Tokens<'a> {
         let mut bytes: Vec<u8> =
             values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(width)).collect();
         bytes.resize(count as usize * width, 0);
-        Ok(Variable { name, alignment: alignment.max(width), bytes })
+        Ok(Variable { name: name.into(), alignment: alignment.max(width), bytes })
     }
 }
 

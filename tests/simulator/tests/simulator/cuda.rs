@@ -80,16 +80,31 @@ impl Gpu {
 
     /// A parameter narrower than 64 bits takes the low bits of its argument, and a struct takes several.
     pub fn launch(&self, name: &str, [columns, rows]: [u32; 2], threads: u32, arguments: &[u64]) {
+        self.launch_with_shared(name, [columns, rows], threads, 64, arguments);
+    }
+
+    pub fn function(&self, name: &str) -> sys::CUfunction {
+        // SAFETY: the module is loaded.
+        unsafe { result::module::get_function(self.module, CString::new(name).unwrap()) }.unwrap()
+    }
+
+    pub fn launch_with_shared(
+        &self,
+        name: &str,
+        [columns, rows]: [u32; 2],
+        threads: u32,
+        shared_bytes: u32,
+        arguments: &[u64],
+    ) {
         let mut pointers: Vec<*mut c_void> =
             (0..arguments.len()).map(|at| arguments[at..].as_ptr().cast_mut().cast()).collect();
         // SAFETY: the arguments cover the parameters, and the simulator checks what the kernel does.
         unsafe {
-            let function = result::module::get_function(self.module, CString::new(name).unwrap()).unwrap();
             result::launch_kernel(
-                function,
+                self.function(name),
                 (columns, rows, 1),
                 (threads, 1, 1),
-                64,
+                shared_bytes,
                 self.stream.cu_stream(),
                 &mut pointers,
             )

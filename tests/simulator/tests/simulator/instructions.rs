@@ -10,6 +10,10 @@ use crate::twins;
 fn evaluate(threads: u32, body: &str) -> Vec<u64> {
     let ptx = format!(
         ".version 8.1\n.target sm_80\n.address_size 64\n.const .align 4 .u32 table[3] = {{7, 8}};
+        .func (.param .b32 result) larger(.param .b32 a, .param .b32 b) {{
+            .reg .pred %p; .reg .b32 %r<2>; ld.param.b32 %r0, [a]; ld.param.b32 %r1, [b]; st.param.b32 [result], %r0;
+            setp.gt.u32 %p, %r0, %r1; @%p ret; st.param.b32 [result], %r1; ret;
+        }}
         .visible .entry test(.param .u64 out) {{
             .reg .pred %p, %p<2>; .reg .b16 %h, %h<2>; .reg .b32 %t, %r, %r<4>; .reg .b64 %a, %d, %d<2>;
             .shared .align 16 .b8 pad[256]; .local .align 8 .b8 stack[16];
@@ -126,6 +130,70 @@ fn floats() {
 }
 
 #[test]
+fn directed_rounding() {
+    check(&[
+        // 1 + 2^-100, whose small part is lost even in double precision.
+        ("add.rp.f32 %r, 0f3F800000, 0f0D800000", 0x3F80_0001),
+        ("add.rz.f32 %r, 0f3F800000, 0f0D800000", 0x3F80_0000),
+        ("sub.rz.f32 %r, 0f3F800000, 0f0D800000", 0x3F7F_FFFF),
+        ("sub.rm.f32 %r, 0fBF800000, 0f0D800000", 0xBF80_0001),
+        ("sub.rm.f32 %r, 0f3F800000, 0f3F800000", 0x8000_0000),
+        ("fma.rm.f32 %r, 0f3F000000, 0f437D0000, 0f4B400001", 0x4B40_007F),
+        ("mul.rz.f32 %r, 0f7F000000, 0f7F000000", 0x7F7F_FFFF),
+        ("mul.rp.f32 %r, 0f00000001, 0f00000001", 1),
+        ("div.rz.f32 %r, 0f3F800000, 0f40400000", 0x3EAA_AAAA),
+        ("cvt.rm.f32.s32 %r, -16777217", 0xCB80_0001),
+        ("cvt.rp.f32.s32 %r, -16777217", 0xCB80_0000),
+        ("cvt.rp.f32.u64 %r, 0x8000000000000001", 0x5F00_0001),
+        ("cvt.rz.bf16.f32 %h, 0f3F80FFFF", 0x3F80),
+        ("cvt.rz.f16.f32 %h, 0f7F000000", 0x7BFF),
+    ]);
+}
+
+#[test]
+fn approximations_and_clamps() {
+    check(&[
+        ("ex2.approx.ftz.f32 %r, 0f40400000", 0x4100_0000),
+        ("ex2.approx.f32 %r, 0fC3000000", 0x0020_0000),
+        ("ex2.approx.ftz.f32 %r, 0fC3000000", 0),
+        ("ex2.approx.f32 %r, 0fFF800000", 0),
+        ("lg2.approx.f32 %r, 0f41000000", 0x4040_0000),
+        ("rsqrt.approx.f32 %r, 0f40800000", 0x3F00_0000),
+        ("rcp.approx.ftz.f32 %r, 0f80000001", 0xFF80_0000),
+        ("div.approx.f32 %r, 0f7F000000, 0f7F000000", 0),
+        ("div.full.f32 %r, 0f7F000000, 0f7F000000", 0x3F80_0000),
+        // tanh(1) is 0x3F42F7D6.
+        ("tanh.approx.f32 %r, 0f3F800000", 0x3F42_F000),
+        ("cvt.sat.f32.f32 %r, 0f40000000", 0x3F80_0000),
+        ("cvt.sat.f32.f32 %r, 0f7FC00000", 0),
+        ("add.sat.f32 %r, 0fBF800000, 0f3F000000", 0),
+        ("max.NaN.f32 %r, 0f7FC00000, 0f3F800000", 0x7FFF_FFFF),
+        ("cvt.sat.s8.s32 %r, -300", 0xFFFF_FF80),
+        ("lop3.b32 %r, 0xF0, 0xCC, 0xAA, 0x6A", 0x6A),
+    ]);
+}
+
+#[test]
+fn half_precision() {
+    check(&[
+        ("add.f16 %h, 0x3C00, 0x1000", 0x3C00),
+        ("add.f16 %h, 0x3C01, 0x1000", 0x3C02),
+        ("mul.f16 %h, 0x7BFF, 0x4000", 0x7C00),
+        ("sub.f16x2 %r, 0x40003C00, 0x3C004000", 0x3C00_BC00),
+        // 1.0625^2 is a tie, which the tiny addend breaks.
+        ("fma.rn.bf16 %h, 0x3F88, 0x3F88, 0x0080", 0x3F91),
+        ("fma.rn.bf16 %h, 0x3F88, 0x3F88, 0", 0x3F90),
+        ("fma.rn.bf16x2 %r, 0x40003F80, 0x40404040, 0x3F80BF80", 0x40E0_4000),
+        ("fma.rn.relu.f16 %h, 0xBC00, 0x3C00, 0", 0),
+        ("neg.bf16x2 %r, 0x3F80C000", 0xBF80_4000),
+        ("max.bf16 %h, 0x7FC0, 0xBF80", 0xBF80),
+        ("setp.le.f16 %p, 0xBC00, 0x3C00", 1),
+        ("set.le.f32.f32 %r, 0fBF800000, 0f3F800000", 0x3F80_0000),
+        ("set.gt.u32.f16x2 %r, 0x40003C00, 0x3C004000", 0xFFFF_0000),
+    ]);
+}
+
+#[test]
 fn conversions() {
     check(&[
         ("cvt.rn.bf16.f32 %h, 0f3F808000", 0x3F80),
@@ -181,7 +249,7 @@ fn memory() {
 #[test]
 fn warps_and_blocks() {
     type Expected = fn(u64) -> u64;
-    let cases: [(&str, Expected); 9] = [
+    let cases: [(&str, Expected); 14] = [
         ("shfl.sync.down.b32 %r, %t, 3, 31, -1", |t| if t % 32 < 29 { t + 3 } else { t }),
         ("shfl.sync.up.b32 %r0|%p, %t, 3, 0, -1", |t| (t % 32 >= 3).into()),
         ("shfl.sync.bfly.b32 %r, %t, 5, 31, -1", |t| t ^ 5),
@@ -194,6 +262,28 @@ fn warps_and_blocks() {
         ("redux.sync.max.u32 %r, %t, -1", |t| t | 31),
         ("setp.lt.u32 %p0, %t, 35; bar.red.popc.u32 %r, 0, %p0", |_| 35),
         ("setp.eq.u32 %p0, %t, 63; bar.red.or.pred %p, 0, %p0", |_| 1),
+        // Lanes leave a loop one by one, and meet again after it.
+        (
+            "TOP: add.u32 %r, %r, 3; setp.le.u32 %p0, %r, %t; @%p0 bra TOP; shfl.sync.bfly.b32 %r, %r, 16, 31, -1",
+            |t| (t ^ 16) / 3 * 3 + 3,
+        ),
+        // Each half of a warp has its own members.
+        ("and.b32 %r0, %t, 16; shl.b32 %r0, 0xFFFF, %r0; redux.sync.min.u32 %r, %t, %r0", |t| t / 16 * 16),
+        // Lanes on two paths exchange through different instructions.
+        (
+            "and.b32 %r0, %t, 1; setp.eq.u32 %p0, %r0, 0; add.u32 %r1, %t, 100;
+            @%p0 shfl.sync.bfly.b32 %r, %t, 1, 31, -1; @!%p0 shfl.sync.bfly.b32 %r, %r1, 1, 31, -1",
+            |t| if t % 2 == 0 { t + 101 } else { t - 1 },
+        ),
+        (
+            "{ .param .b32 x; .param .b32 y; .param .b32 z; st.param.b32 [x], %t; st.param.b32 [y], 9;
+            call.uni (z), larger, (x, y); ld.param.b32 %r, [z]; }",
+            |t| t.max(9),
+        ),
+        // Element (r, c) is 8r + c, and lane t gets (2 (t % 4), t / 4) and the one below it.
+        ("mad.lo.u32 %r0, %laneid, 0x20002, 0x10000; movmatrix.sync.aligned.m8n8.trans.b16 %r, %r0", |t| {
+            (t % 4 * 16 + t % 32 / 4) * 0x10001 + (8 << 16)
+        }),
     ];
     Simulator::new().run(|| {
         for (body, want) in cases {
@@ -207,10 +297,90 @@ fn a_warp_barrier_orders_only_its_own_warp() {
     twins(Finding::ThreadRace, |planted| {
         let flip = if planted { 128 } else { 4 };
         let body = format!(
-            "mov.u32 %r0, pad; mad.lo.u32 %r0, %t, 4, %r0; st.shared.u32 [%r0], %t; bar.warp.sync -1;
-            xor.b32 %r0, %r0, {flip}; ld.shared.u32 %r, [%r0]"
+            "mov.u32 %r0, pad; mad.lo.u32 %r0, %t, 4, %r0; st.shared.u32 [%r0], 0; bar.sync 0;
+            st.shared.u32 [%r0], %t; bar.warp.sync -1; xor.b32 %r0, %r0, {flip}; ld.shared.u32 %r, [%r0]"
         );
         assert_eq!(evaluate(64, &body), (0..64).map(|t| t ^ 1).collect::<Vec<_>>());
+    });
+}
+
+/// Each thread copies its own index to shared memory, waits as `wait` says, and reads its neighbour's.
+fn copy_and_swap(wait: &str) {
+    let body = format!(
+        "st.u32 [%a], %t; mov.u32 %r0, pad; mad.lo.u32 %r0, %t, 4, %r0; cp.async.ca.shared.global [%r0], [%a], 4;
+        {wait}; xor.b32 %r0, %r0, 4; ld.shared.u32 %r, [%r0]"
+    );
+    assert_eq!(evaluate(64, &body), (0..64).map(|t| t ^ 1).collect::<Vec<_>>());
+}
+
+#[test]
+fn an_asynchronous_copy_needs_its_wait_and_then_a_barrier() {
+    Simulator::new().run(|| {
+        copy_and_swap("cp.async.wait_all; bar.sync 0");
+        copy_and_swap(
+            "cp.async.commit_group; cp.async.commit_group; cp.async.wait_group 1; bar.warp.sync -1",
+        );
+    });
+    for wait in [
+        "bar.sync 0",
+        "cp.async.wait_all",
+        "bar.sync 0; cp.async.wait_all",
+        "cp.async.wait_group 0; bar.sync 0",
+        "cp.async.commit_group; cp.async.wait_group 1; bar.sync 0",
+    ] {
+        Simulator::new().expect(Finding::ThreadRace, || copy_and_swap(wait));
+    }
+}
+
+#[test]
+fn an_asynchronous_copy_fills_what_it_does_not_read_with_zeros() {
+    let copy = |from: &str, read: &str| {
+        format!(
+            "st.u64 [%a], -1; cp.async.ca.shared.global [pad], [{from}], 8, {read}; cp.async.wait_all; ld.shared.u64 %d, [pad]"
+        )
+    };
+    let ignored = format!("setp.eq.u32 %p0, 1, 1; {}", copy("%a+800", "%p0"));
+    check(&[
+        (&copy("%a", "3"), 0xFF_FFFF),
+        (&copy("%a+800", "0"), 0),
+        (&ignored, 0),
+        (&copy("%a", "%p"), u64::MAX),
+    ]);
+}
+
+#[test]
+fn races_are_found_to_the_byte_in_any_mix_of_widths() {
+    let (first, second) = ("setp.eq.u32 %p0, %t, 0; @%p0", "setp.eq.u32 %p1, %t, 1; @%p1");
+    let other_warp = second.replace("%t, 1", "%t, 40");
+    for (space, base) in [("shared", "pad"), ("global", "%d1")] {
+        for second in [second, &other_warp] {
+            let run = |one: &str, other: &str| {
+                let setup = "ld.param.u64 %d1, [out]; setp.eq.u32 %p0, %t, 0; @%p0 st.shared.u64 [pad], 0; bar.sync 0";
+                let body = format!("{setup}; {first} {one}; {second} {other}; bar.sync 0");
+                evaluate(64, &body.replace("SPACE", space).replace("BASE", base));
+            };
+            Simulator::new().run(|| {
+                run("st.SPACE.u16 [BASE], 1", "st.SPACE.u8 [BASE+2], 1");
+                run("ld.SPACE.u32 %r, [BASE]", "ld.SPACE.u64 %d, [BASE]");
+                run("red.SPACE.add.u32 [BASE], 1", "red.SPACE.add.u32 [BASE], 1");
+            });
+            for (one, other) in [
+                ("st.SPACE.u32 [BASE], 1", "st.SPACE.u8 [BASE+2], 1"),
+                ("ld.SPACE.u8 %h, [BASE+7]", "st.SPACE.u64 [BASE], 1"),
+                ("red.SPACE.add.u32 [BASE], 1", "ld.SPACE.u16 %h, [BASE+2]"),
+                // The writer is one of several readers.
+                ("mov.u32 %r, 0; ld.SPACE.u32 %r, [BASE]", "st.SPACE.u32 [BASE], 1"),
+            ] {
+                Simulator::new().expect(Finding::ThreadRace, || run(one, other));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_matrix_instruction_needs_the_whole_warp() {
+    twins(Finding::Deadlock, |planted| {
+        evaluate(32 - u32::from(planted), "movmatrix.sync.aligned.m8n8.trans.b16 %r, %t");
     });
 }
 
@@ -243,8 +413,11 @@ fn an_unknown_instruction_is_an_error_even_if_it_never_runs() {
     Simulator::new().run(|| skipping("add.rn.f32 %r, %r, %r"));
     for unknown in [
         "frobnicate.b32 %r, %r",
-        "add.rz.f32 %r, %r, %r",
-        "ex2.approx.f32 %r, %r",
+        "add.rz.f64 %d, %d, %d",
+        "ex2.f32 %r, %r",
+        "add.rn.frob.f32 %r, %r, %r",
+        "cp.async.cg.shared.global [pad], [%a], 8",
+        "call.uni missing, ()",
         "atom.add.f32 %r, [%a], %r",
         "ld.acquire.gpu.u32 %r, [%a]",
         "add.u32 %r, %r",

@@ -1,6 +1,7 @@
 //! Kernels as NVRTC compiles them.
 
-use zero_simulator::{Finding, Simulator};
+use cudarc::driver::{result, sys};
+use zero_simulator::{Counts, Finding, Simulator};
 
 use crate::cuda::Gpu;
 use crate::twins;
@@ -23,6 +24,36 @@ fn adam_over_a_table_of_tensors_matches_the_host_to_the_bit() {
                 assert_eq!(got, weight[i] - 0.001 * mean / (variance.sqrt() + 1e-8), "element {i}");
             }
         }
+    });
+}
+
+#[test]
+fn a_launch_counts_each_byte_once() {
+    Simulator::new().run(|| {
+        let gpu = Gpu::new(0);
+        let (values, total) = (gpu.buffer(&[1u32; 1001]), gpu.buffer(&[0u64]));
+        let before = Counts::now();
+        // Three blocks update the total.
+        gpu.launch("sum", [3, 1], 128, &[total, values, 1001, 1]);
+        gpu.upload(values, &[0u8; 10]);
+        let cost = Counts::now().since(before);
+        assert_eq!((cost.bytes_read, cost.bytes_written), (4004 + 8, 8 + 10));
+        assert_eq!((cost.launches, cost.copies, cost.pageable_uploads, cost.host_waits), (1, 1, 1, 0));
+    });
+}
+
+#[test]
+fn more_than_48_kib_of_shared_memory_must_be_asked_for() {
+    twins(Finding::Misuse, |planted| {
+        let gpu = Gpu::new(0);
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is loaded.
+        let allow = |bytes| unsafe {
+            result::function::set_function_attribute(gpu.function("sum"), attribute, bytes)
+        };
+        assert!(allow(100 << 10).is_err());
+        allow((60 << 10) - i32::from(planted)).unwrap();
+        gpu.launch_with_shared("sum", [1, 1], 32, 60 << 10, &[gpu.buffer(&[0u64]), 0, 0, 1]);
     });
 }
 

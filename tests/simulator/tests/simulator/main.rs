@@ -2,12 +2,15 @@
 #![allow(unsafe_code)]
 
 mod collectives;
+mod cublas;
 mod cuda;
 mod driver;
 mod instructions;
 mod kernels;
 mod nccl;
+mod numbers;
 mod streams;
+mod triton;
 
 use zero_simulator::{Finding, Simulator};
 
