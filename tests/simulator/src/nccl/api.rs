@@ -19,6 +19,7 @@ use crate::settings::SETTINGS;
 
 const ID_PREFIX: &[u8] = b"zero-simulator";
 const NO_COLOR: i32 = -1;
+const SOUND_NON_BLOCKING: u64 = 22_703;
 
 #[repr(C)]
 struct UniqueId([u8; 128]);
@@ -38,6 +39,10 @@ impl Config {
             _ if self.magic != 0xCAFE_BEEF || self.size < size_of::<Self>() || self.version == 0 => {
                 Err(found!(Misuse, "the config was not made by NCCL_CONFIG_INITIALIZER"))
             }
+            0 if SETTINGS.nccl_version < SOUND_NON_BLOCKING => Err(found!(
+                Misuse,
+                "before NCCL 2.27.3, non-blocking communicators can crash or hang: make this one blocking"
+            )),
             0 => Ok(false),
             1 | i32::MIN => Ok(true),
             other => Err(found!(Misuse, "`blocking` is {other}")),
@@ -111,7 +116,7 @@ fn issue(machine: &mut Machine, calls: Vec<Call>) -> Result<bool> {
     if put_off {
         machine.network.deferred.push(calls)
     } else {
-        machine.launch_group(calls)
+        machine.launch_group(calls)?
     }
     Ok(put_off)
 }
@@ -222,11 +227,24 @@ unsafe extern "C" fn ncclCommSplit(
     })
 }
 
+/// A thread finalizes one communicator at a time, or several as one group.
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommFinalize(handle: Handle) -> i32 {
     grouped("ncclCommFinalize", |machine, group| {
+        let me = thread::current().id();
+        let unfinished = machine.network.communicators.iter().find(|(other, communicator)| {
+            matches!(communicator.setup, Some((Setup::Finalizing(by), _)) if by == me)
+                && !group.setups.contains(other)
+        });
+        if let Some((_, other)) = unfinished {
+            let name = other.name();
+            return Err(found!(
+                Misuse,
+                "this thread is still finalizing {name}: poll ncclCommGetAsyncError first"
+            ));
+        }
         let communicator = machine.network.usable(handle)?;
-        communicator.begin(Setup::Finalizing);
+        communicator.begin(Setup::Finalizing(me));
         communicator.finalized = true;
         group.setups.push(handle);
         Ok(())

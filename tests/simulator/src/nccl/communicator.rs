@@ -13,6 +13,7 @@ use super::link::{Channel, Link, Message};
 use super::status::{INVALID_USAGE, REMOTE_ERROR};
 use crate::driver::Handle;
 use crate::finding::{Result, found};
+use crate::gpu::Clock;
 use crate::settings::SETTINGS;
 
 /// The communicators of one rank, of which only one group runs at a time, in the order of issue: NCCL
@@ -43,7 +44,8 @@ pub(super) enum Setup {
         child: Option<Handle>,
         out: usize,
     },
-    Finalizing,
+    /// By this thread.
+    Finalizing(ThreadId),
 }
 
 pub(super) struct Split {
@@ -67,6 +69,8 @@ pub(super) struct Communicator {
     pub finalized: bool,
     /// Whether it has been given any call yet.
     pub used: bool,
+    /// Its last group to reach a stream, and that stream's clock behind it.
+    pub last_group: Option<(String, Clock)>,
     splits: u64,
 }
 
@@ -108,6 +112,7 @@ impl Communicator {
             error: None,
             finalized: false,
             used: false,
+            last_group: None,
             splits: 0,
         })
     }

@@ -14,8 +14,15 @@ use super::link::{Channel, Message};
 use crate::driver::Handle;
 use crate::finding::{Result, found};
 use crate::gpu::{Actor, Machine, Memory, Work};
+use crate::settings::SETTINGS;
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Whether NCCL has been asked to run all communicators' groups in the order of issue, which it can from 2.26.
+fn orders_implicitly() -> bool {
+    SETTINGS.nccl_version >= 22_600
+        && std::env::var("NCCL_LAUNCH_ORDER_IMPLICIT").is_ok_and(|value| value == "1")
+}
 
 pub(super) struct Group {
     /// The calls that have not finished.
@@ -28,7 +35,9 @@ pub(super) struct Group {
 
 impl Machine {
     /// Queues `calls`, as one task on each GPU. That task joins all the streams that they name.
-    pub(super) fn launch_group(&mut self, mut calls: Vec<Call>) {
+    ///
+    /// NCCL orders the groups of one communicator. The program must order those of a rank's different communicators.
+    pub(super) fn launch_group(&mut self, mut calls: Vec<Call>) -> Result {
         while let Some(stream) = calls.first().map(|call| call.stream) {
             let Self { streams, network, counts, .. } = self;
             let calls: Vec<Call> =
@@ -37,21 +46,45 @@ impl Machine {
                 let frontier = streams.frontier(call.stream);
                 streams.wait(stream, &frontier);
             }
-            counts.nccl_groups += 1;
-            let more = if calls.len() > 1 { format!(" and {} more", calls.len() - 1) } else { String::new() };
-            streams.push(stream, &format!("NCCL {}{more}", calls[0]), Work::Exchange(counts.nccl_groups));
-            let after = streams.frontier(stream);
-            calls.iter().for_each(|call| streams.wait(call.stream, &after));
             let mut communicators: Vec<Handle> = calls.iter().map(|call| call.communicator).collect();
             communicators.dedup();
-            let lanes = communicators
+            let lanes: Vec<Lane> = communicators
                 .iter()
                 .filter_map(|handle| Some(network.communicators.get(handle)?.home.lane))
                 .collect();
+            let before = streams.frontier(stream);
+            let mut others = network.communicators.iter().filter(|(handle, other)| {
+                !communicators.contains(handle) && lanes.contains(&other.home.lane) && !orders_implicitly()
+            });
+            let unordered = others.find_map(|(_, other)| {
+                other
+                    .last_group
+                    .as_ref()
+                    .filter(|(_, end)| !before.covers(end))
+                    .map(|(last, _)| (other, last))
+            });
+            if let Some((other, last)) = unordered {
+                return Err(found!(
+                    Misuse,
+                    "nothing orders {} behind {last}, a call as {}; GPUs that start them in different orders deadlock",
+                    calls[0],
+                    other.name()
+                ));
+            }
+            counts.nccl_groups += 1;
+            let more = if calls.len() > 1 { format!(" and {} more", calls.len() - 1) } else { String::new() };
+            let name = format!("NCCL {}{more}", calls[0]);
+            streams.push(stream, &name, Work::Exchange(counts.nccl_groups));
+            let after = streams.frontier(stream);
+            calls.iter().for_each(|call| streams.wait(call.stream, &after));
+            for handle in &communicators {
+                network.get(*handle)?.last_group = Some((name.clone(), after.clone()));
+            }
             network
                 .groups
                 .insert(counts.nccl_groups, Group { calls, communicators, lanes, started: None, probes: 0 });
         }
+        Ok(())
     }
 }
 

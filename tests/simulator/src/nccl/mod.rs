@@ -126,12 +126,12 @@ impl Machine {
                 return Ok(State::InProgress);
             }
             let calls = self.network.deferred.remove(index);
-            self.launch_group(calls);
+            self.launch_group(calls)?;
         }
         let has_work = self.network.has_work(handle);
         let result = match self.network.healthy(handle)?.setup {
             Some((Setup::Joining { .. } | Setup::Splitting(_), _)) => return Ok(State::InProgress),
-            Some((Setup::Finalizing, _)) if has_work => return Ok(State::InProgress),
+            Some((Setup::Finalizing(_), _)) if has_work => return Ok(State::InProgress),
             Some((Setup::Split { child: Some(child), out }, _)) => match self.poll(child)? {
                 State::InProgress => return Ok(State::InProgress),
                 State::Ready(_) => Some((out, child)),

@@ -112,8 +112,7 @@ fn a_swapped_order_is_a_mismatch() {
 #[test]
 fn a_swapped_order_across_communicators_is_a_deadlock() {
     twins(Finding::Deadlock, 2, |planted, rank, gpu, comm| {
-        let other_stream = gpu.fork();
-        let mut comms = [comm.on(gpu), comm.split(0, 0).unwrap().on(&other_stream)];
+        let mut comms = [comm.on(gpu), comm.split(0, 0).unwrap()];
         let buffers = [(); 2].map(|()| gpu.buffer(&[1f32]));
         comms.rotate_left(usize::from(planted && rank == 1));
         for (comm, buffer) in comms.iter().zip(buffers) {
@@ -127,20 +126,80 @@ fn the_order_matters_whichever_thread_made_the_communicators() {
     crate::twins(Finding::Deadlock, |planted| {
         let ids = [Id::new(), Id::new()];
         let run = |rank| {
-            let streams = [Gpu::new(rank), Gpu::new(rank)];
+            let gpu = Gpu::new(rank);
             let mut comms = ids.map(|id| {
                 let join = || Comm::start(&Gpu::new(rank), id, rank, 2, true).0;
                 thread::scope(|scope| scope.spawn(join).join().unwrap())
             });
             comms.rotate_left(usize::from(planted && rank == 1));
-            for (comm, gpu) in comms.iter().zip(&streams) {
+            for comm in &comms {
                 let buffer = gpu.buffer(&[1f32]);
-                assert_eq!(comm.on(gpu).all_reduce(buffer, buffer, 1, F32, SUM), 0);
+                assert_eq!(comm.on(&gpu).all_reduce(buffer, buffer, 1, F32, SUM), 0);
             }
-            streams[0].context.synchronize().unwrap();
+            gpu.context.synchronize().unwrap();
         };
         on_threads(2, run);
     });
+}
+
+/// Two calls on two streams, with no event between them unless `ordered`.
+fn on_two_streams(gpu: &Gpu, first: &Comm, second: &Comm, ordered: bool) {
+    let (other, buffers) = (gpu.fork(), [(); 2].map(|()| gpu.buffer(&[1f32])));
+    assert_eq!(first.all_reduce(buffers[0], buffers[0], 1, F32, SUM), 0);
+    if ordered {
+        other.wait_for(gpu);
+    }
+    assert_eq!(second.on(&other).all_reduce(buffers[1], buffers[1], 1, F32, SUM), 0);
+}
+
+#[test]
+fn calls_on_different_communicators_need_one_order_on_the_gpu() {
+    twins(Finding::Misuse, 2, |planted, _, gpu, comm| {
+        on_two_streams(gpu, comm, comm, false);
+        on_two_streams(gpu, comm, &comm.split(0, 0).unwrap(), !planted);
+    });
+}
+
+#[test]
+fn nccl_gives_that_order_on_request_from_2_26() {
+    let unordered = || {
+        // SAFETY: no other thread of this child is running code that reads the environment.
+        unsafe { std::env::set_var("NCCL_LAUNCH_ORDER_IMPLICIT", "1") };
+        let gpu = Gpu::new(0);
+        let [first, second] = [(); 2].map(|()| Comm::start(&gpu, Id::new(), 0, 1, true).0);
+        on_two_streams(&gpu, &first, &second, false);
+    };
+    Simulator::new().nccl_version(22_602).run(unordered);
+    Simulator::new().nccl_version(22_501).expect(Finding::Misuse, unordered);
+}
+
+#[test]
+fn communicators_are_finalized_one_at_a_time_or_as_a_group() {
+    crate::twins(Finding::Misuse, |planted| {
+        let gpu = Gpu::new(0);
+        let comms = [(); 4].map(|()| {
+            let (comm, code) = Comm::start(&gpu, Id::new(), 0, 1, false);
+            assert_eq!(comm.settle(code), 0);
+            comm
+        });
+        let code = group(|| assert_eq!([comms[0].finalize(), comms[1].finalize()], [0; 2]));
+        assert_eq!([comms[0].settle(code), comms[1].settle(code), comms[2].finalize()], [0, 0, IN_PROGRESS]);
+        if !planted {
+            assert_eq!(comms[2].settle(IN_PROGRESS), 0);
+        }
+        assert_eq!(comms[3].settle(comms[3].finalize()), 0);
+    });
+}
+
+#[test]
+fn non_blocking_communicators_need_nccl_2_27_3() {
+    let start = |blocking| {
+        let (comm, code) = Comm::start(&Gpu::new(0), Id::new(), 0, 1, blocking);
+        assert_eq!(comm.settle(code), 0);
+    };
+    Simulator::new().nccl_version(22_703).run(|| start(false));
+    Simulator::new().nccl_version(22_605).run(|| start(true));
+    Simulator::new().nccl_version(22_605).expect(Finding::Misuse, || start(false));
 }
 
 #[test]

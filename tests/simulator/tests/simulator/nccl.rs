@@ -131,8 +131,12 @@ impl Comm {
         [rank, count]
     }
 
+    pub fn finalize(&self) -> i32 {
+        nccl!(ncclCommFinalize(self.handle => usize) -> i32)
+    }
+
     pub fn close(self) {
-        assert_eq!(self.settle(nccl!(ncclCommFinalize(self.handle => usize) -> i32)), 0);
+        assert_eq!(self.settle(self.finalize()), 0);
         assert_eq!(nccl!(ncclCommDestroy(self.handle => usize) -> i32), 0);
     }
 
