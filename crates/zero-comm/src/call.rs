@@ -43,7 +43,7 @@ impl Call {
     }
 
     /// Exempts the call from the job's timeout, to wait for work of unknown length such as a download.
-    /// A dead peer still ends the wait.
+    /// The wait still ends if a rank dies, or if its process is stopped for as long as the timeout.
     #[must_use]
     pub fn patient(mut self) -> Self {
         self.patient = true;

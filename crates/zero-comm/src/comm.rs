@@ -83,7 +83,12 @@ impl Comm {
         self.collectives.load(Ordering::Relaxed)
     }
 
-    fn collective(&self, call: impl Into<Call>, operation: &str, sizes: impl std::hash::Hash) -> Call {
+    pub(crate) fn collective(
+        &self,
+        call: impl Into<Call>,
+        operation: &str,
+        sizes: impl std::hash::Hash,
+    ) -> Call {
         self.collectives.fetch_add(1, Ordering::Relaxed);
         call.into().of(operation, sizes)
     }
@@ -117,9 +122,11 @@ impl Comm {
     /// ```
     ///
     /// # Errors
-    /// If this rank has not waited for one of its own gathers of the shard.
+    /// If this rank has not waited for one of its own gathers of the shard, or if the ranks of another job may
+    /// still be reading it.
     pub fn edit<'a>(&self, shard: &'a mut Shard) -> Result<&'a mut Buffer> {
         if Arc::strong_count(&shard.buffer) > 1 {
+            crate::shm::release_finished_loans();
             self.transport.reclaim(&shard.buffer)?;
         }
         Arc::get_mut(&mut shard.buffer).ok_or(Error::InFlight)

@@ -53,11 +53,14 @@ pub fn check(comm: &Comm, seed: u64) -> Result<()> {
 }
 
 fn check_group(comm: &Comm, seed: u64) -> Result<()> {
-    let checks: [(&str, Check); 7] = [
+    let checks: [(&str, Check); 10] = [
         ("exchanges", exchanges),
         ("gathers", gathers),
         ("ordered reduction", ordered_reduction),
         ("local reduction", local_reduction),
+        ("all-reduce", all_reduce),
+        ("broadcast", broadcast),
+        ("all-to-all", all_to_all),
         ("messages", messages),
         ("operations in flight", in_flight),
         ("dropped handles", dropped_handles),
@@ -112,6 +115,43 @@ fn local_reduction(trial: &Trial<'_>) -> Result<()> {
         trial.compare("repeated sum", sums.start(Reduction::Local)?.wait()?, &first)?;
     }
     Ok(())
+}
+
+fn all_reduce(trial: &Trial<'_>) -> Result<()> {
+    let (comm, tensors) = (trial.comm, [(DType::BF16, 301), (DType::F32, 1)]);
+    for (index, order) in [(0, Reduction::Ordered), (1, Reduction::Local)] {
+        let sums = Sums { trial, tensors: &tensors, round: 0, whole: order == Reduction::Local };
+        let (dtype, numel) = tensors[index];
+        let term = |rank| Device::host().cast(&Buffer::from_vec(sums.values(numel, rank)), dtype);
+        let terms = (0..comm.size()).map(term).collect::<Result<Vec<_>, _>>()?;
+        let mut wanted = Device::host().zeros(DType::F32, numel)?;
+        let job =
+            SumJob { sum: wanted.view_mut(), fresh: true, terms: terms.iter().map(Buffer::view).collect() };
+        Device::host().accumulate(vec![job])?;
+        let sum = comm.all_reduce(trial.name, comm.device().upload(term(comm.rank())?)?, order)?;
+        trial.compare("sum", vec![sum], &[wanted])?;
+    }
+    Ok(())
+}
+
+fn broadcast(trial: &Trial<'_>) -> Result<()> {
+    let comm = trial.comm;
+    for (root, tensor) in [(comm.size() - 1, (DType::F16, 301)), (0, (DType::I64, 1)), (0, (DType::U8, 0))] {
+        let mut buffer = comm.device().upload(trial.noise(tensor, comm.rank())?)?;
+        comm.broadcast(trial.name, root, &mut buffer)?;
+        trial.compare("broadcast buffer", vec![buffer], &[trial.noise(tensor, root)?])?;
+    }
+    Ok(())
+}
+
+fn all_to_all(trial: &Trial<'_>) -> Result<()> {
+    let (comm, tensors) =
+        (trial.comm, [(DType::BF16, LARGE), (DType::F32, 0), (DType::I64, 3), (DType::U8, 5)]);
+    let part = |from: usize, to: usize| trial.noise(tensors[(from + 3 * to + 1) % 4], (from, to));
+    let parts = (0..comm.size()).map(|to| comm.device().upload(part(comm.rank(), to)?));
+    let pending = comm.all_to_all(trial.name, parts.collect::<Result<_, _>>()?)?;
+    let wanted = (0..comm.size()).map(|from| part(from, comm.rank())).collect::<Result<Vec<_>, _>>()?;
+    trial.compare("received part", pending.wait()?, &wanted)
 }
 
 fn messages(trial: &Trial<'_>) -> Result<()> {

@@ -23,11 +23,9 @@ pub enum Error {
     )]
     #[non_exhaustive]
     Mismatch { sequence: u64, rank: usize, mine: String, peer: usize, theirs: String },
-    #[error(
-        "rank {peer} died while rank {rank} waited for it in {call}; if it was killed, look for lack of memory"
-    )]
+    #[error("rank {peer} died while rank {rank} waited for it in {call}; {advice}")]
     #[non_exhaustive]
-    Died { rank: usize, peer: usize, call: String },
+    Died { rank: usize, peer: usize, call: String, advice: String },
     #[error(
         "rank {peer} left the job while rank {rank} waited for it in {call}; \
          every rank must make the same calls in the same order"
@@ -41,15 +39,31 @@ pub enum Error {
     )]
     #[non_exhaustive]
     Timeout { rank: usize, timeout: Duration, call: String, missing: Vec<usize>, detail: String },
-    #[error("rank {rank} ended with {status}; if it was killed, look for lack of memory")]
+    #[error(
+        "rank {rank} waited in {call}, and a peer gave no heartbeat for {timeout:?}; stopped: {}; \
+         look for a process that is suspended, or a machine that is frozen or cut off",
+        list(stopped)
+    )]
     #[non_exhaustive]
-    Exited { rank: usize, status: std::process::ExitStatus },
+    NoHeartbeat { rank: usize, timeout: Duration, call: String, stopped: Vec<usize> },
+    #[error(
+        "the launcher waited {timeout:?} for a process that a signal has stopped: rank {rank}; \
+         suspend all of a job's processes, or none"
+    )]
+    #[non_exhaustive]
+    Suspended { rank: usize, timeout: Duration },
+    #[error("rank {rank} ended with {status}; {advice}")]
+    #[non_exhaustive]
+    Exited { rank: usize, status: std::process::ExitStatus, advice: String },
     #[error("a job on one machine has 1 to {most} ranks, not {ranks}")]
     #[non_exhaustive]
     RankCount { ranks: usize, most: usize },
     #[error("rank {peer} is not another rank of this group of {size}")]
     #[non_exhaustive]
     NoSuchPeer { peer: usize, size: usize },
+    #[error("an all-to-all was given {parts} parts in a group of {size}; give it one for each rank")]
+    #[non_exhaustive]
+    PartCount { parts: usize, size: usize },
     #[error("a shard cannot be written while a gather of it is in flight; wait for that gather, or drop it")]
     InFlight,
     #[error(

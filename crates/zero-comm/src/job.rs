@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use zero_device::Device;
 
-use crate::origin::Origin;
+use crate::launch::Attempt;
+use crate::origin::{Launched, Origin};
 use crate::watch::PANICKED;
-use crate::{Comm, Error, Result, launch, shm};
+use crate::{Comm, Error, Result, shm};
 
 /// What carries data between ranks' host memories. GPUs add a [`CudaTransport`](crate::CudaTransport).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,7 +64,7 @@ impl Job {
         Self::default()
     }
 
-    /// How long a rank waits for its peers in one call.
+    /// How long a rank waits for its peers in one call. Time during which it is suspended does not count.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
@@ -87,8 +88,8 @@ impl Job {
         self
     }
 
-    /// Whether `mpirun`, `srun` or [`launch`](Self::launch) started this process as a rank, so that it should
-    /// [`join`](Self::join) and not launch.
+    /// Whether a launcher such as `mpirun`, `srun` or [`launch`](Self::launch) started this process as a rank, so
+    /// that it should [`join`](Self::join) and not launch. The shell of `srun --pty` is no launcher.
     pub fn is_launched() -> bool {
         !matches!(Origin::detect(), Ok(Origin::Alone))
     }
@@ -100,7 +101,8 @@ impl Job {
     ///
     /// # Errors
     /// If the launcher's job cannot be reached, if the [transport](Self::transport) cannot serve it, or if it
-    /// needs MPI and this build lacks the `mpi` feature.
+    /// needs MPI and this build lacks the `mpi` feature. The processes of `torchrun` and `deepspeed` cannot reach
+    /// each other, and are refused.
     pub fn join(&self) -> Result<Comm> {
         match (Origin::detect()?, self.transport) {
             (Origin::Launcher { .. }, HostTransport::Mpi) => Err(Error::Join(
@@ -108,29 +110,28 @@ impl Job {
                     .into(),
             )),
             (Origin::Launcher { board, rank }, _) => self.seat(&board, rank),
-            (Origin::Mpi { variable, size }, _) => self.join_mpi(Some((variable, size))),
+            (Origin::Mpi(launched), _) => self.join_mpi(Some(launched)),
             (Origin::Alone, HostTransport::Mpi) => self.join_mpi(None),
             (Origin::Alone, _) => self.seat(&shm::Board::create(1)?.path(), 0),
         }
     }
 
     #[cfg(feature = "mpi")]
-    fn join_mpi(&self, launched: Option<(&'static str, usize)>) -> Result<Comm> {
+    fn join_mpi(&self, launched: Option<Launched>) -> Result<Comm> {
         Ok(Comm::new(crate::mpi::join(self, launched)?, self.timeout))
     }
 
     #[cfg(not(feature = "mpi"))]
-    fn join_mpi(&self, launched: Option<(&'static str, usize)>) -> Result<Comm> {
-        let need = launched.map_or("the MPI transport was asked for".into(), |(variable, size)| {
-            format!("mpirun or srun started this process as one of {size} ({variable} is set)")
-        });
-        Err(Error::Join(format!("{need}, but this build has no MPI; rebuild it with `--features mpi`")))
+    fn join_mpi(&self, launched: Option<Launched>) -> Result<Comm> {
+        let asked =
+            "the MPI transport was asked for, but this build has no MPI; rebuild it with `--features mpi`";
+        Err(Error::Join(launched.map_or(asked.into(), Launched::without_mpi)))
     }
 
     /// Collective: makes a job of the ranks of `communicator`, in a program that initialised MPI itself.
     ///
-    /// The job works on a duplicate, so the program's own traffic is unaffected. Drop every handle on the job
-    /// before MPI is finalised: dropping the last one waits for the other ranks to drop theirs.
+    /// The job works on a duplicate, so the program's own traffic is unaffected. A rank leaves it when its last
+    /// handle is dropped or MPI is finalised, whichever comes first, and waits there for the others to leave too.
     ///
     /// ```no_run
     /// let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Multiple).unwrap();
@@ -140,8 +141,8 @@ impl Job {
     /// ```
     ///
     /// # Errors
-    /// If MPI was not initialised with `MPI_THREAD_MULTIPLE`, which the communication thread needs, or if the
-    /// [transport](Self::transport) cannot serve the job.
+    /// If MPI was not initialised with `MPI_THREAD_MULTIPLE`, which the communication thread needs, if it has
+    /// been finalised, or if the [transport](Self::transport) cannot serve the job.
     #[cfg(feature = "mpi")]
     pub fn adopt(&self, communicator: &impl mpi::traits::Communicator) -> Result<Comm> {
         Ok(Comm::new(crate::mpi::adopt(self, communicator)?, self.timeout))
@@ -157,9 +158,10 @@ impl Job {
     /// the other ranks have a second to end before they are killed. They are also killed if this thread dies.
     ///
     /// # Errors
-    /// If a process cannot be started, or if the first failure is a rank that ended without saying why.
+    /// If a process cannot be started, or if the first failure is a rank that ended without saying why,
+    /// or that a signal stopped for the ranks' timeout with no peer to notice.
     pub fn launch(ranks: usize, command: impl FnMut() -> Command) -> Result<u8> {
-        launch::run(ranks, command, None)
+        Attempt::start(ranks, command, None)?.finish()
     }
 
     /// Runs `rank` on `ranks` threads of this process, and returns their results in rank order.

@@ -2,15 +2,21 @@
 
 #![allow(unsafe_code)]
 
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{io, thread};
 
-use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, kill_process, set_parent_process_death_signal,
+    waitid,
+};
 
+use crate::heartbeat::LEAST_SILENCE;
+use crate::limits::OomKills;
 use crate::shm::Board;
+use crate::stopwatch::Stopwatch;
 use crate::watch::Party;
 use crate::{Error, Job, Result};
 
@@ -24,27 +30,47 @@ const POLL: Duration = Duration::from_millis(20);
 const GRACE: Duration = Duration::from_secs(1);
 
 /// A rank's process, killed if it still runs when this is dropped.
-struct Process(Child);
+struct Process {
+    child: Child,
+    status: Option<ExitStatus>,
+    /// It has been sent the request to stop.
+    told: bool,
+    /// How long it has been stopped with no peer to notice.
+    stopped_for: Option<Stopwatch>,
+}
+
+impl Process {
+    fn spawn(mut command: Command, board: &Board, rank: usize) -> Result<Self> {
+        let launcher = getpid();
+        let die_with_launcher = move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            if getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+        };
+        command.env(JOB_VARIABLE, board.path()).env(RANK_VARIABLE, rank.to_string());
+        // SAFETY: the closure makes two system calls and neither allocates nor locks, as is required after a fork.
+        unsafe { command.pre_exec(die_with_launcher) };
+        let action = format!("start {} as rank {rank}", command.get_program().display());
+        let child = command.spawn().map_err(Error::system(action))?;
+        Ok(Self { child, status: None, told: false, stopped_for: None })
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    /// Whether a signal such as SIGSTOP holds it.
+    fn is_stopped(&self) -> bool {
+        let peek = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        self.status.is_none() && matches!(waitid(WaitId::Pid(self.pid()), peek), Ok(Some(_)))
+    }
+}
 
 impl Drop for Process {
     fn drop(&mut self) {
         // Both fail only if the process has gone already.
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let _ = self.child.kill();
+        let _ = self.child.wait();
     }
-}
-
-fn spawn(mut command: Command, board: &Board, rank: usize) -> Result<Process> {
-    let launcher = getpid();
-    let die_with_launcher = move || {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        if getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
-    };
-    command.env(JOB_VARIABLE, board.path()).env(RANK_VARIABLE, rank.to_string());
-    // SAFETY: the closure makes two system calls and neither allocates nor locks, as is required after a fork.
-    unsafe { command.pre_exec(die_with_launcher) };
-    let action = format!("start {} as rank {rank}", command.get_program().display());
-    command.spawn().map(Process).map_err(Error::system(action))
 }
 
 impl Job {
@@ -59,54 +85,141 @@ impl Job {
     /// # Errors
     /// As for [`launch`](Self::launch).
     pub fn launch_stoppable(ranks: usize, command: impl FnMut() -> Command, stop: &AtomicBool) -> Result<u8> {
-        run(ranks, command, Some(stop))
+        Self::launch_restarting(ranks, 0, command, stop)
+    }
+
+    /// Like [`launch_stoppable`](Self::launch_stoppable), but after losing a rank it starts all ranks again, up to
+    /// `restarts` times. They should go on from their newest checkpoint.
+    ///
+    /// A rank is lost if a signal kills it, or stops it until the job times out. One that exits with an error would
+    /// meet that error again, so it ends the job, as any failure does once `stop` is set.
+    ///
+    /// # Errors
+    /// As for [`launch`](Self::launch), of the last start.
+    pub fn launch_restarting(
+        ranks: usize,
+        restarts: u32,
+        mut command: impl FnMut() -> Command,
+        stop: &AtomicBool,
+    ) -> Result<u8> {
+        let mut used = 0;
+        loop {
+            let mut attempt = Attempt::start(ranks, &mut command, Some(stop))?;
+            let outcome = attempt.finish();
+            match attempt.loss().filter(|_| used < restarts && !stop.load(Ordering::Relaxed)) {
+                Some(loss) => {
+                    used += 1;
+                    tracing::warn!("{loss}; starting the job again (restart {used} of {restarts})");
+                }
+                None => return outcome,
+            }
+        }
     }
 }
 
-pub(crate) fn run(
-    ranks: usize,
-    mut command: impl FnMut() -> Command,
-    stop: Option<&AtomicBool>,
-) -> Result<u8> {
-    let board = Board::create(ranks)?;
-    let mut processes = (0..ranks).map(|rank| spawn(command(), &board, rank)).collect::<Result<Vec<_>>>()?;
-    let mut statuses: Vec<Option<ExitStatus>> = vec![None; ranks];
-    let mut unexplained = None;
-    let mut deadline = None;
-    let mut told = vec![false; ranks];
-    let stopped = |status: &ExitStatus| stop.is_some() && status.code() == Some(Job::STOPPED.into());
+/// One start of a job's processes.
+pub(crate) struct Attempt<'a> {
+    processes: Vec<Process>,
+    board: Board,
+    stop: Option<&'a AtomicBool>,
+    oom_kills: OomKills,
+    /// The job's first failure, if no rank found it.
+    unexplained: Option<Error>,
+}
 
-    while statuses.contains(&None) && deadline.is_none_or(|deadline| Instant::now() < deadline) {
-        thread::sleep(POLL);
-        for (rank, process) in processes.iter_mut().enumerate() {
-            if statuses[rank].is_some() {
-                continue;
-            }
-            // Before it has joined, a rank may have no handler yet, and would die of the signal.
-            if !told[rank] && stop.is_some_and(|stop| stop.load(Ordering::Relaxed)) && board.has_joined(rank)
+impl<'a> Attempt<'a> {
+    pub fn start(
+        ranks: usize,
+        mut command: impl FnMut() -> Command,
+        stop: Option<&'a AtomicBool>,
+    ) -> Result<Self> {
+        let (board, oom_kills) = (Board::create(ranks)?, OomKills::now());
+        let processes = (0..ranks).map(|rank| Process::spawn(command(), &board, rank));
+        Ok(Self { processes: processes.collect::<Result<_>>()?, board, stop, oom_kills, unexplained: None })
+    }
+
+    /// Waits until all ranks have ended, or have had their time to after a failure.
+    pub fn finish(&mut self) -> Result<u8> {
+        let mut failed_for: Option<Stopwatch> = None;
+        while self.processes.iter().any(|process| process.status.is_none()) {
+            thread::sleep(POLL);
+            (0..self.processes.len()).try_for_each(|rank| self.poll(rank))?;
+            self.watch_stopped_ranks();
+            if self.board.failure().is_some()
+                && failed_for.get_or_insert_with(Stopwatch::start).elapsed() >= GRACE
             {
-                told[rank] = kill_process(Pid::from_child(&process.0), Signal::USR1).is_ok();
+                break;
             }
-            statuses[rank] = process.0.try_wait().map_err(Error::system("wait for a rank"))?;
-            let Some(status) = statuses[rank] else { continue };
-            let error = Error::Exited { rank, status };
-            if !status.success() && !stopped(&status) && board.fail(Party::Launcher, &error.to_string()) {
-                unexplained.get_or_insert(error);
-            }
-            board.leave(rank);
         }
-        if board.failure().is_some() {
-            deadline.get_or_insert_with(|| Instant::now() + GRACE);
+        let mut statuses = self.processes.iter().filter_map(|process| process.status);
+        match (self.unexplained.take(), self.board.failure()) {
+            (Some(error), _) => Err(error),
+            (None, Some((Party::Rank(rank), _))) => {
+                let code = self.processes[rank].status.and_then(|status| status.code());
+                Ok(code.filter(|&code| code != 0).map_or(1, |code| code as u8))
+            }
+            (None, _) if statuses.any(|status| self.is_agreed_stop(status)) => Ok(Job::STOPPED),
+            (None, _) => Ok(0),
         }
     }
 
-    match (unexplained, board.failure()) {
-        (Some(error), _) => Err(error),
-        (None, Some((Party::Rank(rank), _))) => {
-            let code = statuses[rank].and_then(|status| status.code()).filter(|&code| code != 0);
-            Ok(code.map_or(1, |code| code as u8))
+    fn is_agreed_stop(&self, status: ExitStatus) -> bool {
+        self.stop.is_some() && status.code() == Some(Job::STOPPED.into())
+    }
+
+    fn fail(&mut self, error: Error) {
+        if self.board.fail(Party::Launcher, &error.to_string()) {
+            self.unexplained.get_or_insert(error);
         }
-        (None, _) if statuses.iter().flatten().any(stopped) => Ok(Job::STOPPED),
-        (None, _) => Ok(0),
+    }
+
+    fn exited(&self, rank: usize, status: ExitStatus) -> Error {
+        Error::Exited { rank, status, advice: self.oom_kills.explain_death() }
+    }
+
+    fn poll(&mut self, rank: usize) -> Result<()> {
+        let process = &mut self.processes[rank];
+        if process.status.is_some() {
+            return Ok(());
+        }
+        // Before it has joined, a rank may have no handler yet, and would die of the signal.
+        let asked = self.stop.is_some_and(|stop| stop.load(Ordering::Relaxed));
+        if asked && !process.told && self.board.has_joined(rank) {
+            process.told = kill_process(process.pid(), Signal::USR1).is_ok();
+        }
+        process.status = process.child.try_wait().map_err(Error::system("wait for a rank"))?;
+        if let Some(status) = process.status {
+            if !status.success() && !self.is_agreed_stop(status) {
+                self.fail(self.exited(rank, status));
+            }
+            self.board.leave(rank);
+        }
+        Ok(())
+    }
+
+    /// Peers name a rank that stops between joining and leaving, as long as one of them runs. This names the
+    /// others. While all ranks are stopped, the job is suspended.
+    fn watch_stopped_ranks(&mut self) {
+        let stopped: Vec<_> = self.processes.iter().map(Process::is_stopped).collect();
+        let suspended = !stopped.contains(&false);
+        let watched = (0..stopped.len()).any(|rank| !stopped[rank] && self.board.has_joined(rank));
+        let timeout = self.board.timeout().unwrap_or(Job::new().timeout).max(LEAST_SILENCE);
+        for (rank, stopped) in stopped.into_iter().enumerate() {
+            let stopped_for = &mut self.processes[rank].stopped_for;
+            if !stopped || suspended || (watched && self.board.has_joined(rank)) {
+                *stopped_for = None;
+            } else if stopped_for.get_or_insert_with(Stopwatch::start).elapsed() >= timeout {
+                self.fail(Error::Suspended { rank, timeout });
+            }
+        }
+    }
+
+    /// How a rank was lost, if the job has failed and one was.
+    fn loss(&self) -> Option<String> {
+        self.board.failure()?;
+        self.processes.iter().enumerate().find_map(|(rank, process)| match process.status {
+            Some(status) => status.signal().map(|_| self.exited(rank, status).to_string()),
+            None => process.is_stopped().then(|| format!("rank {rank} was stopped")),
+        })
     }
 }

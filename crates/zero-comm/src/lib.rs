@@ -20,18 +20,22 @@
 //! ```
 
 mod call;
+mod collectives;
 mod comm;
 #[doc(hidden)]
 pub mod conformance;
 mod cuda;
 mod error;
+mod heartbeat;
 mod job;
 mod launch;
+pub mod limits;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod origin;
 mod shard;
 mod shm;
+mod stopwatch;
 mod tag;
 mod transport;
 mod watch;

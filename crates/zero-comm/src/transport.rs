@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tracing::Span;
 use zero_device::{Buffer, DType, Device};
 
+use crate::watch::Watch;
 use crate::{Call, Result, Shard};
 
 /// An operation in flight, which owns its memory. Dropping it discards the result; peers are unaffected.
@@ -95,6 +96,17 @@ pub struct Message {
     pub buffers: Vec<Buffer>,
 }
 
+/// The result of an all-to-all, from the other ranks' messages of one buffer each.
+pub(crate) fn with_own_part(
+    messages: impl Iterator<Item = Result<Message>>,
+    rank: usize,
+    own: Buffer,
+) -> Result<Vec<Buffer>> {
+    let mut parts = messages.map(|message| Ok(message?.buffers.remove(0))).collect::<Result<Vec<_>>>()?;
+    parts.insert(rank, own);
+    Ok(parts)
+}
+
 /// One rank's end of a group. [`Comm`](crate::Comm) documents each operation, and checks lengths, dtypes and
 /// peers before it calls here. A transport numbers the calls and compares their fingerprints.
 pub(crate) trait Transport: Send + Sync {
@@ -108,6 +120,8 @@ pub(crate) trait Transport: Send + Sync {
     }
     fn device(&self) -> &Device;
     fn default_reduction(&self) -> Reduction;
+    /// The health of the whole job.
+    fn watch(&self) -> &dyn Watch;
 
     /// Zeroed buffers, placed where this transport gathers fastest from.
     fn alloc_shards(&self, shards: &[(DType, usize)]) -> Result<Vec<Buffer>>;
@@ -122,6 +136,7 @@ pub(crate) trait Transport: Send + Sync {
         parts: Vec<Reduce>,
         order: Reduction,
     ) -> Result<Pending<Vec<Buffer>>>;
+    fn all_to_all(&self, call: Call, parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>>;
     fn send_receive(
         &self,
         sends: Vec<(usize, Call, Message)>,
@@ -130,5 +145,7 @@ pub(crate) trait Transport: Send + Sync {
 
     /// Called on every rank after an exchange, each with the ascending ranks of its own new group.
     fn split(&self, members: &[usize]) -> Result<Arc<dyn Transport>>;
-    fn abort(&self, cause: &str) -> bool;
+    fn abort(&self, cause: &str) -> bool {
+        self.watch().abort(cause)
+    }
 }

@@ -4,6 +4,9 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use crate::error::list;
+use crate::heartbeat::Heartbeats;
+use crate::limits::OomKills;
+use crate::stopwatch::Stopwatch;
 use crate::{Call, Error, Result};
 
 /// How often a waiting rank checks that its peers live.
@@ -28,10 +31,11 @@ impl fmt::Display for Party {
 }
 
 /// Why a rank will make no more calls.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) enum Fate {
     Left,
-    Died,
+    /// With the count from before it did.
+    Died(OomKills),
 }
 
 /// The ranks that a wait is still for.
@@ -65,7 +69,9 @@ pub(crate) trait Watch: Send + Sync {
     fn abort(&self, cause: &str) -> bool;
     fn fate(&self, peer: usize) -> Option<Fate>;
     /// Says that this rank is waiting in `call`.
-    fn beat(&self, call: &str);
+    fn announce_wait(&self, call: &str);
+    /// By rank, a count that rises from one call to a later one if its process runs. `None` where no heartbeat is due.
+    fn heartbeats(&self) -> Vec<Option<u64>>;
     /// Every other rank that has not left, with the call it is waiting in.
     fn roll_call(&self) -> Vec<(usize, Option<String>)>;
 
@@ -83,7 +89,7 @@ pub(crate) trait Watch: Send + Sync {
         }
     }
 
-    /// How old a beat may be while its rank still counts as waiting. A loaded machine can keep a rank from
+    /// How old an announcement may be while its rank still counts as waiting. A loaded machine can keep a rank from
     /// several patrols, and one that is to blame has been silent for about the whole timeout.
     fn recent(&self) -> Duration {
         (self.timeout() / 2).clamp(PATROL, Duration::from_secs(5))
@@ -95,14 +101,19 @@ pub(crate) struct Vigil<'a> {
     watch: &'a dyn Watch,
     call: &'a Call,
     start: Instant,
+    waited: Stopwatch,
+    /// Only a patient call looks at them.
+    heartbeats: Option<Heartbeats>,
     lost: Option<(usize, Fate)>,
 }
 
 impl<'a> Vigil<'a> {
     pub fn new(watch: &'a dyn Watch, call: &'a Call) -> Self {
-        Self { watch, call, start: Instant::now(), lost: None }
+        let heartbeats = call.patient.then(Heartbeats::new);
+        Self { watch, call, start: Instant::now(), waited: Stopwatch::start(), heartbeats, lost: None }
     }
 
+    /// Wall time, by which a wait chooses between spinning and sleeping.
     pub fn elapsed(&self) -> Duration {
         self.start.elapsed()
     }
@@ -110,20 +121,22 @@ impl<'a> Vigil<'a> {
     /// Called after a look that failed. Returns whether the caller may sleep before the next one.
     ///
     /// # Errors
-    /// If a missing rank has gone or the time is up, which ends the job.
+    /// If a missing rank has gone, the time is up or a heartbeat has stopped, which ends the job.
     pub fn judge(&mut self, missing: Missing) -> Result<bool> {
         let (rank, call) = (self.watch.rank(), || self.call.text.clone());
         // A peer may have posted just before it went, so it is blamed only after one more look.
         if let Some((peer, fate)) = self.lost.take().filter(|&(peer, fate)| missing.blames(peer, fate)) {
             return Err(self.watch.fail(match fate {
                 Fate::Left => Error::Left { rank, peer, call: call() },
-                Fate::Died => Error::Died { rank, peer, call: call() },
+                Fate::Died(kills) => Error::Died { rank, peer, call: call(), advice: kills.explain_death() },
             }));
         }
         let mut fates = missing.ranks.iter().filter_map(|&peer| Some((peer, self.watch.fate(peer)?)));
         self.lost = fates.find(|&(peer, fate)| missing.blames(peer, fate));
-        self.watch.beat(&self.call.text);
-        if !self.call.patient && self.elapsed() >= self.watch.timeout() {
+        self.watch.announce_wait(&self.call.text);
+        if let Some(heartbeats) = &mut self.heartbeats {
+            heartbeats.check(self.watch, self.call).map_err(|error| self.watch.fail(error))?;
+        } else if self.waited.elapsed() >= self.watch.timeout() {
             return Err(self.watch.fail(self.timed_out(missing.ranks)));
         }
         Ok(self.lost.is_none())
@@ -151,6 +164,6 @@ impl<'a> Vigil<'a> {
 
 impl Missing {
     fn blames(&self, peer: usize, fate: Fate) -> bool {
-        self.ranks.contains(&peer) && (fate == Fate::Died || !self.committed)
+        self.ranks.contains(&peer) && (matches!(fate, Fate::Died(_)) || !self.committed)
     }
 }

@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, getpid, kill_process};
 use zero_comm::*;
 use zero_device::{Buffer, DType, bf16};
 use zero_simulator::{Counts, Simulator};
@@ -46,6 +47,31 @@ fn conform(transport: CudaTransport) {
 #[test]
 fn nccl_conforms() {
     conform(CudaTransport::Nccl);
+}
+
+/// The simulator refuses a non-blocking communicator there.
+#[test]
+fn nccl_conforms_in_blocking_mode_before_2_27_3() {
+    for version in [21_803, 22_702] {
+        let check =
+            || drop(ranks(3, &over(CudaTransport::Nccl), |comm| conformance::check(comm, 7)).unwrap());
+        Simulator::new().nccl_version(version).run(check);
+    }
+}
+
+/// The simulator refuses calls on two communicators that nothing orders, and two finalisings at once.
+#[test]
+fn calls_of_different_groups_have_one_order_though_their_streams_differ() {
+    let rank = |comm: &Comm| {
+        let pair = comm.split("pairs", comm.rank() / 2)?;
+        let (peer, shard) = (comm.rank() ^ 2, pair.alloc_shards(&[(DType::F32, 6)])?.remove(0));
+        let message = Message { header: Vec::new(), buffers: vec![comm.device().zeros(DType::F16, 5)?] };
+        let gather = pair.all_gather("weights", &[&shard])?;
+        let swap = comm.send_receive(vec![(peer, "swap".into(), message)], vec![(peer, "swap".into())])?;
+        Ok((swap.wait()?[0].buffers[0].len(), gather.wait()?[0].to_vec::<f32>()?))
+    };
+    Simulator::new()
+        .run(|| assert_eq!(ranks(4, &CudaOptions::new(), rank).unwrap(), vec![(5, vec![0.0; 6]); 4]));
 }
 
 #[test]
@@ -234,10 +260,88 @@ fn stuck(timeout: Duration, meanwhile: impl Fn(&Comm) + Sync) -> Result<Vec<()>>
 
 #[test]
 fn a_host_that_waits_behind_nccl_is_freed_by_the_timeout() {
-    Simulator::new().run(|| {
-        let words = ["NCCL failed on rank 0 in message (activations) to rank 1", "did not finish in 300ms"];
-        assert_fails(stuck(Duration::from_millis(300), |_| ()), &words);
-    });
+    let words = ["NCCL failed on rank 0 in message (activations) to rank 1", "did not finish in 300ms"];
+    for simulator in [Simulator::new(), Simulator::new().nccl_version(22_105)] {
+        simulator.run(|| assert_fails(stuck(Duration::from_millis(300), |_| ()), &words));
+    }
+}
+
+/// Runs the calling test as two launched ranks, and returns the job's status. Rank 0 sends in `call`, and `receiver`
+/// is given rank 0's process and the receiving to do.
+fn send_between_processes(
+    call: Call,
+    receiver: impl FnOnce(Pid, &dyn Fn() -> Result<()>) -> Result<()>,
+) -> u8 {
+    if !Job::is_launched() {
+        let command = || {
+            let mut command = Command::new(std::env::current_exe().unwrap());
+            Simulator::new().apply(command.args(["--exact", std::thread::current().name().unwrap()]));
+            command
+        };
+        return Job::launch(2, command).unwrap();
+    }
+    let host = Job::new().timeout(SHORT).join().unwrap();
+    let run = || {
+        let comm = host.on_cuda(&CudaOptions::new())?;
+        let pids = host.exchange("pids", &getpid().as_raw_nonzero().get().to_le_bytes())?;
+        if comm.rank() == 1 {
+            let sender = Pid::from_raw(i32::from_le_bytes(pids[0][..].try_into().unwrap())).unwrap();
+            host.barrier("sent")?;
+            return receiver(sender, &|| {
+                comm.send_receive(vec![], vec![(0, call.clone())])?.wait().map(drop)
+            });
+        }
+        let message = Message { header: Vec::new(), buffers: vec![comm.device().zeros(DType::F32, 9)?] };
+        let sending = comm.send_receive(vec![(1, call.clone(), message)], vec![]);
+        host.barrier("sent")?;
+        sending?.wait()?;
+        Ok(comm.device().survey(&[], &[]).map(drop)?)
+    };
+    let named = |error: Error| error.to_string().contains("stopped: rank 1");
+    std::process::exit(run().map_or_else(|error| if named(error) { NAMED.into() } else { 1 }, |()| 0))
+}
+
+fn stop(_: Pid, _: &dyn Fn() -> Result<()>) -> Result<()> {
+    kill_process(getpid(), Signal::STOP).unwrap();
+    // Another thread may take the signal, and this one would run on meanwhile.
+    std::thread::sleep(Duration::from_secs(60));
+    Ok(())
+}
+
+const SHORT: Duration = Duration::from_secs(3);
+/// The status of a rank that failed, and named rank 1 as stopped.
+const NAMED: u8 = 9;
+
+#[test]
+fn a_patient_nccl_call_waits_for_a_working_peer() {
+    let late = |_, receive: &dyn Fn() -> Result<()>| {
+        std::thread::sleep(SHORT * 4 / 3);
+        receive()
+    };
+    assert_eq!(send_between_processes(Call::new("late").patient(), late), 0);
+}
+
+#[test]
+fn a_patient_nccl_call_names_a_stopped_peer() {
+    assert_eq!(send_between_processes(Call::new("never").patient(), stop), NAMED);
+}
+
+#[test]
+fn an_nccl_call_that_times_out_names_a_stopped_peer() {
+    assert_eq!(send_between_processes(Call::new("never"), stop), NAMED);
+}
+
+#[test]
+fn the_watchdog_does_not_count_a_suspension() {
+    let suspend = |sender, receive: &dyn Fn() -> Result<()>| {
+        for (pause, signal) in [(SHORT / 10, Signal::STOP), (SHORT * 4 / 3, Signal::CONT)] {
+            std::thread::sleep(pause);
+            kill_process(sender, signal).unwrap();
+        }
+        std::thread::sleep(SHORT / 10);
+        receive()
+    };
+    assert_eq!(send_between_processes(Call::new("suspended"), suspend), 0);
 }
 
 #[test]

@@ -73,9 +73,35 @@ fn data_outlives_a_rank_that_finished_first() -> Result<()> {
 }
 
 #[test]
+fn a_shard_stays_lent_after_its_rank_has_left() -> Result<()> {
+    let mut ranks = job().threads(2, |comm| {
+        let mut shard = comm.alloc_shards(&[(DType::U8, 2)])?.remove(0);
+        comm.edit(&mut shard)?.as_mut_slice::<u8>()?.fill(7);
+        let gather = comm.all_gather("last", &[&shard])?;
+        Ok::<_, Error>((shard, (comm.rank() == 1).then_some(gather)))
+    })?;
+    let (slow_reader, mut shard) = (ranks.remove(1).1.unwrap(), ranks.remove(0).0);
+    let another_job = job().join()?;
+    assert!(matches!(another_job.edit(&mut shard), Err(Error::InFlight)));
+    assert_eq!(slow_reader.wait()?[0].as_slice::<u8>()?, [7, 7]);
+    another_job.edit(&mut shard).map(drop)
+}
+
+#[test]
 fn a_mismatch_shows_both_calls() {
     let text = failure(job(), 3, |comm| comm.barrier(if comm.rank() == 0 { "save" } else { "train" }));
     assert!(text.contains("barrier (save)") && text.contains("barrier (train)"), "{text}");
+}
+
+#[test]
+fn a_broadcast_or_an_all_to_all_that_cannot_be_is_refused() {
+    let buffer = || Buffer::from_vec(vec![0u8; 3]);
+    let text = failure(job(), 2, |comm| comm.broadcast("seed", comm.rank(), &mut buffer()));
+    assert!(text.contains("broadcast (seed)") && text.contains("other parameters"), "{text}");
+    let text = failure(job(), 2, |comm| comm.broadcast("seed", 2, &mut buffer()));
+    assert!(text.contains("rank 2 is not"), "{text}");
+    let text = failure(job(), 2, |comm| comm.all_to_all("heads", vec![buffer()]).map(drop));
+    assert!(text.contains("1 parts in a group of 2"), "{text}");
 }
 
 #[test]

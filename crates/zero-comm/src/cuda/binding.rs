@@ -1,12 +1,15 @@
 //! The part of NCCL's C interface that is used here, loaded at run time.
 //!
-//! Communicators are non-blocking: no call waits for a peer, so another thread can always abort one.
+//! Communicators are non-blocking where NCCL does that soundly: no call then waits for a peer, so another thread can
+//! always abort one. On older releases they block while they connect or close.
 
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use libloading::Library;
 use parking_lot::Mutex;
@@ -14,6 +17,11 @@ use zero_device::cuda::{Span, Stream};
 
 /// As `ncclGetVersion` counts. This is the first release for CUDA 12.1, which the kernels need anyway.
 const OLDEST_VERSION: c_int = 21_800;
+
+/// Before this release, a thread's non-blocking calls share one job, which NCCL can run twice or lose.
+const OLDEST_NON_BLOCKING: c_int = 22_703;
+/// How long an abort waits for a blocking call to return, before it takes that call for stuck.
+const STUCK: Duration = Duration::from_secs(2);
 
 const SUCCESS: c_int = 0;
 const IN_PROGRESS: c_int = 7;
@@ -47,13 +55,15 @@ macro_rules! functions {
     ($($field:ident = $name:literal: fn($($argument:ty),*) -> $output:ty;)*) => {
         pub(super) struct Nccl {
             $($field: unsafe extern "C" fn($($argument),*) -> $output,)*
+            /// Whether its communicators are made in blocking mode.
+            pub blocking: bool,
             _library: Library,
         }
 
         impl Nccl {
-            fn bind(library: Library) -> Result<Self, libloading::Error> {
+            fn bind(library: Library, blocking: bool) -> Result<Self, libloading::Error> {
                 // SAFETY: the types are those of nccl.h, and the library is kept beside its functions.
-                unsafe { Ok(Self { $($field: *library.get($name)?,)* _library: library }) }
+                unsafe { Ok(Self { $($field: *library.get($name)?,)* blocking, _library: library }) }
             }
         }
     };
@@ -100,7 +110,7 @@ impl Nccl {
             std::mem::forget(library);
             return Err(format!("its version is {}, and {} is needed", name(version), name(OLDEST_VERSION)));
         }
-        Self::bind(library).map_err(describe)
+        Self::bind(library, version < OLDEST_NON_BLOCKING).map_err(describe)
     }
 
     /// Whether the call is over, as opposed to in progress.
@@ -143,44 +153,63 @@ struct Live(Handle);
 
 // SAFETY: any thread may use a communicator, if no two do at once.
 unsafe impl Send for Live {}
+// SAFETY: `Communicator` sees to that.
+unsafe impl Sync for Live {}
 
 /// One rank's communicator. Each call may leave it busy, until [`is_idle`](Self::is_idle) says otherwise.
 pub(super) struct Communicator {
     nccl: &'static Nccl,
     ranks: usize,
-    /// `None` once it has ended.
-    handle: Mutex<Option<Live>>,
+    handle: Live,
+    /// Held during each call to NCCL.
+    calling: Mutex<()>,
+    ended: AtomicBool,
 }
 
 impl Communicator {
-    /// Starts joining, on the GPU whose context is the calling thread's.
+    /// Starts joining, on the GPU whose context is the calling thread's. In blocking mode it waits for all ranks.
     pub fn open(nccl: &'static Nccl, id: UniqueId, rank: usize, ranks: usize) -> Outcome<Self> {
         let mut config = Config {
             size: size_of::<Config>(),
             magic: 0xcafe_beef,
             version: 21_700,
-            blocking: 0,
+            blocking: nccl.blocking.into(),
             tuning: [c_int::MIN; 3],
             net_name: ptr::null(),
         };
         let mut handle = ptr::null_mut();
         // SAFETY: the call writes the handle and copies the rest before it returns.
         let code = unsafe { (nccl.init)(&mut handle, ranks as c_int, id, rank as c_int, &mut config) };
-        nccl.status(code).map(|_| Self { nccl, ranks, handle: Mutex::new(Some(Live(handle))) })
+        nccl.status(code).map(|_| Self {
+            nccl,
+            ranks,
+            handle: Live(handle),
+            calling: Mutex::new(()),
+            ended: false.into(),
+        })
     }
 
     fn with<T>(&self, call: impl FnOnce(Handle) -> Outcome<T>) -> Outcome<T> {
-        call(self.handle.lock().as_ref().ok_or("the communicator was aborted")?.0)
+        let _calling = self.calling.lock();
+        self.live().and_then(call)
+    }
+
+    fn live(&self) -> Outcome<Handle> {
+        if self.ended.load(Ordering::SeqCst) {
+            Err("the communicator was aborted".into())
+        } else {
+            Ok(self.handle.0)
+        }
     }
 
     /// Whether the last call has reached its stream. Fails with any error that has come up since.
     pub fn is_idle(&self) -> Outcome<bool> {
-        self.with(|handle| {
-            let mut state = SUCCESS;
-            // SAFETY: the handle is live, and the call writes one code.
-            self.nccl.status(unsafe { (self.nccl.async_error)(handle, &mut state) })?;
-            self.nccl.status(state)
-        })
+        // The watchdog asks too, and must not wait behind a call that blocks.
+        let Some(_calling) = self.calling.try_lock() else { return Ok(false) };
+        let (handle, mut state) = (self.live()?, SUCCESS);
+        // SAFETY: the handle is live, and the call writes one code.
+        self.nccl.status(unsafe { (self.nccl.async_error)(handle, &mut state) })?;
+        self.nccl.status(state)
     }
 
     /// Starts adding `transfers` to `stream` as one operation. Empty ones are left out.
@@ -229,7 +258,7 @@ impl Communicator {
         })
     }
 
-    /// Starts flushing what was sent.
+    /// Starts flushing what was sent. Wait until it is idle before finalising another.
     pub fn finalize(&self) -> Outcome {
         // SAFETY: the handle is live.
         self.with(|handle| self.nccl.status(unsafe { (self.nccl.finalize)(handle) }).map(drop))
@@ -246,11 +275,13 @@ impl Communicator {
     }
 
     fn end(&self, function: unsafe extern "C" fn(Handle) -> c_int) {
-        // Held throughout, so that whoever finds the handle gone knows that its kernels are too.
-        let mut handle = self.handle.lock();
-        if let Some(Live(handle)) = handle.take() {
-            // SAFETY: the handle is live, and this is its last use. After a failure nothing is left to try.
-            unsafe { function(handle) };
+        // Held throughout, so that whoever finds the communicator ended knows that its kernels are too.
+        let _calling =
+            if self.nccl.blocking { self.calling.try_lock_for(STUCK) } else { Some(self.calling.lock()) };
+        if !self.ended.swap(true, Ordering::SeqCst) {
+            // SAFETY: the handle is live, and no call starts after this one. A blocking call that is stuck on a peer
+            // may still be inside NCCL: an abort from another thread is the only thing that makes it return.
+            unsafe { function(self.handle.0) };
         }
     }
 }

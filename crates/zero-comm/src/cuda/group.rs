@@ -8,6 +8,7 @@ use super::link::Link;
 use super::staged::Staged;
 use super::watchdog::Watchdog;
 use crate::transport::Transport;
+use crate::watch::Watch;
 use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard};
 
 pub(super) struct Group {
@@ -125,6 +126,14 @@ impl Transport for Group {
         }
     }
 
+    fn all_to_all(&self, call: Call, parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
+        match &self.link {
+            Some(link) => link.all_to_all(call, parts),
+            None if self.size() == 1 => self.host.exchange(call, &[]).map(|_| Pending::new(|| Ok(parts))),
+            None => self.staged().all_to_all(call, parts),
+        }
+    }
+
     fn send_receive(
         &self,
         sends: Vec<(usize, Call, Message)>,
@@ -143,6 +152,10 @@ impl Transport for Group {
             return Ok(Arc::new(Self { link: None, watchdog, device, host }));
         }
         Self::whole(host, device, watchdog)
+    }
+
+    fn watch(&self) -> &dyn Watch {
+        self.host.watch()
     }
 
     fn abort(&self, cause: &str) -> bool {

@@ -14,6 +14,7 @@ use zero_device::{Buffer, DType, Device};
 use super::binding::{Communicator, Transfer};
 use super::slab::Slab;
 use super::watchdog::Watchdog;
+use crate::shard::others;
 use crate::transport::Transport;
 use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
 
@@ -63,16 +64,13 @@ impl Link {
         // SAFETY: the flight owns what the caller vouches for.
         let run = |stream: Stream<'_>| unsafe {
             stream.copy(plan.pack)?;
-            self.communicator
-                .issue(stream, &plan.transfers)
-                .map_err(|cause| self.watchdog.error(&call, cause))?;
-            self.watchdog.settle(&call, &self.communicator)?;
+            let issue = || self.communicator.issue(stream, &plan.transfers);
+            self.watchdog.enqueue(call, &self.communicator, stream, issue)?;
             stream.copy(plan.unpack)?;
             Ok(stream.accumulate(plan.sums)?)
         };
         // The guard is inside, so that NCCL has let go of the buffers before a failure frees them.
         let flight = self.gpu().fork(lane, (output, held), |stream| self.watchdog.guard(|| run(stream)))?;
-        self.watchdog.follow(call, &self.communicator, flight.done());
         Ok(Pending::new(move || Ok(flight.land()?.0)))
     }
 
@@ -159,6 +157,29 @@ impl Link {
         unsafe { self.start(Lane::Reduce, call, plan, sums, (gradients, outgoing, incoming)) }
     }
 
+    /// Each part's dtype and length go by the host, and the parts follow with no copy.
+    pub fn all_to_all(&self, call: Call, mut parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
+        let headers = parts.iter().map(|part| Buffer::from_vec(header(part).to_vec())).collect();
+        let headers = self.host.all_to_all(call.clone(), headers)?.wait()?;
+        let (mut plan, mut sent) = (Plan::default(), Vec::new());
+        self.watchdog.guard(|| {
+            for peer in others(self.host.size(), self.host.rank()) {
+                let received = self.allocate(headers[peer].as_slice::<i64>()?.as_chunks().0[0])?;
+                plan.transfers.push(Transfer::Send(peer, self.span(&parts[peer])?));
+                plan.transfers.push(Transfer::Receive(peer, self.span(&received)?));
+                sent.push(std::mem::replace(&mut parts[peer], received));
+            }
+            Ok(())
+        })?;
+        // SAFETY: the spans are of the parts to send, which are ours, and of new ones whose lengths the senders gave.
+        unsafe { self.start(Lane::Message, call, plan, parts, sent) }
+    }
+
+    /// A buffer like the one with this [`header`]. Not from the pool, because a framework keeps what it receives.
+    fn allocate(&self, [code, len]: [i64; 2]) -> Result<Buffer> {
+        Ok(self.device.zeros(DType::ALL[code as usize], len as usize)?)
+    }
+
     /// Headers go by the host, with each buffer's dtype and length, and the buffers follow with no copy.
     pub fn send_receive(
         &self,
@@ -171,9 +192,7 @@ impl Link {
             let mut contents = Vec::new();
             for buffer in buffers {
                 let buffer = self.device.upload(buffer)?;
-                let code =
-                    DType::ALL.iter().position(|&dtype| dtype == buffer.dtype()).expect("`ALL` is complete");
-                contents.extend([code as i64, buffer.len() as i64]);
+                contents.extend(self::header(&buffer));
                 plan.transfers.push(Transfer::Send(peer, self.span(&buffer)?));
                 sent.push(buffer);
             }
@@ -185,9 +204,8 @@ impl Link {
         self.watchdog.guard(|| {
             for (peer, message) in senders.into_iter().zip(&mut messages) {
                 let contents = message.buffers.remove(0).into_vec::<i64>()?;
-                for &[code, len] in contents.as_chunks().0 {
-                    // Not from the pool, because a framework keeps what it receives.
-                    let buffer = self.device.zeros(DType::ALL[code as usize], len as usize)?;
+                for &header in contents.as_chunks().0 {
+                    let buffer = self.allocate(header)?;
                     plan.transfers.push(Transfer::Receive(peer, self.span(&buffer)?));
                     message.buffers.push(buffer);
                 }
@@ -198,6 +216,12 @@ impl Link {
         // senders gave. A receiver compares calls before it takes up a send.
         unsafe { self.start(Lane::Message, call, plan, messages, sent) }
     }
+}
+
+/// A buffer's dtype and length, for its receiver.
+fn header(buffer: &Buffer) -> [i64; 2] {
+    let code = DType::ALL.iter().position(|&dtype| dtype == buffer.dtype()).expect("`ALL` is complete");
+    [code as i64, buffer.len() as i64]
 }
 
 /// A group of messages, in words for an error.

@@ -74,7 +74,7 @@ impl CudaOptions {
     }
 
     /// How long an NCCL call may take once its ranks have made it. The wait for them has the job's timeout,
-    /// and connecting them has at least a minute.
+    /// and connecting them has at least a minute. Time during which the rank is suspended does not count.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);

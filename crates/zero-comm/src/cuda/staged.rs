@@ -84,6 +84,15 @@ impl Staged<'_> {
         }))
     }
 
+    pub fn all_to_all(&self, call: Call, mut parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
+        relocate(self.device, self.host.device(), parts.iter_mut().collect())?;
+        let (pending, device) = (self.host.all_to_all(call, parts)?, self.device.clone());
+        Ok(Pending::new(move || {
+            let mut parts = pending.wait()?;
+            relocate(&device, &device, parts.iter_mut().collect()).map(|()| parts)
+        }))
+    }
+
     pub fn send_receive(
         &self,
         mut sends: Vec<(usize, Call, Message)>,

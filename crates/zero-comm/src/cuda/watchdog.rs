@@ -3,17 +3,24 @@
 //! An NCCL kernel waits for its peers for ever, and so does a host that waits behind it, perhaps inside a
 //! framework. So a thread watches the operations in flight. On an NCCL error, a timeout or the job's failure
 //! it marks the GPU's results as void, and aborts every communicator, which ends their kernels.
+//!
+//! Kernels of two communicators can also deadlock, if one GPU starts them in another order than its peer. So each
+//! call waits on the GPU for the one before it, whatever their streams: every GPU runs them in the program's order.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Once};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use zero_device::cuda::Gpu;
-use zero_device::cuda::cudarc::driver::CudaEvent;
+use zero_device::cuda::cudarc::driver::{CudaEvent, DriverError};
+use zero_device::cuda::{Gpu, Stream};
 
-use super::binding::{Communicator, Nccl, UniqueId};
+use super::binding::{Communicator, Nccl, Outcome, UniqueId};
+use crate::error::list;
+use crate::heartbeat::{Heartbeats, LEAST_SILENCE};
+use crate::stopwatch::Stopwatch;
 use crate::transport::Transport;
 use crate::watch::PANICKED;
 use crate::{Call, Error, Result};
@@ -30,8 +37,10 @@ const FAREWELL: Duration = Duration::from_secs(5);
 struct Operation {
     call: Call,
     communicator: Arc<Communicator>,
-    done: Arc<CudaEvent>,
-    start: Instant,
+    /// `None` until NCCL has put the call on its stream.
+    done: Option<Arc<CudaEvent>>,
+    /// Started when the operations before this one have ended.
+    clock: Option<(Stopwatch, Heartbeats)>,
 }
 
 struct Shared {
@@ -42,7 +51,8 @@ struct Shared {
     timeout: Duration,
     /// Closing one waits for its other ranks, so all are kept until this rank is done with the last.
     communicators: Mutex<Vec<Arc<Communicator>>>,
-    in_flight: Mutex<Vec<Operation>>,
+    /// In the order in which the GPU runs them.
+    in_flight: Mutex<VecDeque<Operation>>,
     aborted: Once,
 }
 
@@ -50,8 +60,18 @@ struct Shared {
 pub(super) struct Watchdog {
     nccl: &'static Nccl,
     shared: Arc<Shared>,
+    /// The event behind the last call. The lock is held while the next is made, so threads have one order too.
+    last: Mutex<Option<Arc<CudaEvent>>>,
     /// The thread ends when the sender is dropped.
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+}
+
+fn gpu_error(error: DriverError) -> String {
+    format!("the GPU reports {error}")
+}
+
+fn too_slow(timeout: Duration) -> String {
+    format!("it did not finish in {timeout:?}, so a peer has stopped or cannot be reached")
 }
 
 impl Shared {
@@ -64,30 +84,60 @@ impl Shared {
         self.alone.exchange(Call::new("watch NCCL"), &[]).map(drop)
     }
 
-    /// Fails if the job has, or if `call` has had its time.
-    fn may_wait(&self, call: &Call, start: Instant, timeout: Duration) -> Result<()> {
-        self.check()?;
-        if call.patient || start.elapsed() < timeout {
-            return Ok(());
+    /// Runs `work` on a thread that has the GPU, and that this rank can give up on.
+    fn spawn<T: Send + 'static>(
+        &self,
+        name: &str,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<JoinHandle<T>> {
+        let gpu = self.gpu.clone();
+        let thread = thread::Builder::new().name(name.into()).spawn(move || {
+            // NCCL's own call reports a GPU that cannot be bound.
+            let _ = gpu.bind();
+            work()
+        });
+        thread.map_err(Error::system("start a thread for NCCL"))
+    }
+
+    /// Polls until `done`, and returns whether that came within `most`. Fails if the job does meanwhile.
+    fn poll(&self, most: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
+        let (start, mut waited) = (Instant::now(), Stopwatch::start());
+        while !done()? {
+            if start.elapsed() < SPIN {
+                thread::yield_now();
+                continue;
+            }
+            self.check()?;
+            if waited.elapsed() >= most {
+                return Ok(false);
+            }
+            thread::sleep(SPIN / 4);
         }
-        let cause = format!("it did not finish in {timeout:?}, so a peer has stopped or cannot be reached");
-        Err(self.error(call, cause))
+        Ok(true)
     }
 
     /// Forgets the operations that have ended, checks the others, and returns whether there are none.
     fn patrol(&self) -> Result<bool> {
-        let oldest = {
-            let mut in_flight = self.in_flight.lock();
-            in_flight.retain(|operation| !operation.done.is_complete());
-            for Operation { call, communicator, done, .. } in &*in_flight {
-                done.try_is_complete()
-                    .map_err(|error| self.error(call, format!("the GPU reports {error}")))?;
-                communicator.is_idle().map_err(|cause| self.error(call, cause))?;
-            }
-            let oldest = in_flight.iter().min_by_key(|operation| (operation.call.patient, operation.start));
-            oldest.map(|operation| (operation.call.clone(), operation.start))
-        };
-        oldest.map_or(Ok(true), |(call, start)| self.may_wait(&call, start, self.timeout).map(|()| false))
+        let mut in_flight = self.in_flight.lock();
+        in_flight.retain(|operation| !operation.done.as_ref().is_some_and(|done| done.is_complete()));
+        for Operation { call, communicator, done, .. } in &*in_flight {
+            let state = done.iter().try_for_each(|done| done.try_is_complete().map(drop).map_err(gpu_error));
+            state.and_then(|()| communicator.is_idle()).map_err(|cause| self.error(call, cause))?;
+        }
+        let Some(Operation { call, clock, .. }) = in_flight.front_mut() else { return Ok(true) };
+        self.check()?;
+        let (waited, heartbeats) = clock.get_or_insert_with(|| (Stopwatch::start(), Heartbeats::new()));
+        if call.patient {
+            heartbeats.check(self.alone.watch(), call)?;
+        } else if waited.elapsed() >= self.timeout {
+            let stopped = heartbeats.silent_for((self.timeout / 2).max(LEAST_SILENCE / 2));
+            let named =
+                if stopped.is_empty() { String::new() } else { format!("; stopped: {}", list(&stopped)) };
+            return Err(self.error(call, too_slow(self.timeout) + &named));
+        } else {
+            heartbeats.look(self.alone.watch());
+        }
+        Ok(false)
     }
 
     fn abort(&self, cause: &str) -> bool {
@@ -123,24 +173,26 @@ impl Shared {
         error
     }
 
-    /// Lets what was sent arrive, and closes the communicators that peers close too.
+    /// Lets what was sent arrive, and closes the communicators that peers close too. The caller aborts the rest.
     fn close(&self) -> Result<()> {
         self.gpu.bind()?;
         while !self.patrol()? {
             thread::sleep(SPIN);
         }
-        let (mut open, start) = (self.communicators.lock().clone(), Instant::now());
-        open.retain(|communicator| communicator.finalize().is_ok());
-        for communicator in open {
-            while communicator.is_idle() == Ok(false) && start.elapsed() < FAREWELL {
-                self.check()?;
-                thread::sleep(SPIN);
-            }
-            if communicator.is_idle() == Ok(true) {
+        let communicators = self.communicators.lock().clone();
+        let allowed = FAREWELL * communicators.len() as u32;
+        // One at a time, and in the order of their making, which all their ranks share.
+        let closing = self.spawn("zero-nccl-close", move || {
+            communicators.iter().try_for_each(|communicator| {
+                communicator.finalize()?;
+                while !communicator.is_idle()? {
+                    thread::sleep(SPIN / 4);
+                }
                 communicator.destroy();
-            }
-        }
-        Ok(())
+                Outcome::Ok(())
+            })
+        })?;
+        self.poll(allowed, || Ok(closing.is_finished())).map(drop)
     }
 }
 
@@ -163,61 +215,68 @@ impl Watchdog {
         });
         let (stop, stopped) = mpsc::channel();
         let watched = shared.clone();
-        let watch = move || {
+        let thread = shared.spawn("zero-nccl-watch", move || {
             while stopped.recv_timeout(PATROL) == Err(RecvTimeoutError::Timeout) {
-                if let Err(error) = watched.gpu.bind().map_err(Error::from).and_then(|()| watched.patrol()) {
+                if let Err(error) = watched.patrol() {
                     watched.fail(error);
                     return;
                 }
             }
-        };
-        let thread = thread::Builder::new().name("zero-nccl-watch".into()).spawn(watch);
-        let thread = thread.map_err(Error::system("start the thread that watches NCCL"))?;
-        Ok(Arc::new(Self { nccl, shared, thread: Some((stop, thread)) }))
+        })?;
+        Ok(Arc::new(Self { nccl, shared, last: Mutex::default(), thread: Some((stop, thread)) }))
     }
 
     /// Collective: a communicator of `host`'s ranks.
     pub fn connect(&self, host: &dyn Transport) -> Result<Arc<Communicator>> {
-        let call = Call::new("connect the GPUs");
-        let failed = |cause| self.error(&call, cause);
+        let (call, shared) = (Call::new("connect the GPUs"), &self.shared);
+        let (failed, timeout) = (|cause| shared.error(&call, cause), shared.timeout.max(CONNECT));
+        let in_time = |done: &mut dyn FnMut() -> Result<bool>| {
+            if shared.poll(timeout, done)? { Ok(()) } else { Err(failed(too_slow(timeout))) }
+        };
         self.guard(|| {
-            self.shared.gpu.bind()?;
+            shared.gpu.bind()?;
             let id = (host.rank() == 0).then(|| self.nccl.unique_id()).transpose().map_err(failed)?;
             let ids = host.exchange(call.clone(), id.as_ref().map_or(&[], |id| &id.0))?;
             let id = UniqueId(ids[0][..].try_into().expect("rank 0 made the same call"));
-            let communicator =
-                Arc::new(Communicator::open(self.nccl, id, host.rank(), host.size()).map_err(failed)?);
-            self.shared.communicators.lock().push(communicator.clone());
-            self.settle_within(&call, &communicator, self.shared.timeout.max(CONNECT)).map(|()| communicator)
+            let (nccl, rank, size) = (self.nccl, host.rank(), host.size());
+            let open = move || Communicator::open(nccl, id, rank, size);
+            let opened = if nccl.blocking {
+                // There is no handle to abort until this returns.
+                let opening = shared.spawn("zero-nccl-open", open)?;
+                in_time(&mut || Ok(opening.is_finished()))?;
+                opening.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            } else {
+                open()
+            };
+            let communicator = Arc::new(opened.map_err(failed)?);
+            shared.communicators.lock().push(communicator.clone());
+            in_time(&mut || communicator.is_idle().map_err(failed))?;
+            Ok(communicator)
         })
     }
 
-    pub fn error(&self, call: &Call, cause: String) -> Error {
-        self.shared.error(call, cause)
-    }
-
-    /// Waits until `communicator` has taken `call`.
-    pub fn settle(&self, call: &Call, communicator: &Communicator) -> Result<()> {
-        self.settle_within(call, communicator, self.shared.timeout)
-    }
-
-    fn settle_within(&self, call: &Call, communicator: &Communicator, timeout: Duration) -> Result<()> {
-        let start = Instant::now();
-        while !communicator.is_idle().map_err(|cause| self.error(call, cause))? {
-            if start.elapsed() < SPIN {
-                thread::yield_now();
-            } else {
-                self.shared.may_wait(call, start, timeout)?;
-                thread::sleep(SPIN / 4);
-            }
-        }
+    /// Has `issue` make `call` on `stream`, behind this rank's last call on any communicator, and watches it from
+    /// now until the GPU has run it. Returns once it is on the stream.
+    pub fn enqueue(
+        &self,
+        call: Call,
+        communicator: &Arc<Communicator>,
+        stream: Stream<'_>,
+        issue: impl FnOnce() -> Outcome,
+    ) -> Result<()> {
+        let (shared, mut last) = (&self.shared, self.last.lock());
+        let failed = |cause| shared.error(&call, cause);
+        last.iter().try_for_each(|last| stream.raw().wait(last)).map_err(gpu_error).map_err(failed)?;
+        let operation =
+            Operation { call: call.clone(), communicator: communicator.clone(), done: None, clock: None };
+        shared.in_flight.lock().push_back(operation);
+        issue().map_err(failed)?;
+        // The thread keeps the time.
+        shared.poll(Duration::MAX, || communicator.is_idle().map_err(failed))?;
+        let done = Arc::new(stream.raw().record_event(None).map_err(gpu_error).map_err(failed)?);
+        shared.in_flight.lock().back_mut().expect("it stays until it is done").done = Some(done.clone());
+        *last = Some(done);
         Ok(())
-    }
-
-    /// Watches `call` until the GPU reaches `done`.
-    pub fn follow(&self, call: Call, communicator: &Arc<Communicator>, done: &Arc<CudaEvent>) {
-        let (communicator, done) = (communicator.clone(), done.clone());
-        self.shared.in_flight.lock().push(Operation { call, communicator, done, start: Instant::now() });
     }
 
     /// Runs `work`, and ends the job if it fails, since peers may have started their half.

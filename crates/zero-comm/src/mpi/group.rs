@@ -15,7 +15,7 @@ use super::session::{Membership, Session};
 use crate::shard::{others, place, sum_job};
 use crate::shm::{self, Enclosure};
 use crate::tag::{Numbering, Tag};
-use crate::transport::Transport;
+use crate::transport::{Transport, with_own_part};
 use crate::watch::Watch;
 use crate::{Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
 
@@ -202,6 +202,28 @@ impl Transport for Group {
         )
     }
 
+    fn all_to_all(&self, call: Call, mut parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
+        if let Some(near) = &self.near {
+            return near.all_to_all(call, parts);
+        }
+        let (round, device, rank, own) =
+            (self.round(), self.device().clone(), self.rank, parts.remove(self.rank));
+        let peers = round.from(round.others(), round.first);
+        let start = |mut operation: Operation| {
+            for (&(peer, tag), part) in peers.iter().zip(parts) {
+                operation.send(peer, tag, &[], vec![Piece::whole(part)])?;
+            }
+            Ok(async move {
+                let deliveries = operation.receive(&peers, false, Device::zeros).await?;
+                operation.flush().await.map(|()| deliveries)
+            })
+        };
+        let finish = move |deliveries: Vec<Delivery>| {
+            with_own_part(deliveries.into_iter().map(|delivery| delivery.into_message(&device)), rank, own)
+        };
+        self.membership.start(call, Vec::new(), start, finish)
+    }
+
     fn send_receive(
         &self,
         sends: Vec<(usize, Call, Message)>,
@@ -236,8 +258,8 @@ impl Transport for Group {
         Ok(Arc::new(Self::new(self.membership.clone(), ranks, self.numbering.split())))
     }
 
-    fn abort(&self, cause: &str) -> bool {
-        self.session().network.abort(cause)
+    fn watch(&self) -> &dyn Watch {
+        &*self.session().network
     }
 }
 

@@ -150,7 +150,7 @@ impl Link {
     fn turn(&self) -> Result<Turn> {
         let turn = turn();
         if self.closed || ::mpi::environment::is_finalized() {
-            return Err(self.error(None, "the job was used after MPI was finalised; drop its `Comm` first"));
+            return Err(self.error(None, "the job was used after MPI was finalised; finalise it last"));
         }
         Ok(turn)
     }
@@ -301,6 +301,10 @@ impl Link {
     pub fn awaited<T>(&self, transfer: &Transfer<T>) -> impl Iterator<Item = usize> {
         let uses = self.uses.iter().filter(|usage| ptr::addr_eq(&*usage.memory, Arc::as_ptr(&transfer.0)));
         uses.filter_map(|usage| usage.peer)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed
     }
 
     /// Lets go of every request, and makes no call to MPI afterwards.

@@ -19,7 +19,7 @@ use crate::shm::{Board, Place};
 use crate::{Error, HostTransport, Job, Result};
 
 /// Changes with anything that ranks send each other.
-const PROTOCOL: u64 = u64::from_le_bytes(*b"zerompi1");
+const PROTOCOL: u64 = u64::from_le_bytes(*b"zerompi2");
 
 /// What each rank tells all others.
 #[derive(Clone, Copy, Pod, Zeroable)]

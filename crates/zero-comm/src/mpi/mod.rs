@@ -15,6 +15,7 @@
 //! cannot say which rank is missing, are undefined when ranks disagree, and need a communicator for each group,
 //! which a dead rank would leave half made.
 
+mod adopted;
 mod group;
 mod layout;
 mod link;
@@ -34,21 +35,26 @@ use ::mpi::traits::Communicator;
 
 use self::group::Group;
 use self::session::Membership;
+use crate::origin::Launched;
 use crate::transport::Transport;
 use crate::{Error, Job, Result};
 
-/// Joins MPI's world. `launched` is the variable in which a launcher gave the job's size, and that size.
-pub(crate) fn join(job: &Job, launched: Option<(&'static str, usize)>) -> Result<Arc<dyn Transport>> {
+fn finalised() -> Error {
+    Error::Join("this program has finalised MPI; join before that".into())
+}
+
+/// Joins MPI's world, which must be of the size that a launcher gave.
+pub(crate) fn join(job: &Job, launched: Option<Launched>) -> Result<Arc<dyn Transport>> {
     if is_finalized() {
-        return Err(Error::Join("this program has finalised MPI; join before that".into()));
+        return Err(finalised());
     }
     if !runtime::is_ours() && is_initialized() {
         return adopt(job, &SimpleCommunicator::world());
     }
     let job = job.clone();
     let session = runtime::open(job.timeout, move |world| match launched {
-        Some((variable, size)) if size != world.size() as usize => Err(Error::Join(format!(
-            "{variable} says {size} ranks, but MPI sees {}; use the mpirun of the MPI that this program was \
+        Some(launched) if !launched.allows(world.size() as usize) => Err(Error::Join(format!(
+            "{launched}, but MPI sees {}; use the mpirun of the MPI that this program was \
              built with, or give srun a matching `--mpi`, such as `--mpi=pmix`",
             world.size()
         ))),
@@ -58,12 +64,12 @@ pub(crate) fn join(job: &Job, launched: Option<(&'static str, usize)>) -> Result
 }
 
 pub(crate) fn adopt(job: &Job, communicator: &impl Communicator) -> Result<Arc<dyn Transport>> {
-    let threading = threading_support();
-    if threading != Threading::Multiple {
-        return Err(Error::Join(format!(
+    let session = adopted::open(|| match threading_support() {
+        Threading::Multiple => meeting::meet(job, communicator),
+        threading => Err(Error::Join(format!(
             "MPI was initialised with threading level {threading:?}; initialise it with `MPI_THREAD_MULTIPLE`, \
              as `mpi::initialize_with_threading(Threading::Multiple)` does"
-        )));
-    }
-    Group::world(Membership::until_dropped(meeting::meet(job, communicator)?))
+        ))),
+    })?;
+    Group::world(Membership::until_dropped(session))
 }

@@ -17,6 +17,7 @@ use super::wire::{Notice, Wire};
 use crate::Result;
 use crate::shard::others;
 use crate::shm::Place;
+use crate::stopwatch::Stopwatch;
 use crate::watch::{Fate, Party, Watch};
 
 /// How long a rank has to answer a notice before it is taken for stopped. Its communication thread answers
@@ -36,6 +37,9 @@ struct Peer {
     /// How far it is in leaving.
     stage: Option<Notice>,
     answer: Option<String>,
+    /// Pings sent to it, and heartbeats received.
+    pings: u64,
+    heartbeats: u64,
 }
 
 impl Peer {
@@ -49,7 +53,7 @@ struct State {
     peers: Vec<Peer>,
     claims: BTreeMap<usize, String>,
     /// The call that this rank last waited in, and when.
-    beat: (String, Instant),
+    wait: (String, Instant),
 }
 
 impl State {
@@ -75,9 +79,9 @@ pub(super) struct Network {
 
 impl Network {
     pub fn new(link: Link, timeout: Duration, board: Option<(Arc<Place>, Vec<usize>)>) -> Result<Self> {
-        let (rank, size, beat) = (link.rank, link.size, (String::new(), Instant::now()));
+        let (rank, size, wait) = (link.rank, link.size, (String::new(), Instant::now()));
         let peers = vec![Peer::default(); size];
-        let state = State { wire: Wire::new(link)?, peers, claims: BTreeMap::new(), beat }.into();
+        let state = State { wire: Wire::new(link)?, peers, claims: BTreeMap::new(), wait }.into();
         Ok(Self { rank, size, timeout, board, state, failed: false.into(), verdict: None.into() })
     }
 
@@ -102,11 +106,13 @@ impl Network {
                 }
                 Notice::Heard => state.peers[peer].spoken = true,
                 Notice::Question => {
-                    let (call, when) = state.beat.clone();
+                    let (call, when) = state.wait.clone();
                     let call = if when.elapsed() <= self.recent() { &call[..] } else { "" };
                     let _ = state.wire.notify(peer, Notice::Answer, call);
                 }
                 Notice::Answer => state.peers[peer].answer = Some(text),
+                Notice::Ping => _ = state.wire.notify(peer, Notice::Heartbeat, ""),
+                Notice::Heartbeat => state.peers[peer].heartbeats += 1,
                 Notice::Left | Notice::Closed | Notice::Done => state.peers[peer].stage = Some(notice),
             }
         }
@@ -120,16 +126,19 @@ impl Network {
     }
 
     /// Only the ranks of this machine can be seen to die. The launcher ends the job for the others.
+    fn death(&self, peer: usize) -> Option<Fate> {
+        let (place, seated) = self.board.as_ref()?;
+        place.fate(seated.binary_search(&peer).ok()?).filter(|fate| matches!(fate, Fate::Died(_)))
+    }
+
     fn is_dead(&self, peer: usize) -> bool {
-        self.board.as_ref().is_some_and(|(place, seated)| {
-            seated.binary_search(&peer).is_ok_and(|seat| place.fate(seat) == Some(Fate::Died))
-        })
+        self.death(peer).is_some()
     }
 
     /// Polls until `done`, for `most` at the longest.
     fn linger(&self, most: Duration, done: impl Fn(&mut State) -> bool) {
-        let start = Instant::now();
-        while start.elapsed() < most {
+        let mut waited = Stopwatch::start();
+        while waited.elapsed() < most && !self.wire().link.is_closed() {
             // An error here comes of the failure that is being dealt with.
             let _ = self.poll();
             if done(&mut self.state.lock()) {
@@ -151,21 +160,12 @@ impl Network {
             state.tell_all(Notice::Question, "");
         }
         self.linger(PATIENCE, |state| {
-            state.beat.1 = Instant::now();
+            state.wait.1 = Instant::now();
             !state.claims.is_empty()
                 || self.all_living(state, |peer| peer.answer.is_some() || peer.has(Notice::Done))
         });
         let state = self.state.lock();
         others(self.size, self.rank).map(|peer| (peer, state.peers[peer].clone())).collect()
-    }
-
-    /// The ranks whose communication threads should answer, and do not.
-    pub fn silent(&self) -> Vec<usize> {
-        let peers = self.ask().into_iter();
-        peers
-            .filter(|(_, peer)| !peer.has(Notice::Done) && peer.answer.is_none())
-            .map(|(rank, _)| rank)
-            .collect()
     }
 
     /// Tells all that this rank is at `stage` of leaving, unless it has been there.
@@ -237,17 +237,29 @@ impl Watch for Network {
     }
 
     fn fate(&self, peer: usize) -> Option<Fate> {
-        if self.is_dead(peer) {
-            Some(Fate::Died)
-        } else {
-            self.state.lock().peers[peer].has(Notice::Left).then_some(Fate::Left)
-        }
+        self.death(peer).or_else(|| self.state.lock().peers[peer].has(Notice::Left).then_some(Fate::Left))
     }
 
-    fn beat(&self, call: &str) {
-        let beat = &mut self.state.lock().beat;
-        call.clone_into(&mut beat.0);
-        beat.1 = Instant::now();
+    fn announce_wait(&self, call: &str) {
+        let wait = &mut self.state.lock().wait;
+        call.clone_into(&mut wait.0);
+        wait.1 = Instant::now();
+    }
+
+    /// Pings each rank that has answered the last ping. One that has left answers until it is done.
+    fn heartbeats(&self) -> Vec<Option<u64>> {
+        let State { wire, peers, .. } = &mut *self.state.lock();
+        let count = |(rank, peer): (usize, &mut Peer)| {
+            if rank == self.rank || peer.has(Notice::Done) {
+                return None;
+            }
+            // A rank that cannot be pinged is one that does not answer.
+            if peer.pings == peer.heartbeats && wire.notify(rank, Notice::Ping, "").is_ok() {
+                peer.pings += 1;
+            }
+            Some(peer.heartbeats)
+        };
+        peers.iter_mut().enumerate().map(count).collect()
     }
 
     fn roll_call(&self) -> Vec<(usize, Option<String>)> {

@@ -15,7 +15,7 @@ use ::mpi::topology::SimpleCommunicator;
 use parking_lot::Mutex;
 
 use super::session::Session;
-use crate::{Error, Result};
+use crate::{Error, Result, stopwatch};
 
 /// The least time allowed for starting or finalising, however short the job's timeout.
 const LEAST: Duration = Duration::from_secs(20);
@@ -85,7 +85,7 @@ pub(super) fn open(
         none => none.insert(start()?),
     };
     let timeout = timeout.max(LEAST);
-    let answer = runtime.run(|world| world.and_then(meet)).recv_timeout(timeout);
+    let answer = stopwatch::receive(&runtime.run(|world| world.and_then(meet)), timeout);
     runtime.stuck |= answer.is_err();
     // SAFETY: `finish` is a function of this program, and may run twice. Registered after MPI's own handlers,
     // it runs before them.
@@ -114,7 +114,7 @@ extern "C" fn finish() {
             let (done, finalised) = mpsc::channel();
             let _ = runtime.orders.send(Order::Finalise(done));
             // This returns as soon as the thread drops `done`.
-            let _ = finalised.recv_timeout(LEAST);
+            let _ = stopwatch::receive(&finalised, LEAST);
         }
         Ok(Err(Error::Aborted { .. })) => {
             runtime.sessions.iter().for_each(|session| session.network.give_way())

@@ -19,7 +19,6 @@ use super::link::Link;
 use super::network::Network;
 use super::operation::Operation;
 use super::wire::Notice;
-use crate::error::list;
 use crate::shm::{Endpoint, Place};
 use crate::watch::{Look, Missing, PANICKED, PATROL, Vigil, Watch};
 use crate::{Call, Error, Job, Pending, Result};
@@ -246,27 +245,21 @@ impl Session {
             Err(error) => tracing::error!("{error}"),
         }
         for session in sessions {
-            session.closed.store(true, Release);
             session.network.finish_closing();
+            // Only now that its link is closed, since whoever sees this may finalise MPI.
+            session.closed.store(true, Release);
         }
         outcome
     }
 
     /// A peer may work on alone for any length of time, as long as its communication thread answers.
     fn await_peers(&self, stage: Notice) -> Result<()> {
-        let (call, mut asked) = (Call::new("the end of the job").patient(), Instant::now());
-        let (rank, timeout) = (self.network.rank(), self.network.timeout());
-        self.wait(&call, || {
-            if asked.elapsed() >= timeout {
-                let missing = self.network.silent();
-                if !missing.is_empty() {
-                    let (call, detail) = (call.text.clone(), format!("; stopped: {}", list(&missing)));
-                    return Err(self.network.fail(Error::Timeout { rank, timeout, call, missing, detail }));
-                }
-                asked = Instant::now();
-            }
-            Ok(Look::awaiting(self.network.before(stage), true))
-        })
+        let call = Call::new("the end of the job").patient();
+        self.wait(&call, || Ok(Look::awaiting(self.network.before(stage), true)))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Acquire)
     }
 }
 
@@ -282,7 +275,7 @@ impl Membership {
         Self { session, closes: false }
     }
 
-    /// Of a session that is closed with it, so that its owner can finalise MPI.
+    /// Of a session that is closed with it, unless finalising MPI has closed it first.
     pub fn until_dropped(session: Arc<Session>) -> Self {
         Self { session, closes: true }
     }
@@ -327,7 +320,7 @@ impl Drop for Membership {
             self.session.network.abort(PANICKED);
         }
         self.session.network.reach(Notice::Left);
-        if self.closes {
+        if self.closes && !self.session.is_closed() {
             let _ = Session::close(std::slice::from_ref(&self.session));
         }
     }

@@ -28,6 +28,9 @@ pub(super) enum Notice {
     Question,
     /// The text is the call that the sender waits in, if any.
     Answer,
+    /// Asks for a heartbeat.
+    Ping,
+    Heartbeat,
     /// The sender starts no more calls. From here on, each notice is a stage that implies those before it.
     Left,
     /// The sender needs nothing more from anyone.
@@ -37,8 +40,17 @@ pub(super) enum Notice {
 }
 
 impl Notice {
-    const ALL: [Self; 7] =
-        [Self::Claim, Self::Heard, Self::Question, Self::Answer, Self::Left, Self::Closed, Self::Done];
+    const ALL: [Self; 9] = [
+        Self::Claim,
+        Self::Heard,
+        Self::Question,
+        Self::Answer,
+        Self::Ping,
+        Self::Heartbeat,
+        Self::Left,
+        Self::Closed,
+        Self::Done,
+    ];
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// Rings grow with the square of this.
 const MOST_RANKS: usize = 512;
 /// Changes with the layout, so that two versions of the library refuse each other.
-const MAGIC: u64 = u64::from_le_bytes(*b"zeroshm1");
+const MAGIC: u64 = u64::from_le_bytes(*b"zeroshm2");
 const RING_SLOTS: usize = 32;
 
 /// What travels through a ring.
@@ -56,6 +56,8 @@ struct Header {
     magic: AtomicU64,
     ranks: AtomicU64,
     next_offset: AtomicU64,
+    /// The longest timeout of the ranks that have joined, in milliseconds, for the launcher.
+    timeout: AtomicU64,
     /// 0, or 1 + the index of the seat that holds the first failure's cause.
     failed: AtomicU32,
 }
@@ -67,8 +69,9 @@ struct Seat {
     bell: AtomicU32,
     sleepers: AtomicU32,
     presence: AtomicU32,
+    heartbeats: AtomicU64,
     /// When the rank was last seen waiting, in milliseconds since the epoch.
-    heartbeat: AtomicU64,
+    waited_at: AtomicU64,
     waiting_in: Text<252>,
     cause: Text<2044>,
 }
@@ -181,7 +184,13 @@ impl Board {
         matches!(self.presence(rank), Presence::Joined)
     }
 
-    pub(super) fn enter(&self, rank: usize) {
+    /// `None` until a rank has joined.
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        Some(Duration::from_millis(self.header().timeout.load(Relaxed))).filter(|timeout| !timeout.is_zero())
+    }
+
+    pub(super) fn enter(&self, rank: usize, timeout: Duration) {
+        self.header().timeout.fetch_max(timeout.as_millis().clamp(1, u64::MAX.into()) as u64, Relaxed);
         self.seat(rank).presence.store(Presence::Joined as u32, Release);
     }
 
@@ -210,16 +219,24 @@ impl Board {
         ))
     }
 
-    /// Says that `rank` is alive and waiting in `call`.
-    pub(super) fn beat(&self, rank: usize, call: &str) {
+    pub(super) fn beat(&self, rank: usize) {
+        self.seat(rank).heartbeats.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn heartbeats(&self, rank: usize) -> u64 {
+        self.seat(rank).heartbeats.load(Relaxed)
+    }
+
+    /// Says that `rank` is waiting in `call`.
+    pub(super) fn announce_wait(&self, rank: usize, call: &str) {
         self.seat(rank).waiting_in.set(call);
-        self.seat(rank).heartbeat.store(now(), Release);
+        self.seat(rank).waited_at.store(now(), Release);
     }
 
     /// The call that `rank` was seen waiting in no longer ago than `within`.
     pub(super) fn waiting_in(&self, rank: usize, within: Duration) -> Option<String> {
         let seat = self.seat(rank);
-        let age = now().saturating_sub(seat.heartbeat.load(Acquire));
+        let age = now().saturating_sub(seat.waited_at.load(Acquire));
         (u128::from(age) <= within.as_millis()).then(|| seat.waiting_in.get())
     }
 

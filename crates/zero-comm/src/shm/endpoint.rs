@@ -9,9 +9,10 @@ use std::{hint, thread};
 use parking_lot::Mutex;
 use zero_device::{Buffer, DType};
 
-use super::board::{Board, Presence};
+use super::board::Board;
 use super::file::Extent;
 use super::letter::{Desk, Enclosure, Letter, Sent};
+use super::orphans;
 use super::place::Place;
 use crate::tag::Tag;
 use crate::watch::{Look, PATROL, Vigil, Watch};
@@ -160,19 +161,14 @@ impl Endpoint {
         }
         self.wait(&Call::reclaim(), |mail| {
             let lending = mail.sent.iter().filter(|sent| sent.loans_of(buffer) > 0);
-            let readers = self.ranks(lending.flat_map(|sent| self.awaited(sent)));
+            let readers = self.ranks(lending.flat_map(|sent| sent.awaited(self.board())));
             self.tidy(mail);
             Ok(Look::awaiting(readers, true))
         })
     }
 
-    /// The seats that may yet read `sent`.
-    fn awaited(&self, sent: &Sent) -> impl Iterator<Item = usize> {
-        sent.unread_by().filter(|&seat| self.board().presence(seat) != Presence::Left)
-    }
-
     fn tidy(&self, mail: &mut Mail) {
-        for sent in mail.sent.extract_if(.., |sent| self.awaited(sent).next().is_none()) {
+        for sent in mail.sent.extract_if(.., |sent| sent.awaited(self.board()).next().is_none()) {
             mail.desk.file(sent);
         }
     }
@@ -216,5 +212,6 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         self.board().file.keep_segments.store(true, Ordering::Release);
+        orphans::keep(&self.place.board, self.mail.get_mut().sent.drain(..).filter(Sent::has_loans));
     }
 }

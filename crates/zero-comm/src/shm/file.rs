@@ -14,11 +14,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use zero_device::{Buffer, DType, with_element};
 
-use crate::{Error, Result};
+use crate::{Error, Result, limits};
 
 /// A page-aligned range of the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, bytemuck::Pod, bytemuck::Zeroable)]
@@ -37,6 +37,25 @@ pub(super) unsafe trait Shared: Sync {}
 // SAFETY: it is an atomic.
 unsafe impl Shared for AtomicU8 {}
 
+/// Fails if the file may not reach `len` bytes. Trying would end the process with SIGXFSZ.
+fn check_file_limit(len: u64) -> Result<()> {
+    match limits::largest_file().filter(|&largest| len > largest).and_then(|_| limits::file_size()) {
+        Some(limit) => Err(Error::system(format!(
+            "grow the job's shared memory, which counts as a file, to {len} bytes, since {limit}"
+        ))(Errno::FBIG)),
+        None => Ok(()),
+    }
+}
+
+/// For `map_err` on a call that takes memory.
+fn memory_error(action: &str, bytes: u64) -> impl FnOnce(Errno) -> Error {
+    move |errno| {
+        let ran_out = matches!(errno, Errno::NOMEM | Errno::NOSPC);
+        let limits = if ran_out { format!(" ({})", limits::memory()) } else { String::new() };
+        Error::system(format!("{action} {bytes} bytes of shared memory{limits}"))(errno)
+    }
+}
+
 pub(super) struct SharedFile {
     file: File,
     /// Set when this rank leaves: a slower peer may still be reading its segments.
@@ -45,6 +64,7 @@ pub(super) struct SharedFile {
 
 impl SharedFile {
     pub fn create(len: usize) -> Result<Self> {
+        check_file_limit(len as u64)?;
         let action = "create the job's shared memory";
         let file = File::from(memfd_create("zero-job", MemfdFlags::CLOEXEC).map_err(Error::system(action))?);
         file.set_len(len as u64).map_err(Error::system(action))?;
@@ -105,7 +125,7 @@ impl Mapping {
         // SAFETY: the system picks an unused address.
         let start =
             unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file.file, extent.offset) }
-                .map_err(Error::system(format!("map {len} bytes of shared memory")))?;
+                .map_err(memory_error("map", extent.len))?;
         Ok(Self {
             start: NonNull::new(start.cast()).expect("mmap does not pick address 0"),
             extent,
@@ -115,8 +135,9 @@ impl Mapping {
 
     /// Makes a zeroed segment. Its pages are claimed now, so that a lack of them is an error and not a signal.
     pub fn allocate(file: &Arc<SharedFile>, extent: Extent) -> Result<Self> {
+        check_file_limit(extent.offset.saturating_add(extent.len))?;
         retry_on_intr(|| fallocate(&file.file, FallocateFlags::empty(), extent.offset, extent.len))
-            .map_err(Error::system(format!("allocate {} bytes of shared memory", extent.len)))?;
+            .map_err(memory_error("allocate", extent.len))?;
         let mut mapping = Self::open(file, extent)?;
         mapping.owner = Some(file.clone());
         Ok(mapping)

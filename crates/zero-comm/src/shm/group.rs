@@ -11,7 +11,8 @@ use super::endpoint::Endpoint;
 use super::letter::{Enclosure, Letter};
 use crate::shard::{others, place, sum_job};
 use crate::tag::{Numbering, Tag};
-use crate::transport::Transport;
+use crate::transport::{Transport, with_own_part};
+use crate::watch::Watch;
 use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
 
 pub(crate) struct Group {
@@ -158,6 +159,19 @@ impl Transport for Group {
         }))
     }
 
+    fn all_to_all(&self, call: Call, mut parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
+        let mut expected = self.begin(call);
+        for peer in others(self.size(), self.rank) {
+            let payload = [Enclosure::Copy(parts[peer].view())];
+            self.endpoint.post(&[self.members[peer]], expected.tag, &expected.call, &[], &payload)?;
+        }
+        let (device, rank, own) = (self.device.clone(), self.rank, parts.swap_remove(self.rank));
+        Ok(Pending::new(move || {
+            let messages = expected.collect()?.into_iter().map(|letter| letter.into_message(&device));
+            with_own_part(messages, rank, own)
+        }))
+    }
+
     fn send_receive(
         &self,
         sends: Vec<(usize, Call, Message)>,
@@ -183,7 +197,7 @@ impl Transport for Group {
         Ok(Arc::new(Self::new(self.endpoint.clone(), self.device.clone(), members, self.numbering.split())))
     }
 
-    fn abort(&self, cause: &str) -> bool {
-        self.endpoint.watch().abort(cause)
+    fn watch(&self) -> &dyn Watch {
+        self.endpoint.watch()
     }
 }

@@ -15,7 +15,7 @@ use std::sync::{Arc, Weak};
 use bytemuck::{Pod, Zeroable};
 use zero_device::{Buffer, DType, Device, View};
 
-use super::board::Board;
+use super::board::{Board, Presence};
 use super::file::{Extent, Mapping};
 use crate::{Call, Message, Result};
 
@@ -64,9 +64,15 @@ impl Sent {
         self.segment.extent
     }
 
-    /// The readers that have not set their receipts.
-    pub fn unread_by(&self) -> impl Iterator<Item = usize> {
-        self.readers.iter().copied().filter(|&rank| receipt(&self.segment, rank).load(Acquire) == 0)
+    /// The readers that may yet read it: they have neither set their receipts nor left.
+    pub fn awaited(&self, board: &Board) -> impl Iterator<Item = usize> {
+        let unread =
+            self.readers.iter().copied().filter(|&rank| receipt(&self.segment, rank).load(Acquire) == 0);
+        unread.filter(|&rank| board.presence(rank) != Presence::Left)
+    }
+
+    pub fn has_loans(&self) -> bool {
+        !self.loans.is_empty()
     }
 
     pub fn loans_of(&self, buffer: &Arc<Buffer>) -> usize {

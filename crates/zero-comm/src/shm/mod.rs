@@ -9,6 +9,7 @@ mod endpoint;
 mod file;
 mod group;
 mod letter;
+mod orphans;
 mod place;
 
 use std::path::Path;
@@ -21,6 +22,7 @@ pub(crate) use endpoint::Endpoint;
 pub(crate) use group::Group;
 #[cfg(feature = "mpi")]
 pub(crate) use letter::{Enclosure, Letter};
+pub(crate) use orphans::release_finished_loans;
 pub(crate) use place::Place;
 use zero_device::Device;
 
@@ -34,7 +36,7 @@ pub(crate) fn join(
     timeout: Duration,
     device: Device,
 ) -> Result<Arc<dyn Transport>> {
-    let place = Arc::new(Place::take(path, rank, timeout)?);
+    let place = Arc::new(Place::take(path, rank, timeout)?.with_heartbeat()?);
     let members: Vec<_> = (0..place.board.ranks()).collect();
     let crowded = thread::available_parallelism().map_or(true, |cores| cores.get() < members.len());
     let endpoint = Arc::new(Endpoint::new(place.clone(), place, members.clone(), crowded));

@@ -2,12 +2,15 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::thread;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::board::{Board, Presence};
 use super::file::SharedFile;
-use crate::watch::{Fate, PANICKED, Party, Watch};
+use super::orphans::release_finished_loans;
+use crate::limits::OomKills;
+use crate::watch::{Fate, PANICKED, PATROL, Party, Watch};
 use crate::{Error, Result};
 
 /// As a [`Watch`], it is that of a job whose ranks are the board's seats.
@@ -17,6 +20,9 @@ pub(crate) struct Place {
     life: SharedFile,
     pub(super) seat: usize,
     timeout: Duration,
+    oom_kills: OomKills,
+    /// The thread that gives heartbeats. It ends when the sender is dropped.
+    heartbeat: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Place {
@@ -30,8 +36,23 @@ impl Place {
                 "rank {seat} of {ranks} is not free; join once and clone the `Comm`"
             )));
         }
-        board.enter(seat);
-        Ok(Self { board, life, seat, timeout })
+        board.enter(seat, timeout);
+        Ok(Self { board, life, seat, timeout, oom_kills: OomKills::now(), heartbeat: None })
+    }
+
+    /// Starts giving heartbeats at the board, if there is a peer to see them.
+    pub(super) fn with_heartbeat(mut self) -> Result<Self> {
+        if self.board.ranks() > 1 {
+            let ((stop, stopped), board, seat) = (mpsc::channel(), self.board.clone(), self.seat);
+            let beat = move || {
+                while stopped.recv_timeout(PATROL) == Err(RecvTimeoutError::Timeout) {
+                    board.beat(seat);
+                }
+            };
+            let thread = thread::Builder::new().name("zero-heartbeat".into()).spawn(beat);
+            self.heartbeat = Some((stop, thread.map_err(Error::system("start the heartbeat's thread"))?));
+        }
+        Ok(self)
     }
 
     /// Read this before looking for news, and pass it to [`sleep`](Self::sleep) if there was none.
@@ -72,12 +93,18 @@ impl Watch for Place {
         let dead = self.board.presence(peer) == Presence::Joined && !self.life.is_held(peer);
         match self.board.presence(peer) {
             Presence::Left => Some(Fate::Left),
-            _ => dead.then_some(Fate::Died),
+            _ => dead.then_some(Fate::Died(self.oom_kills)),
         }
     }
 
-    fn beat(&self, call: &str) {
-        self.board.beat(self.seat, call);
+    fn announce_wait(&self, call: &str) {
+        self.board.announce_wait(self.seat, call);
+    }
+
+    /// A rank that has not joined, or has left, is the launcher's to watch.
+    fn heartbeats(&self) -> Vec<Option<u64>> {
+        let is_due = |peer| peer != self.seat && self.board.has_joined(peer) && self.fate(peer).is_none();
+        (0..self.board.ranks()).map(|peer| is_due(peer).then(|| self.board.heartbeats(peer))).collect()
     }
 
     fn roll_call(&self) -> Vec<(usize, Option<String>)> {
@@ -94,5 +121,11 @@ impl Drop for Place {
             self.abort(PANICKED);
         }
         self.board.leave(self.seat);
+        if let Some((stop, thread)) = self.heartbeat.take() {
+            drop(stop);
+            // It has nothing to panic about, and holds the job's memory until it ends.
+            let _ = thread.join();
+        }
+        release_finished_loans();
     }
 }

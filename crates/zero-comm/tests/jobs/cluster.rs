@@ -1,5 +1,8 @@
 //! Open MPI jobs on this machine: over loopback, or on hosts that are network namespaces with no way out.
 
+#[path = "machine.rs"]
+pub mod machine;
+
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -40,11 +43,12 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    /// A host for each of `ranks`, or `None`, with the reason printed, where namespaces cannot be made.
+    /// A host for each of `ranks`, or `None`, with the skip reported, where the kernel gives no such namespaces.
     pub fn new(ranks: &[usize]) -> Option<Self> {
+        let devices = "ip link add name a type bridge && ip link add name b type veth peer name c";
+        machine::can_unshare(&["--net", "--uts"], devices).then_some(())?;
         let mut hosts = Self { keepers: Vec::new(), ranks: ranks.to_vec(), folder: TempDir::new().unwrap() };
-        // Not `eprintln`, which the test harness would hide.
-        let skip = |why| drop(writeln!(std::io::stderr(), "skipped: cannot make network namespaces: {why}"));
+        let skip = |why| machine::not_set_up(format_args!("cannot make the hosts: {why}"));
         hosts.build().map_err(skip).ok().map(|()| hosts)
     }
 

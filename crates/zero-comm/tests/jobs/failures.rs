@@ -11,14 +11,14 @@ use zero_device::DType;
 use crate::stage::{Show, Start, play, role, say, succeeds};
 
 const RANKS: usize = 4;
-const STARTS: [Start; 4] = [
+pub const STARTS: [Start; 4] = [
     Start::Launcher(RANKS),
     Start::Mpirun(RANKS, Auto),
     Start::Mpirun(RANKS, Mpi),
     Start::Hosts(&[2, 2], Auto),
 ];
 /// The seconds of a timeout that is meant to run out. A healthy rank of a loaded machine is not this late.
-const SHORT: u64 = 5;
+pub const SHORT: u64 = 5;
 /// The places in one step of `train` where a fault can strike.
 const POINTS: usize = 6;
 
@@ -78,13 +78,15 @@ fn causes(output: &str) -> Vec<&str> {
     output.lines().filter_map(|line| line.strip_prefix("error: ")).collect()
 }
 
-fn cause(output: &str) -> &str {
+pub fn cause(output: &str) -> &str {
     assert_eq!(causes(output).len(), 1, "{output}");
     causes(output)[0]
 }
 
-fn raise(signal: Signal) -> Result<()> {
+pub fn raise(signal: Signal) -> Result<()> {
     kill_process(getpid(), signal).unwrap();
+    // Another thread may take the signal, and this one would run on meanwhile.
+    thread::sleep(Duration::from_secs(60));
     Ok(())
 }
 

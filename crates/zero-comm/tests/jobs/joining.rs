@@ -24,12 +24,25 @@ fn a_batch_script_or_a_lone_task_is_a_job_of_one() {
             Ok(())
         });
     }
-    for variables in
-        [&[][..], &[("SLURM_NTASKS", "8"), ("SLURM_PROCID", "0")], &[("SLURM_STEP_NUM_TASKS", "1")]]
-    {
+    let (batch, lone) = ([("SLURM_NTASKS", "8"), ("SLURM_PROCID", "0")], [("SLURM_STEP_NUM_TASKS", "1")]);
+    let shell = [("SLURM_STEP_NUM_TASKS", "4"), ("SLURM_PTY_PORT", "40405"), ("SLURM_PROCID", "0")];
+    for variables in [&[][..], &batch, &lone, &shell] {
         let (status, output) = with_variables(variables);
         assert!(status == Some(0) && output.contains("launched: false, ranks: 1"), "{output}");
     }
+}
+
+#[test]
+fn the_processes_of_torchrun_are_refused() {
+    if let Some((_, job)) = role() {
+        assert!(Job::is_launched());
+        play(job, |_| Ok(()));
+    }
+    let (status, output) = with_variables(&[("WORLD_SIZE", "2"), ("RANK", "0"), ("LOCAL_RANK", "0")]);
+    assert!(
+        status == Some(2) && output.contains("`mpirun -n 2`") && output.contains("Kubernetes"),
+        "{output}"
+    );
 }
 
 #[test]
@@ -48,7 +61,7 @@ fn a_build_without_mpi_says_how_to_rebuild() {
         assert!(Job::is_launched());
         play(job, |_| Ok(()));
     }
-    for variable in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
+    for variable in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "PMIX_RANK", "PMI_PORT"] {
         let (status, output) = with_variables(&[(variable, "4")]);
         assert!(status == Some(2) && output.contains("rebuild it with `--features mpi`"), "{output}");
     }
@@ -104,6 +117,42 @@ mod under_mpirun {
             play(job, |_| Ok(()));
         }
         refused(Start::Mpirun(1, Auto), "PMI_SIZE says 4 ranks, but MPI sees 1");
+    }
+
+    /// As under `prterun`.
+    #[test]
+    fn a_launcher_that_gives_no_size_is_joined() {
+        if let Some((_, job)) = role() {
+            if env::var_os("OMPI_COMM_WORLD_SIZE").is_some() {
+                let mut again = Command::new(env::current_exe().unwrap());
+                again.args(this_test()).env_remove("OMPI_COMM_WORLD_SIZE");
+                panic!("{}", std::os::unix::process::CommandExt::exec(&mut again));
+            }
+            play(job, |comm| comm.exchange("all", &[]).map(|all| assert_eq!(all.len(), 2)));
+        }
+        succeeds(Start::Mpirun(2, Auto), "");
+    }
+
+    #[test]
+    fn finalising_mpi_closes_an_adopted_job_first() {
+        if let Some((case, job)) = role() {
+            let (universe, _) = mpi::initialize_with_threading(Threading::Multiple).unwrap();
+            let world = universe.world();
+            let comm = job.adopt(&world).unwrap();
+            let shard = comm.alloc_shards(&[(zero_device::DType::F32, 1 << 20)]).unwrap().remove(0);
+            // The communication thread is then busy inside MPI.
+            drop(comm.all_gather("unfinished", &[&shard]).unwrap());
+            let kept = (case == "all" || comm.rank() == 0).then_some(comm);
+            drop(universe);
+            let threads = || std::fs::read_dir("/proc/self/task").unwrap().flatten();
+            let name = |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("comm")).ok();
+            while threads().filter_map(name).any(|name| name.trim() == "zero-mpi") {
+                std::thread::yield_now();
+            }
+            let late = kept.iter().map(|comm| comm.barrier("late")).chain([job.adopt(&world).map(drop)]);
+            return late.for_each(|late| assert!(late.unwrap_err().to_string().contains("finalised")));
+        }
+        ["all", "one"].into_iter().for_each(|case| succeeds(Start::Mpirun(3, Mpi), case));
     }
 
     #[test]

@@ -4,6 +4,8 @@ mod cluster;
 mod failures;
 mod joining;
 mod results;
+mod skipping;
 mod stage;
+mod suspension;
 #[cfg(feature = "mpi")]
 mod traffic;

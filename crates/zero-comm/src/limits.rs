@@ -1,0 +1,143 @@
+//! The system's limits on this process, in words for an error.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Resource, getrlimit};
+
+/// What bounds this process's memory, as in "`ulimit -v` is 400000 KiB, and the machine has 15.6 GiB of memory".
+///
+/// It names `ulimit -v`, `ulimit -d` and the limit of the cgroup, where they are set.
+///
+/// ```
+/// assert!(zero_comm::limits::memory().contains("the machine has"));
+/// ```
+pub fn memory() -> String {
+    let ulimit =
+        |flag, resource| Some(format!("`ulimit -{flag}` is {} KiB", getrlimit(resource).current? >> 10));
+    let system = rustix::system::sysinfo();
+    let machine = system.totalram as u64 * u64::from(system.mem_unit);
+    let cgroup = Cgroup::own().and_then(|cgroup| cgroup.limit()).filter(|&limit| limit < machine);
+    let cgroup = cgroup.map(|limit| format!("the cgroup (container or Slurm job) may use {}", size(limit)));
+    let limits = [ulimit('v', Resource::As), ulimit('d', Resource::Data), cgroup];
+    let limits: String = limits.into_iter().flatten().map(|limit| limit + ", and ").collect();
+    format!("{limits}the machine has {} of memory", size(machine))
+}
+
+/// What bounds the size of a file, as in "`ulimit -f` allows 102400 bytes a file", if anything does.
+pub fn file_size() -> Option<String> {
+    largest_file().map(|bytes| format!("`ulimit -f` allows {bytes} bytes a file"))
+}
+
+pub(crate) fn largest_file() -> Option<u64> {
+    getrlimit(Resource::Fsize).current
+}
+
+fn size(bytes: u64) -> String {
+    match bytes >> 20 {
+        mebibytes @ ..10_240 => format!("{mebibytes} MiB"),
+        mebibytes => format!("{:.1} GiB", mebibytes as f64 / 1024.0),
+    }
+}
+
+/// The number after `key` in a file of such lines.
+fn counter(path: &Path, key: &str) -> Option<u64> {
+    fs::read_to_string(path).ok()?.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
+}
+
+/// The memory controller of a cgroup, of either version.
+struct Cgroup {
+    /// From the process's own up to the root. In a container, only the root's folder may exist.
+    folders: Vec<PathBuf>,
+    limit: &'static str,
+    events: &'static str,
+}
+
+impl Cgroup {
+    fn own() -> Option<Self> {
+        Self::find(&fs::read_to_string("/proc/self/cgroup").ok()?, Path::new("/sys/fs/cgroup"))
+    }
+
+    fn find(memberships: &str, mount: &Path) -> Option<Self> {
+        let path = |controller: &str| {
+            let mut entries = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+            entries.find_map(|(names, path)| names.split(',').any(|name| name == controller).then_some(path))
+        };
+        let (root, path, limit, events) = match path("memory") {
+            Some(path) => (mount.join("memory"), path, "memory.limit_in_bytes", "memory.oom_control"),
+            None => (mount.to_owned(), path("")?, "memory.max", "memory.events"),
+        };
+        let folders = Path::new(path.trim_start_matches('/')).ancestors().map(|at| root.join(at)).collect();
+        Some(Self { folders, limit, events })
+    }
+
+    fn limit(&self) -> Option<u64> {
+        self.folders.iter().filter_map(|folder| counter(&folder.join(self.limit), "")).min()
+    }
+
+    fn kills(&self) -> Option<u64> {
+        self.folders.iter().find_map(|folder| counter(&folder.join(self.events), "oom_kill "))
+    }
+}
+
+/// How many processes the kernel's out-of-memory killer has ended: in this cgroup, or else on this machine.
+#[derive(Clone, Copy)]
+pub(crate) struct OomKills(u64);
+
+impl OomKills {
+    pub fn now() -> Self {
+        let on_machine = || counter(Path::new("/proc/vmstat"), "oom_kill ");
+        Self(Cgroup::own().and_then(|cgroup| cgroup.kills()).or_else(on_machine).unwrap_or(0))
+    }
+
+    /// What to say of a rank of this machine that has died since this count was taken.
+    pub fn explain_death(self) -> String {
+        self.explain_death_at(Self::now())
+    }
+
+    fn explain_death_at(self, now: Self) -> String {
+        if now.0 > self.0 {
+            format!("the kernel's out-of-memory killer has ended a process here: {}", memory())
+        } else {
+            format!("if it was killed, look for lack of memory: {}", memory())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cgroup(memberships: &str, files: &[(&str, &str)]) -> (Option<u64>, Option<u64>) {
+        let mount = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            let path = mount.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+        }
+        let cgroup = Cgroup::find(memberships, mount.path()).unwrap();
+        (cgroup.limit(), cgroup.kills())
+    }
+
+    #[test]
+    fn the_tightest_cgroup_limit_and_the_nearest_count_of_kills_are_found() {
+        let slurm = [
+            ("job/memory.max", "4096\n"),
+            ("job/memory.events", "oom_kill 9\n"),
+            ("job/step/memory.max", "max\n"),
+            ("job/step/memory.events", "oom 5\noom_kill 2\noom_group_kill 0\n"),
+        ];
+        assert_eq!(cgroup("0::/job/step\n", &slurm), (Some(4096), Some(2)));
+        let docker = [
+            ("memory/memory.limit_in_bytes", "8192\n"),
+            ("memory/memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill 1\n"),
+        ];
+        assert_eq!(cgroup("5:cpu:/\n4:memory:/docker/1f\n0::/\n", &docker), (Some(8192), Some(1)));
+        assert_eq!(cgroup("0::/\n", &[]), (None, None));
+    }
+
+    #[test]
+    fn only_a_new_kill_is_blamed_on_memory() {
+        assert!(OomKills(3).explain_death_at(OomKills(4)).contains("out-of-memory killer has ended"));
+        assert!(OomKills(3).explain_death_at(OomKills(3)).starts_with("if it was killed"));
+    }
+}
