@@ -1,10 +1,21 @@
 //! A run's life: its output folder, and how it ends when something goes wrong.
 
+mod launchers;
+mod limits;
+#[cfg(not(feature = "mpi"))]
+#[path = "../../crates/zero-comm/tests/jobs/machine.rs"]
+#[allow(dead_code, reason = "other tests use the rest")]
+pub mod machine;
+mod restarts;
+
 use std::fs;
 
 use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
+#[cfg(feature = "mpi")]
+#[allow(unused_imports, reason = "for the tests that can skip")]
+pub use crate::cluster::machine;
 use crate::endless::Endless;
 use crate::support::*;
 
@@ -16,7 +27,7 @@ fn a_killed_rank_ends_the_job_and_is_named() {
         let job = Endless::start(&train);
         kill_process(job.ranks()[rank], Signal::KILL).unwrap();
         let run = job.ended(&train);
-        run.failed(1, &[&format!("rank {rank} "), "if it was killed"]);
+        run.failed(1, &[&format!("rank {rank} "), "memory", "the machine has"]);
         assert!(!run.result().exists());
     }
 }

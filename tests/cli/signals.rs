@@ -1,6 +1,7 @@
 //! Stopping a run from outside: politely, so that it saves, and by killing it.
 
 use std::fs;
+use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -9,6 +10,10 @@ use rustix::process::{Signal, kill_process, kill_process_group};
 use crate::endless::Endless;
 use crate::resume::{names, nvme_config, short};
 use crate::support::*;
+
+pub fn recorded_steps(train: &Train) -> usize {
+    fs::read_to_string(train.out().join("metrics.jsonl")).map_or(0, |lines| lines.matches('\n').count())
+}
 
 fn endless(scratch: &Scratch) -> Train {
     short(scratch).with("--lora 2 --batch-size 2 --micro-batch 1 --steps 1000000")
@@ -38,7 +43,7 @@ fn assert_goes_on(scratch: &Scratch, run: Run) {
 #[test]
 fn a_signal_to_the_launcher_or_to_any_rank_saves_and_stops_all() {
     let scratch = Scratch::new();
-    for signal in [Signal::USR1, Signal::TERM, Signal::INT] {
+    for signal in [Signal::USR1, Signal::TERM, Signal::INT, Signal::HUP] {
         for (ranks, target) in [("1", None), ("2", None), ("2", Some(1))] {
             let train = endless(&scratch).set("--ranks", ranks);
             let job = Endless::start(&train);
@@ -46,6 +51,47 @@ fn a_signal_to_the_launcher_or_to_any_rank_saves_and_stops_all() {
             assert_saved(job.ended(&train));
         }
     }
+}
+
+#[test]
+fn a_run_under_nohup_outlives_a_hangup() {
+    let scratch = Scratch::new();
+    let train = endless(&scratch).with("--ranks 2");
+    let (zero, mut nohup) = (train.command(), Command::new("nohup"));
+    nohup.arg(zero.get_program()).args(zero.get_args()).stdout(std::process::Stdio::null());
+    let mut job = Endless::start_as(&train, &mut nohup);
+    kill_process_group(job.launcher(), Signal::HUP).unwrap();
+    let later = recorded_steps(&train) + 5;
+    job.until(|| recorded_steps(&train) >= later);
+    kill_process(job.launcher(), Signal::TERM).unwrap();
+    assert_saved(job.ended(&train));
+}
+
+#[test]
+fn a_rank_that_stops_in_a_save_is_named_even_past_sigterm() {
+    let scratch = Scratch::new();
+    let train = endless(&scratch).with("--ranks 2 --save-every 1 --timeout 4");
+    let mut job = Endless::start(&train);
+    let is_partial = |entry: fs::DirEntry| entry.path().extension().is_some_and(|end| end == "partial");
+    job.until(|| {
+        fs::read_dir(train.out().join("checkpoints")).into_iter().flatten().flatten().any(is_partial)
+    });
+    kill_process(job.ranks()[1], Signal::STOP).unwrap();
+    kill_process(job.launcher(), Signal::TERM).unwrap();
+    job.ended(&train).failed(1, &["stopped: rank 1;"]);
+}
+
+#[test]
+fn a_run_that_is_suspended_past_its_timeout_goes_on_unbroken() {
+    let scratch = Scratch::new();
+    let train = endless(&scratch).with("--ranks 2 --save-every 2 --timeout 4");
+    let job = Endless::start(&train);
+    kill_process_group(job.launcher(), Signal::STOP).unwrap();
+    sleep(Duration::from_secs(5));
+    for signal in [Signal::CONT, Signal::USR1] {
+        kill_process_group(job.launcher(), signal).unwrap();
+    }
+    assert_goes_on(&scratch, job.ended(&train));
 }
 
 #[test]

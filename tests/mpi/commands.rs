@@ -45,7 +45,8 @@ fn same_bits(name: &str) {
     };
     let (shared, hosts) = (train("--ranks 2").succeeds(), Hosts::new(&[2, 2]));
     let here = [(2, ""), (4, "--transport mpi"), (2, "--transport mpi --stages 2")];
-    let across = ["--reduction ordered", "--reduction ordered --stages 2"];
+    let across =
+        ["--reduction ordered", "--reduction ordered --stages 2", "--reduction ordered --shard-ranks 2"];
     let across = hosts.iter().flat_map(|hosts| across.map(|flags| (Site::On(hosts), flags)));
     for (site, flags) in here.map(|(ranks, flags)| (Site::Here(ranks), flags)).into_iter().chain(across) {
         site.train(&train(flags)).succeeded().assert_same_bits(&shared, flags);
@@ -90,6 +91,7 @@ fn bad_input_is_one_message_and_status_2() {
     for site in [Site::Here(3)].into_iter().chain(hosts.iter().map(Site::On)) {
         site.train(&scratch.train().set("--data", &data)).failed(2, &["data.jsonl", "line 2"]);
         site.train(&scratch.train().with("--ranks 7")).failed(2, &["--ranks is 7"]);
+        site.train(&scratch.train().with("--restarts 1")).failed(2, &["--restarts", "loop with --resume"]);
     }
 }
 

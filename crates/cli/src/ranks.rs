@@ -1,5 +1,8 @@
 //! Starting a command's ranks, or joining the job that a launcher started, and ending it with one message.
 
+pub mod limits;
+pub mod restart;
+
 use std::num::NonZeroUsize;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
@@ -9,6 +12,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use zero_partition::comm::{self, Comm, CudaOptions, CudaTransport, HostTransport, Job};
 
+use self::restart::{Restarts, Starts};
 use crate::report;
 use crate::status::{self, bad_input, refuse};
 use crate::stop::{self, Stopped};
@@ -58,11 +62,17 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl Ranks {
     /// Runs `rank` on every rank. Only the first error of the job is printed, and it decides the exit status.
     pub fn run(&self, rank: impl FnOnce(&Comm) -> Result<()>) -> ExitCode {
-        let outcome = self.job().and_then(|job| match self.ranks.map(NonZeroUsize::get) {
-            Some(ranks @ 2..) if !Job::is_launched() => self.launch(ranks),
+        self.run_restarting(&Restarts::default(), rank)
+    }
+
+    /// The same, for a command that [listens](stop::listen) for signals and can go on after losing a rank.
+    pub fn run_restarting(&self, restarts: &Restarts, rank: impl FnOnce(&Comm) -> Result<()>) -> ExitCode {
+        let outcome = self.job().and_then(|job| match self.ranks.map_or(1, NonZeroUsize::get) {
+            ranks if (ranks > 1 || restarts.most > 0) && !Job::is_launched() => self.launch(ranks, restarts),
             _ => {
                 let comm = job.join().map_err(unusable)?;
-                match self.prepare(&comm).and_then(|comm| rank(&comm)) {
+                let _membership = limits::Membership::of(&comm);
+                match self.prepare(&comm, restarts).and_then(|comm| rank(&comm)) {
                     Ok(()) => Ok(0),
                     Err(error) if error.is::<Stopped>() => {
                         (comm.rank() == 0).then(|| tracing::info!("{error}"));
@@ -92,7 +102,7 @@ impl Ranks {
     }
 
     /// Runs this same command line `ranks` times.
-    fn launch(&self, ranks: usize) -> Result<u8> {
+    fn launch(&self, ranks: usize, restarts: &Restarts) -> Result<u8> {
         if self.transport == Some(Transport::Mpi) {
             refuse!(
                 "--transport mpi needs ranks that mpirun or srun started; use `mpirun -n {ranks}` in place of --ranks"
@@ -100,25 +110,33 @@ impl Ranks {
         }
         let program = env::current_exe().context("cannot find this program's file")?;
         let threads = self.threads(ranks).to_string();
+        let mut starts = Starts::of(ranks)?;
         let command = || {
             let mut command = Command::new(&program);
             command
                 .args(env::args_os().skip(1))
                 .env("RAYON_NUM_THREADS", &threads)
                 .env("CANDLE_NUM_THREADS", &threads);
+            starts.inform(&mut command);
             command
         };
         match stop::flag() {
-            Some(stop) => Job::launch_stoppable(ranks, command, stop),
+            Some(stop) => Job::launch_restarting(ranks, restarts.most, command, stop),
             None => Job::launch(ranks, command),
         }
         .map_err(unusable)
     }
 
     /// Collective: starts the rank's threads, and moves it to its device.
-    fn prepare(&self, comm: &Comm) -> Result<Comm> {
+    fn prepare(&self, comm: &Comm, restarts: &Restarts) -> Result<Comm> {
         if let Some(ranks) = self.ranks.filter(|ranks| ranks.get() != comm.size()) {
             refuse!("--ranks is {ranks}, but the launcher started {} ranks; leave --ranks out", comm.size());
+        }
+        if restarts.most > 0 && !restart::is_possible() {
+            refuse!(
+                "--restarts cannot replace ranks that mpirun or srun started; leave it out, and run the launcher in \
+                 a loop with --resume, as docs/launching.md shows"
+            );
         }
         let pool =
             rayon::ThreadPoolBuilder::new().num_threads(self.threads.map_or(comm.cores(), usize::from));

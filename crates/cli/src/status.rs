@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-const FAILED_RUN: u8 = 1;
+pub const FAILED_RUN: u8 = 1;
 const BAD_INPUT: u8 = 2;
 
 /// An error that the same command would meet again until a flag or a file is changed.

@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use std::{fmt, io, thread};
+use std::{fmt, io, mem, ptr, thread};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::flag::{register, register_conditional_default};
 use signal_hook::iterator::Signals;
 use zero_partition::Job;
@@ -17,12 +17,22 @@ const ECHO: Duration = Duration::from_millis(50);
 
 static ASKED: OnceLock<Arc<AtomicBool>> = OnceLock::new();
 
-/// From now on SIGUSR1, SIGTERM and Ctrl-C set the [`flag`], and a second Ctrl-C ends the process.
+/// Whether the process was started with SIGHUP ignored, as by `nohup`. Its ranks inherit that.
+#[allow(unsafe_code)]
+fn ignores_hangups() -> bool {
+    // SAFETY: all zeros is a `sigaction`, and with no new action the call only writes the present one to it.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(SIGHUP, ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// From now on SIGUSR1, SIGTERM, SIGHUP and Ctrl-C set the [`flag`], and a second Ctrl-C ends the process.
 pub fn listen() -> Result<()> {
     let listen = || {
         let (asked, interrupted) = (ASKED.get_or_init(Arc::default), Arc::default());
         register_conditional_default(SIGINT, Arc::clone(&interrupted))?;
-        for signal in [SIGUSR1, SIGTERM, SIGINT] {
+        for signal in [SIGUSR1, SIGTERM, SIGINT].into_iter().chain((!ignores_hangups()).then_some(SIGHUP)) {
             register(signal, Arc::clone(asked))?;
         }
         let (mut interrupts, faces_user) = (Signals::new([SIGINT])?, !Job::is_launched());
