@@ -143,11 +143,29 @@ impl<'a> Setup<'a> {
     /// Collective: shards and loads a model, to be driven unit by unit.
     ///
     /// # Errors
-    /// As for [`partition`](Self::partition), and if the config's batch sizes do not fit the ranks.
+    /// As for [`partition`](Self::partition), if the config's batch sizes do not fit the ranks, and if it asks
+    /// for pipeline stages.
     pub fn engine<M: Model>(self, model: M) -> Result<Engine<M>> {
         let units = model.units().len();
         if units == 0 {
             return Err(Error::Layout("the model has no units; add at least one".into()));
+        }
+        let ranks = self.comm.size();
+        match self.config.pipeline_stages() {
+            None | Some(1) => {}
+            Some(stages) if ranks.is_multiple_of(stages) => {
+                return Err(Error::Layout(format!(
+                    "`pipeline.stages` is {stages}, but an engine runs the whole model on every rank; \
+                     build it with `zero_pipe::Pipeline::new`, or remove the key"
+                )));
+            }
+            // DeepSpeed never reads the key, so real files carry stale values.
+            Some(stages) if self.comm.rank() == 0 => {
+                tracing::warn!(
+                    "`pipeline.stages` has no effect: {stages} stages cannot share {ranks} rank(s)"
+                );
+            }
+            Some(_) => {}
         }
         self.stage(model, Placement::new(vec![0, units], 1)?)
     }

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod gpu;
+mod layouts;
 mod schedules;
 #[path = "../../../zero-partition/tests/toy/mod.rs"]
 mod toy;

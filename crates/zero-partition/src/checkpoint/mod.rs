@@ -316,9 +316,11 @@ impl Drop for Checkpoints {
     fn drop(&mut self) {
         let finished = match std::mem::take(&mut self.phase) {
             Phase::Idle => Ok(()),
-            Phase::Writing(manifest, writer) => writer.finish().0.and_then(|written| {
-                unattended::finish(&self.comm, &self.folder, *manifest, &written, self.keep)
-            }),
+            Phase::Writing(manifest, writer) => {
+                let finish =
+                    |written| unattended::finish(&self.comm, &self.folder, *manifest, &written, self.keep);
+                writer.finish().0.and_then(finish).inspect_err(|_| folder::abandon(&self.folder))
+            }
             Phase::Committing(task) => task.finish(),
         };
         if let Err(error) = finished {

@@ -59,6 +59,10 @@ pub struct Engine<M: Model> {
     loss_shape: Vec<usize>,
     /// Calls of `forward` since the last step.
     forwards: usize,
+    /// Whether `backward` has added gradients since the last step.
+    backward_ran: bool,
+    /// Global batches begun so far.
+    batches: u64,
     /// Shared with its handles, so that another engine's is recognised.
     identity: Arc<()>,
 }
@@ -114,6 +118,8 @@ impl<M: Model> Engine<M> {
             gradients_checked: partition.updates() > 0,
             loss_shape: Vec::new(),
             forwards: 0,
+            backward_ran: false,
+            batches: 0,
             identity: Arc::default(),
             model,
             partition,
@@ -228,6 +234,7 @@ impl<M: Model> Engine<M> {
                 "the weights have changed since this forward pass; call `backward` before a step or an edit",
             ));
         }
+        self.backward_ran = true;
         self.residency.expect(handle.trail.units.clone().rev());
         let result = self.backward_units(handle.trail, gradients);
         self.end_job_on_error(result).map(drop)
@@ -245,7 +252,7 @@ impl<M: Model> Engine<M> {
     fn step_sharing(&mut self, scalars: &[View<'_>], computed: bool) -> Result<(StepReport, Vec<Vec<f32>>)> {
         self.share_statistics()?;
         let Self { residency, partition, model, .. } = self;
-        self.forwards = 0;
+        (self.forwards, self.backward_ran) = (0, false);
         residency.forget(|id| partition.params()[id.0].is_trainable(), partition, model)?;
         let shared = partition.step_sharing(scalars, computed && !self.gradients_checked)?;
         self.gradients_checked |= computed;

@@ -1,6 +1,7 @@
 //! One global batch, as passes that a schedule puts in order.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use super::units::{Frame, Trail};
 use super::{Engine, Loss, MicroBatch, Model, Shaped};
@@ -77,7 +78,8 @@ impl<M: Model> Engine<M> {
     /// On every rank, if any rank's micro-batches are unusable. The engine can go on with another batch.
     #[doc(hidden)]
     pub fn begin<'a>(&'a mut self, mode: Mode, batches: &'a [MicroBatch<M::Tensor>]) -> Result<Run<'a, M>> {
-        if mode == Mode::Train && self.forwards > 0 {
+        let live_handles = self.forwards > 0 && Arc::strong_count(&self.identity) > 1;
+        if mode == Mode::Train && (self.backward_ran || live_handles) {
             return Err(Error::Misuse("`train_batch` cannot follow `forward`; call `step` first"));
         }
         let inputs = self.admit(mode, batches).map_err(|problem| format!("{problem:#}"));
@@ -114,6 +116,11 @@ impl<M: Model> Engine<M> {
             );
             return Err(Error::Batch { rank: most % data_ranks, problem });
         }
+        self.batches += 1;
+        // A loop that deals wrongly does so from the start, so ever fewer batches pay for the look.
+        if topology.stages() > 1 && self.batches.is_power_of_two() {
+            self.compare_labels(batches)?;
+        }
         let weight: f64 = in_global_order(&all[..data_ranks], 1).flatten().sum();
         // A batch with no labels has no gradient, and must not decay the weights either.
         let empty = mode == Mode::Train && weight == 0.0;
@@ -128,6 +135,28 @@ impl<M: Model> Engine<M> {
             trails: HashMap::new(),
             sums: Vec::new(),
             outputs: Vec::new(),
+        })
+    }
+
+    /// Collective: checks that the stages of each pipeline have the same labels, where they have any. The first pairs
+    /// its inputs with the last one's.
+    fn compare_labels(&self, batches: &[MicroBatch<M::Tensor>]) -> Result<()> {
+        let labels: Vec<_> = batches.iter().flat_map(|batch| batch.labels.clone()).collect();
+        // Side data need not be of a kind that the adapter can export.
+        let mine = self.hash(&labels).ok().map(|hash| (labels.len(), hash));
+        let topology = self.partition.topology();
+        let all = share(topology.world(), "compare the stages' labels", &mine)?;
+        let first = |rank: usize| rank % topology.data_ranks();
+        let differs = |rank: &usize| {
+            all[*rank].zip(all[first(*rank)]).is_some_and(|(own, first)| own.0 == first.0 && own.1 != first.1)
+        };
+        (0..all.len()).find(differs).map_or(Ok(()), |rank| {
+            let problem = format!(
+                "its labels differ from rank {}'s, which feeds its pipeline; choose micro-batches by \
+                 `Topology::data_rank` and `data_ranks`, not by the job's rank and size",
+                first(rank)
+            );
+            Err(Error::Batch { rank, problem })
         })
     }
 

@@ -165,7 +165,7 @@ impl<M: Model> Engine<M> {
         self.partition.reduce_unit(unit, gradients)
     }
 
-    fn hash(&self, tensors: &[M::Tensor]) -> Result<u64> {
+    pub(super) fn hash(&self, tensors: &[M::Tensor]) -> Result<u64> {
         let mut hasher = Xxh3Default::new();
         for tensor in tensors {
             hasher.update(self.partition.device().download(self.export(tensor)?.buffer)?.host()?.bytes());

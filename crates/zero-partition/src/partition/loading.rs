@@ -7,10 +7,17 @@ use zero_device::{CopyJob, ViewMut};
 use super::{Held, Partition, Training};
 use crate::checkpoint::manifest::{MASTER, WEIGHT};
 use crate::storage::{Access, Piece, Row};
-use crate::{Checkpoint, DType, Device, Initialiser, ParamId, ParamSpec, Result, Setup, source};
+use crate::{Checkpoint, DType, Device, Error, Initialiser, ParamId, ParamSpec, Result, Setup, source};
 
 impl Partition {
     pub(super) fn load(&mut self, setup: &Setup<'_>, ids: &[ParamId]) -> Result<()> {
+        let fields = [&[MASTER], self.optimizer.state()].concat();
+        if let Some(at) = (1..fields.len()).find(|&at| fields[..at].contains(&fields[at])) {
+            return Err(Error::Layout(format!(
+                "checkpoints would hold `{}` twice; give the optimizer's states distinct names, other than `{MASTER}`",
+                fields[at]
+            )));
+        }
         if let Some(checkpoint) = setup.checkpoint {
             checkpoint.check_fit(&self.specs, self.optimizer.state())?;
         }
@@ -37,6 +44,12 @@ impl Partition {
                 "has rate {lr} and weight decay {weight_decay}; use finite values from 0 up"
             )));
         }
+        if lr > 0.0 && self.config.optimizer().lr() == 0.0 && self.schedule.lr(0.0, 2) > 0.0 {
+            return Err(spec.error(format!(
+                "has rate {lr}, which the scheduler takes as a multiple of the config's rate of 0; \
+                 set `optimizer.params.lr`"
+            )));
+        }
         let own_master = spec.dtype() != DType::F32 || self.storage.offloads();
         Ok(Training {
             master: own_master.then(|| self.storage.state(len)).transpose()?,
@@ -45,7 +58,7 @@ impl Partition {
                 .checkpoint
                 .and_then(|checkpoint| checkpoint.param(spec.name()))
                 .map_or(0, |saved| saved.updates),
-            lr,
+            lr: group.lr,
             weight_decay,
         })
     }

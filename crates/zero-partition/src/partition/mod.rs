@@ -19,6 +19,7 @@ pub use gathered::Gathered;
 use gradients::{Gradients, Site};
 use health::Health;
 pub use step::StepReport;
+use xxhash_rust::xxh3::xxh3_64;
 use zero_comm::{Call, Shard, shard_range};
 
 use crate::agreement::together;
@@ -81,7 +82,8 @@ struct Training {
     master: Option<Array>,
     state: Vec<Array>,
     updates: u64,
-    lr: f64,
+    /// Its group's own rate.
+    lr: Option<f64>,
     weight_decay: f64,
 }
 
@@ -350,9 +352,26 @@ fn describe(specs: &[ParamSpec], ids: &[ParamId]) -> Call {
     let text = match ids {
         [] => "no parameters".to_owned(),
         [only] => format!("`{}`", specs[only.0].name()),
-        [first, rest @ ..] => format!("`{}` and {} more", specs[first.0].name(), rest.len()),
+        [first, rest @ ..] => {
+            format!("`{}` and {} more, ids {}", specs[first.0].name(), rest.len(), list(ids))
+        }
     };
     Call::new(text).about(ids)
+}
+
+/// Such as `0-2, 7`. A hash stands for the end of a long list, so that two lists that differ never read alike.
+fn list(ids: &[ParamId]) -> String {
+    let mut runs = ids.chunk_by(|left, right| left.0 + 1 == right.0);
+    let show = |run: &[ParamId]| match run {
+        [first, .., last] => format!("{}-{}", first.0, last.0),
+        _ => run[0].0.to_string(),
+    };
+    let mut shown: Vec<_> = runs.by_ref().take(8).map(show).collect();
+    let rest: Vec<u8> = runs.flatten().flat_map(|id| id.0.to_le_bytes()).collect();
+    if !rest.is_empty() {
+        shown.push(format!("others with hash {:08x}", xxh3_64(&rest) as u32));
+    }
+    shown.join(", ")
 }
 
 impl fmt::Debug for Partition {

@@ -175,7 +175,11 @@ impl Partition {
                 continue;
             };
             training.updates += 1;
-            let lr = self.schedule.lr(training.lr, self.updates);
+            let lr = match training.lr {
+                // If the config's rate is 0 too, the schedule could not tell this group from the default one.
+                Some(0.0) => 0.0,
+                own => self.schedule.lr(own.unwrap_or(self.config.optimizer().lr()), self.updates),
+            };
             let tag = (ParamId(id), training.updates, lr, training.weight_decay);
             let mut arrays = vec![Access::Read(total)];
             arrays.extend(training.state.iter_mut().map(Access::Update));

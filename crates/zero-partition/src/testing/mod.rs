@@ -42,8 +42,9 @@ where
 /// - when every tensor between units is exported and imported, as between pipeline stages;
 /// - through two steps of an engine, on one, two or three ranks.
 ///
-/// Gradients must be finite, and scale with the gradient that the loss is given. If all floating-point parameters
-/// are fp32, they must also match finite differences of the loss.
+/// Gradients must be finite, and scale with the gradient that the loss is given. Each must also match finite
+/// differences of the loss: to a few percent of its norm, with no element dropped, if all floating-point parameters
+/// are fp32, and otherwise to about a third of it.
 ///
 /// # Errors
 /// [`Error::Contract`], which names the rule that was broken, or the adapter's own error.

@@ -21,7 +21,7 @@ fn fp16() -> Value {
 }
 
 /// Trains up to step `last` from the newest checkpoint in `folder`, saving after every step.
-fn train(folder: &Path, ranks: usize, changes: &Value, last: u64) -> Result<(Vec<StepReport>, Vec<f32>)> {
+pub fn train(folder: &Path, ranks: usize, changes: &Value, last: u64) -> Result<(Vec<StepReport>, Vec<f32>)> {
     let config = config(changes.clone());
     let results = job().threads(ranks, |comm| {
         let mut checkpoints = Checkpoints::open(&comm, folder)?;
@@ -41,7 +41,7 @@ fn train(folder: &Path, ranks: usize, changes: &Value, last: u64) -> Result<(Vec
     Ok(results?.remove(0))
 }
 
-fn names(folder: &Path) -> Vec<String> {
+pub fn names(folder: &Path) -> Vec<String> {
     let mut names: Vec<_> = fs::read_dir(folder)
         .unwrap()
         .map(|entry| entry.unwrap().file_name().into_string().unwrap())
@@ -74,6 +74,27 @@ fn any_ranks_stage_and_offload_resume_to_the_same_bits() -> Result<()> {
         assert_eq!(train(&folder, ranks, &changes, 9)?.0, reports[5..9]);
         assert_eq!(train(&folder, 2, &fp16(), 12)?, (reports[9..].to_vec(), weights.clone()));
     }
+    Ok(())
+}
+
+#[test]
+fn ranks_that_do_not_divide_the_batch_resume_to_the_same_bits() -> Result<()> {
+    let (unbroken, folder, plain) = (tempdir()?, tempdir()?, json!({}));
+    let (reports, weights) = train(unbroken.path(), 2, &plain, 3)?;
+    assert!(train(folder.path(), 5, &plain, 1).unwrap_err().to_string().contains("train_batch_size"));
+    train(folder.path(), 4, &plain, 1)?;
+    assert_eq!(train(folder.path(), 5, &plain, 2)?.0, reports[1..2]);
+    assert_eq!(train(folder.path(), 13, &plain, 3)?, (reports[2..].to_vec(), weights));
+
+    // A loop that gives every rank its full accumulation would train on a larger batch.
+    let (checkpoint, config) = (Checkpoint::open(folder.path().join("step-3"))?, config(plain));
+    let overfed = job().threads(5, |comm| {
+        let mut engine = Setup::new(&comm, &config).resume(&checkpoint).engine(Toy::tangled())?;
+        engine.train_batch(&share(engine.partition().topology(), 3, 15))
+    });
+    assert!(
+        overfed.unwrap_err().to_string().contains("15 micro-batches in all, but the global batch has 12")
+    );
     Ok(())
 }
 
@@ -357,6 +378,7 @@ fn a_failed_save_fails_on_every_rank_and_harms_nothing() -> Result<()> {
             fs::create_dir(folder.path().join("step-1.partial/manifest.json"))?;
         }
         assert!(matches!(checkpoints.wait(), Err(Error::Checkpointing { rank: 0, .. })));
+        assert_eq!(names(folder.path()), ["step-0"]);
         assert_eq!(checkpoints.newest()?.unwrap().step(), 0);
         checkpoints.save(&partition, Value::Null)?;
         Ok::<_, anyhow::Error>(checkpoints.wait()?)

@@ -150,3 +150,50 @@ fn each_planted_fault_is_named() {
         );
     }
 }
+
+/// Each seed gives the parameter another name, and so other values and other random directions.
+fn check_gradient(
+    seed: usize,
+    dtype: DType,
+    on_gradient: fn(ParamId, &mut [f32]),
+) -> zero_partition::Result<()> {
+    let build = || {
+        let len = 8 + seed * 7 % 120;
+        let mut toy = Toy::new(vec![ParamSpec::new(format!("w{seed}"), [len], dtype)], &[&[0], &[]]);
+        toy.on_gradient = on_gradient;
+        Ok(toy)
+    };
+    let mut rng = fastrand::Rng::with_seed(seed as u64);
+    let inputs: Vec<f32> = (0..256).map(|_| rng.f32() - 0.5).collect();
+    check_model(build, |_| Ok(MicroBatch::new(256.0).input("x", tensor(inputs.clone()))))
+}
+
+#[test]
+fn a_gradient_that_is_partly_wrong_is_caught_every_time() -> Result<()> {
+    type Spoil = fn(ParamId, &mut [f32]);
+    let gross: [(&str, Spoil); 3] = [
+        ("every other element zeroed", |_, all| all.iter_mut().step_by(2).for_each(|one| *one = 0.0)),
+        ("the second half zeroed", |_, all| all.split_at_mut(all.len() / 2).1.fill(0.0)),
+        ("a third negated", |_, all| all.iter_mut().step_by(3).for_each(|one| *one = -*one)),
+    ];
+    let subtle: [(&str, Spoil); 4] = [
+        ("one element zeroed", |_, all| all[3] = 0.0),
+        ("half of it halved", |_, all| all.iter_mut().step_by(2).for_each(|one| *one /= 2.0)),
+        ("shifted by one", |_, all| all.rotate_left(1)),
+        ("replaced by its mean", |_, all| all.fill(all.iter().sum::<f32>() / all.len() as f32)),
+    ];
+    for seed in 0..40 {
+        let half = [DType::BF16, DType::F16][seed % 2];
+        for (dtype, faults) in [(DType::F32, [&gross[..], &subtle].concat()), (half, gross.into())] {
+            check_gradient(seed, dtype, |_, _| {})?;
+            for (fault, spoil) in faults {
+                let error = check_gradient(seed, dtype, spoil).err().map(|error| error.to_string());
+                assert!(
+                    error.is_some_and(|error| error.contains("the gradient of `w")),
+                    "{fault}, {dtype}, seed {seed}"
+                );
+            }
+        }
+    }
+    Ok(())
+}

@@ -52,15 +52,64 @@ fn ranks_stages_budgets_and_recomputation_change_no_bit() -> Result<()> {
 }
 
 #[test]
-fn local_reduction_and_hybrid_sharding_differ_only_by_rounding() -> Result<()> {
+fn hybrid_sharding_changes_no_bit_under_ordered_reduction() -> Result<()> {
+    let want = train(1, json!({}), |setup| setup)?;
+    for (ranks, shard_ranks, stage, bucket) in
+        [(2, 1, 3, 99), (4, 2, 3, 1), (6, 2, 1, 8), (6, 3, 2, 99), (3, 1, 0, 8)]
+    {
+        let changes = json!({"zero_optimization": {"stage": stage, "reduce_bucket_size": bucket}});
+        assert_eq!(
+            train(ranks, changes, |setup| setup.shard_ranks(shard_ranks))?,
+            want,
+            "{shard_ranks} of {ranks}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_dropped_handle_does_not_block_a_batch_but_its_gradients_would() -> Result<()> {
+    let build = || anyhow::Ok(Setup::new(&job().join()?, &config(json!({}))).engine(Toy::tangled())?);
+    let (mut engine, batch) = (build()?, [micro_batch(0, 0)]);
+    drop(engine.forward(&batch[0])?);
+    assert_eq!(engine.train_batch(&batch)?, build()?.train_batch(&batch)?);
+
+    let (_, handle) = engine.forward(&batch[0])?;
+    engine.backward(handle, vec![Some(tensor(vec![1f32]))])?;
+    assert!(engine.train_batch(&batch).unwrap_err().to_string().contains("call `step` first"));
+    Ok(())
+}
+
+#[test]
+fn an_engine_refuses_a_config_that_asks_for_stages() {
+    let error = train(2, json!({"pipeline": {"stages": 2}}), |setup| setup).unwrap_err().to_string();
+    assert!(error.contains("`pipeline.stages` is 2") && error.contains("Pipeline::new"), "{error}");
+}
+
+#[test]
+fn lists_that_differ_deep_inside_are_told_apart() {
+    let outcome = job().threads(2, |comm| {
+        let specs = (0..9).map(|id| ParamSpec::new(format!("w{id}"), [4], DType::F32));
+        let partition = Setup::new(&comm, &Config::default()).partition(specs.collect())?;
+        let ids = [0, 1, 2, 4 + comm.rank(), 8].map(ParamId::new);
+        anyhow::Ok(partition.allgather_params_coalesced(&ids)?.wait()?)
+    });
+    let error = outcome.unwrap_err().to_string();
+    assert!(error.contains("ids 0-2, 4, 8") && error.contains("ids 0-2, 5, 8"), "{error}");
+}
+
+#[test]
+fn local_reduction_differs_only_by_rounding() -> Result<()> {
     let want = train(1, json!({}), |setup| setup)?;
     let runs = [
         train(4, json!({"zero_optimization": {"stage": 1}}), |setup| setup.reduction(Reduction::Local))?,
-        train(4, json!({"zero_optimization": {"reduce_bucket_size": 8}}), |setup| setup.shard_ranks(2))?,
+        train(4, json!({"zero_optimization": {"reduce_bucket_size": 8}}), |setup| {
+            setup.shard_ranks(2).reduction(Reduction::Local)
+        })?,
         train(6, json!({"zero_optimization": {"stage": 0}}), |setup| {
             setup.shard_ranks(3).reduction(Reduction::Local)
         })?,
-        train(3, json!({}), |setup| setup.shard_ranks(1))?,
+        train(3, json!({}), |setup| setup.shard_ranks(1).reduction(Reduction::Local))?,
     ];
     // A dozen fp32 terms in another order, through four updates of 0.01.
     for (reports, weights) in runs {

@@ -2,8 +2,10 @@
 
 mod checkpoints;
 mod contract;
+mod divergence;
 mod engine;
 mod files;
+mod folders;
 mod offload;
 mod optimizers;
 mod own_optimizer;

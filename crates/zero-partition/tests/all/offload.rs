@@ -24,11 +24,14 @@ pub fn offloads(folder: &std::path::Path) -> [Value; 4] {
 #[test]
 fn offload_changes_no_bit() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (want, hybrid) =
-        (train(1, json!({}), |setup| setup)?, train(4, json!({}), |setup| setup.shard_ranks(2))?);
+    fn local(setup: Setup<'_>) -> Setup<'_> {
+        setup.shard_ranks(2).reduction(Reduction::Local)
+    }
+    let (want, hybrid) = (train(1, json!({}), |setup| setup)?, train(4, json!({}), local)?);
     for changes in offloads(folder.path()) {
         assert_eq!(train(3, changes.clone(), |setup| setup)?, want, "{changes}");
-        assert_eq!(train(4, changes.clone(), |setup| setup.shard_ranks(2))?, hybrid, "{changes}");
+        assert_eq!(train(4, changes.clone(), |setup| setup.shard_ranks(2))?, want, "{changes}");
+        assert_eq!(train(4, changes.clone(), local)?, hybrid, "{changes}");
     }
     Ok(())
 }

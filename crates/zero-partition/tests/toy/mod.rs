@@ -35,6 +35,8 @@ pub struct Toy {
     pub poisoned: Option<ParamId>,
     /// Called with the unit's number.
     pub on_forward: fn(usize),
+    /// Called with each gradient before it is handed over.
+    pub on_gradient: fn(ParamId, &mut [f32]),
     weights: Vec<Option<Vec<f32>>>,
     /// Held by each live tape of a unit.
     pins: Vec<Rc<()>>,
@@ -67,6 +69,7 @@ impl Toy {
             evicts_under_tape: true,
             poisoned: None,
             on_forward: |_| {},
+            on_gradient: |_, _| {},
             installs: 0,
             most_live: 0,
         }
@@ -245,6 +248,7 @@ impl Model for Toy {
                 *dy = inner * w[i % w.len()];
             }
             if spec.is_trainable() {
+                (self.on_gradient)(id, &mut dw);
                 sink.put(id, rounded(dw, spec.dtype())?);
             }
         }
