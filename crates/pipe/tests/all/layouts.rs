@@ -39,7 +39,7 @@ fn a_run_resumes_to_the_same_bits_with_idle_ranks_and_hybrid_sharding() -> Resul
 
 #[test]
 fn the_largest_accumulation_costs_only_the_micro_batches_given() -> Result<()> {
-    let config = config(json!({"train_batch_size": 1 << 16}));
+    let config = config(json!({"train_batch_size": 1 << 24}));
     on_ranks(2, |comm| {
         let mut pipeline = Pipeline::new(Setup::new(&comm, &config), Toy::tangled(), Stages::new(2))?;
         assert!(!pipeline.train_batch(&share(pipeline.partition().topology(), 0, 2))?.1.skipped());

@@ -25,8 +25,10 @@ pub(crate) struct Imported<'a> {
     pub params: &'a [ParamSpec],
     pub optimizer_state: &'a [&'a str],
     pub steps: u64,
-    /// The schedule's position, and each trainable parameter's count of updates.
+    /// The schedule's position.
     pub updates: u64,
+    /// Each trainable parameter's count of updates.
+    pub param_updates: u64,
     pub seed: u64,
     pub global_batch: Option<usize>,
     pub loss_scaler: Option<ScalerState>,
@@ -82,7 +84,7 @@ impl Imported<'_> {
             };
             let filled = fields.iter().filter(|_| spec.numel() > 0);
             items.extend(filled.map(|field| Item::new(id, spec, field, dtype, 0..spec.numel())));
-            params.push(manifest::Param::new(spec, self.updates, fingerprint, &fields));
+            params.push(manifest::Param::new(spec, self.param_updates, fingerprint, &fields));
         }
         items.sort_by_key(|item| widest_first(item.dtype));
         let manifest = Manifest {

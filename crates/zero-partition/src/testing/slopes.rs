@@ -124,9 +124,10 @@ impl<M: Model> Probe<'_, M> {
         }
         all.sort_by_key(|(index, _)| *index);
 
-        // The gradient is wrong where two lengths of move agree on another, unless a third speaks for it.
-        let closest = all.iter().map(|(_, at)| at.error + at.rounding).fold(f64::INFINITY, f64::min);
-        for ((_, longer), (_, shorter)) in all.iter().zip(&all[1..]) {
+        // The gradient is wrong where two lengths of move agree on another, unless a shorter one speaks for it.
+        for (at, ((_, longer), (_, shorter))) in all.iter().zip(&all[1..]).enumerate() {
+            let closest =
+                all[at + 1..].iter().map(|(_, at)| at.error + at.rounding).fold(f64::INFINITY, f64::min);
             let norm = rms(shorter.slopes.iter().copied());
             let doubt = distance(&longer.slopes, &shorter.slopes) + shorter.rounding;
             let beyond_doubt = shorter.error > tolerance * norm + (2.0 * doubt).max(1.5 * shorter.bend);
