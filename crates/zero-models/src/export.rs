@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use zero_partition::device::SliceMut;
 use zero_partition::{Buffer, Checkpoint, DType, Device, ParamSpec, Safetensors, Source};
 
-use crate::files::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS};
+use crate::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Companions, WEIGHTS};
 use crate::llama::PEFT_PREFIX;
 use crate::lora::LoraConfig;
 use crate::{Error, Llama, LlamaConfig, Result, json};
@@ -146,7 +146,7 @@ impl<'a> Export<'a> {
         // All of it, not only the weights: a damaged checkpoint should be found while older ones are still kept.
         self.checkpoint.verify()?;
         self.base.iter().try_for_each(|base| self.checkpoint.verify_source(*base))?;
-        self.tokenizer.iter().try_for_each(|model| files::copy_companions(model, folder))?;
+        self.tokenizer.iter().try_for_each(|model| Companions::open(model)?.copy_to(folder))?;
         let saved = self.checkpoint.params().iter();
         let written = |prefix: &str, spec: &ParamSpec| {
             ParamSpec::new(

@@ -1,8 +1,9 @@
 //! The files of a Hugging Face model folder and of a PEFT adapter folder.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::path::Path;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use crate::json::JsonFile;
 use crate::{Error, Result};
@@ -21,6 +22,8 @@ pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 /// The chat template, where it has a file of its own.
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// The folder of further chat templates, each in a file `NAME.jinja`.
+pub const CHAT_TEMPLATES: &str = "additional_chat_templates";
 /// An adapter's settings.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// An adapter's weights.
@@ -32,7 +35,10 @@ pub const COMPANIONS: &[&str] = &[
     "tokenizer.model",
     SPECIAL_TOKENS,
     "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
     CHAT_TEMPLATE,
+    "chat_template.json",
     "generation_config.json",
 ];
 
@@ -59,15 +65,54 @@ pub fn weight_names(folder: &Path) -> Result<Vec<String>> {
     }
 }
 
-/// Copies those of the [`COMPANIONS`] that the model's folder has into `folder`.
-pub(crate) fn copy_companions(model: &Path, folder: &Path) -> Result<()> {
-    for companion in COMPANIONS {
-        let (from, to) = (model.join(companion), folder.join(companion));
-        if from.exists() {
-            // Not `fs::copy`, which would carry a read-only cache's permissions over.
-            fs::write(&to, fs::read(&from).map_err(Error::io("read", &from))?)
+/// Whether `name`, a path within a model's folder, is one of the [`COMPANIONS`] or of the [`CHAT_TEMPLATES`].
+pub fn is_companion(name: &str) -> bool {
+    match name.split_once('/') {
+        Some((folder, file)) => folder == CHAT_TEMPLATES && file.ends_with(".jinja") && !file.contains('/'),
+        None => COMPANIONS.contains(&name),
+    }
+}
+
+/// The [companions](is_companion) that `folder` has. A link that leads nowhere counts: that file was lost.
+pub fn companions(folder: &Path) -> Vec<String> {
+    let templates = fs::read_dir(folder.join(CHAT_TEMPLATES)).into_iter().flatten().flatten();
+    let templates = templates.map(|file| format!("{CHAT_TEMPLATES}/{}", file.file_name().display()));
+    let mut names: Vec<_> = COMPANIONS.iter().map(|&name| name.to_owned()).chain(templates).collect();
+    names.retain(|name| is_companion(name) && folder.join(name).symlink_metadata().is_ok());
+    names.sort();
+    names
+}
+
+/// A model's [`companions`], held open so that they can still be copied when its folder has moved.
+#[derive(Debug)]
+pub(crate) struct Companions {
+    folder: PathBuf,
+    files: Vec<(String, File)>,
+}
+
+impl Companions {
+    pub(crate) fn open(folder: &Path) -> Result<Self> {
+        let open = |name: String| {
+            let path = folder.join(&name);
+            // A folder opens too, and fails only when it is read.
+            let readable = File::open(&path).and_then(|file| file.read_at(&mut [0], 0).map(|_| file));
+            Ok((name, readable.map_err(Error::io("read", &path))?))
+        };
+        let files = companions(folder).into_iter().map(open).collect::<Result<_>>()?;
+        Ok(Self { folder: folder.to_owned(), files })
+    }
+
+    pub(crate) fn copy_to(&self, folder: &Path) -> Result<()> {
+        for (name, file) in &self.files {
+            let read = || {
+                let mut content = vec![0; file.metadata()?.len() as usize];
+                file.read_exact_at(&mut content, 0).map(|()| content)
+            };
+            let (content, to) =
+                (read().map_err(Error::io("read", &self.folder.join(name)))?, folder.join(name));
+            (to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&to, content)))
                 .map_err(Error::io("write", &to))?;
         }
+        Ok(())
     }
-    Ok(())
 }

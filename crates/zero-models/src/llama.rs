@@ -7,7 +7,7 @@ use zero_candle::Chain;
 use zero_partition::device::SliceMut;
 use zero_partition::{Content, DType, Initialiser, Model, ParamSpec, Partition, Safetensors, Source};
 
-use crate::files::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS};
+use crate::files::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Companions, WEIGHTS};
 use crate::lora::LoraConfig;
 use crate::units::{self, EMBEDDING, HEAD, is_adapter};
 use crate::{Error, LlamaConfig, Lora, Result};
@@ -23,6 +23,7 @@ pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
 pub struct Llama {
     config: LlamaConfig,
     base: Stored,
+    companions: Companions,
     adapter: Option<(LoraConfig, Start)>,
     revision: Option<String>,
 }
@@ -56,7 +57,7 @@ impl Llama {
             &format!("model.layers.{}.input_layernorm.weight", config.layers - 1),
             &[config.hidden_size],
         )?;
-        Ok(Self { config, base, adapter: None, revision: None })
+        Ok(Self { config, base, companions: Companions::open(folder)?, adapter: None, revision: None })
     }
 
     /// Adds a new fp32 LoRA adapter with these settings. `seed` draws its first weights, alike on any number of ranks.
@@ -173,7 +174,7 @@ impl Llama {
                 self.config.write(folder, partition.params().first().map_or(DType::F32, ParamSpec::dtype))?
             }
         }
-        files::copy_companions(self.folder(), folder)
+        self.companions.copy_to(folder)
     }
 }
 
