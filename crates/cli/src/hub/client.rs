@@ -85,9 +85,14 @@ pub struct Client<'a> {
 impl<'a> Client<'a> {
     /// Proxies are those of the environment, and certificate authorities are the system's.
     pub fn new(settings: &'a Settings, id: &'a str) -> Self {
+        #[allow(
+            deprecated,
+            reason = "it lacks post-quantum key exchange, but the other provider is a long C build"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+            .unversioned_rustls_crypto_provider(Arc::new(provider));
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("zero-partition/", env!("CARGO_PKG_VERSION")))
