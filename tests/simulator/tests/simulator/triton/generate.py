@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 @triton.jit
 def matmul(
     c: tl.tensor, a: tl.tensor, b: tl.tensor, rows: tl.int32, columns: tl.int32, depth: tl.int32, TILE: tl.constexpr
-):  # type: ignore[no-untyped-def]
+) -> None:
     """c = a b, all row-major; c is fp32. `columns` and `depth` are multiples of 16."""
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
@@ -34,7 +34,7 @@ def matmul(
 @triton.jit
 def attention(
     out: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, length: tl.int32, scale: tl.float32, HEAD: tl.constexpr
-):  # type: ignore[no-untyped-def]
+) -> None:
     """Causal attention with an online softmax, on tensors of shape [heads, length, HEAD]."""
     lanes = tl.program_id(1) * length * HEAD + tl.arange(0, HEAD)[None, :]
     query = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
