@@ -14,9 +14,10 @@ const CACHE_LINE: usize = 64;
 /// How many runs ahead memory is asked for.
 const LEAD: usize = 4;
 
-/// Cuts `0..len` into runs of `size`.
+/// Cuts `0..len` into runs of `size`, and a last one that may be shorter.
 #[inline(always)]
-pub(crate) fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let size = size.max(1);
     (0..len.div_ceil(size)).map(move |block| block * size..len.min((block + 1) * size))
 }
 
@@ -26,6 +27,6 @@ pub(crate) fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usiz
 pub(crate) fn fetch_ahead<T>(values: &[T], start: usize, size: usize) {
     let run = values.as_ptr().wrapping_add(start + LEAD * size);
     for line in 0..size * size_of::<T>() / CACHE_LINE {
-        prefetch(run.wrapping_byte_add(line * CACHE_LINE));
+        prefetch::<true>(run.wrapping_byte_add(line * CACHE_LINE).cast());
     }
 }

@@ -34,6 +34,7 @@ macro_rules! dtypes {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             /// Bytes in one element.
+            #[inline(always)]
             pub const fn size(self) -> usize {
                 match self { $(Self::$variant => size_of::<$element>(),)* }
             }

@@ -38,7 +38,30 @@ impl Isa {
 
     /// Every set that this CPU has.
     pub fn supported() -> impl Iterator<Item = Self> {
-        [Self::Scalar, Self::Avx2, Self::Avx512].into_iter().filter(|&isa| isa <= Self::best())
+        [Self::Scalar, Self::Avx2, Self::Avx512].into_iter().filter(|isa| isa.is_supported())
+    }
+
+    /// Whether this CPU has the set.
+    #[doc(hidden)]
+    pub fn is_supported(self) -> bool {
+        self <= Self::best()
+    }
+
+    /// Whether this CPU has AVX-512 with `vdpbf16ps`.
+    #[doc(hidden)]
+    #[cfg(target_arch = "x86_64")]
+    pub fn has_bf16_dot() -> bool {
+        Self::Avx512.is_supported() && is_x86_feature_detected!("avx512bf16")
+    }
+
+    /// Whether `vdpbf16ps` beats widening. With it, AMD's cores do twice the products a cycle that they do in fp32.
+    /// Intel's recent ones do half.
+    #[doc(hidden)]
+    #[cfg(target_arch = "x86_64")]
+    pub fn prefers_bf16_dot() -> bool {
+        // Kept, because `cpuid` leaves a virtual machine. The vendor's name starts in `ebx`.
+        static AMD: OnceLock<bool> = OnceLock::new();
+        *AMD.get_or_init(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth")
     }
 
     fn best() -> Self {
@@ -69,13 +92,16 @@ impl Isa {
     }
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Asks for the cache line at `address`, which need not be valid, to be brought to the first level (`NEAR`) or the
+/// second.
 #[inline(always)]
-pub(crate) fn prefetch<T>(address: *const T) {
+pub fn prefetch<const NEAR: bool>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        let line = std::ptr::without_provenance(address.addr());
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+        unsafe { if NEAR { _mm_prefetch::<_MM_HINT_T0>(line) } else { _mm_prefetch::<_MM_HINT_T1>(line) } }
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

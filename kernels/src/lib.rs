@@ -34,10 +34,12 @@ pub use dtype::{Bool, DType, Element};
 pub use half::{bf16, f16};
 pub use isa::Isa;
 pub use slice::{Slice, SliceMut};
-// The step's own kernels, which only the runtime's crates call.
+// The step's own kernels and their tools, which only the runtime's crates call.
 #[doc(hidden)]
 pub use {
     adam::{AdamShard, AdamStep, adam},
+    blocks::blocks,
+    isa::prefetch,
     momentum::{MomentumShard, MomentumStep, momentum},
     norm::{SquareSum, square_sum},
 };

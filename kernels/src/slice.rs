@@ -13,18 +13,22 @@ pub struct Slice<'a> {
 
 impl<'a> Slice<'a> {
     /// Borrows typed elements.
+    #[inline(always)]
     pub fn new<T: Element>(elements: &'a [T]) -> Self {
         Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice(elements) }
     }
 
     /// The type of the elements.
+    #[inline(always)]
     pub fn dtype(self) -> DType {
         self.dtype
     }
 
     /// The number of elements.
+    #[inline(always)]
     pub fn len(self) -> usize {
-        self.bytes.len() / self.dtype.size()
+        // Sizes are powers of two, and kernels ask in their loops.
+        self.bytes.len() >> self.dtype.size().trailing_zeros()
     }
 
     /// Whether there are no elements.
@@ -33,6 +37,7 @@ impl<'a> Slice<'a> {
     }
 
     /// The elements' bytes, in native order.
+    #[inline(always)]
     pub fn bytes(self) -> &'a [u8] {
         self.bytes
     }
@@ -46,9 +51,17 @@ impl<'a> Slice<'a> {
     ///
     /// # Panics
     /// If the range is out of bounds.
+    #[inline(always)]
     pub fn range(self, range: Range<usize>) -> Self {
         let size = self.dtype.size();
         Self { dtype: self.dtype, bytes: &self.bytes[range.start * size..range.end * size] }
+    }
+}
+
+impl<'a, T: Element> From<&'a [T]> for Slice<'a> {
+    #[inline(always)]
+    fn from(elements: &'a [T]) -> Self {
+        Self::new(elements)
     }
 }
 

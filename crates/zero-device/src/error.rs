@@ -1,6 +1,6 @@
 //! What can go wrong on a device.
 
-use crate::DType;
+use crate::{DType, MemoryLimit};
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,7 +17,9 @@ pub enum Error {
     #[error("there is no arithmetic on {0}; use fp32, fp16 or bf16")]
     NoArithmetic(DType),
     #[error(
-        "cannot allocate {len} {dtype} elements in host memory; use more machines or a smaller micro-batch"
+        "out of memory: cannot allocate {} of host memory for {len} {dtype} elements, and {}; allow more, or use \
+         more machines, a smaller micro-batch or shorter sequences",
+        mib(len.saturating_mul(dtype.size())), MemoryLimit::current()
     )]
     #[non_exhaustive]
     HostMemory { dtype: DType, len: usize },
@@ -66,6 +68,18 @@ pub enum Error {
     Abandoned(String),
     #[error("this device already computes on another framework's stream; open a device for each framework")]
     Frameworks,
+    #[error(
+        "the framework's stream is a default one, or another GPU's; create one in this GPU's primary context"
+    )]
+    ForeignStream,
+}
+
+impl Error {
+    /// The error for an allocation on the host that failed.
+    #[doc(hidden)]
+    pub fn host_memory(dtype: DType, len: usize) -> Self {
+        Self::HostMemory { dtype, len }
+    }
 }
 
 fn mib(bytes: usize) -> String {

@@ -20,6 +20,7 @@ mod device;
 mod error;
 mod host;
 mod jobs;
+mod limit;
 mod memory;
 mod offloaded;
 mod pool;
@@ -34,6 +35,7 @@ pub use zero_kernels::{Bool, DType, Element, Slice, SliceMut, bf16, f16};
 #[doc(hidden)]
 pub use {
     jobs::{AdamJob, CopyJob, MomentumJob, SumJob, Survey},
+    limit::MemoryLimit,
     offloaded::{Offloaded, Transfer},
     zero_kernels::{AdamStep, MomentumStep, SquareSum, with_element},
 };

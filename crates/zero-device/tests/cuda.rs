@@ -119,7 +119,7 @@ fn pooled_memory_comes_back_by_drop_and_through_a_framework() {
             let stream = cuda::cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();
             Ok::<_, Error>((stream.clone(), stream))
         };
-        // SAFETY: the stream is of GPU 0's primary context, and there is no other thread.
+        // SAFETY: the test uses what it is given on that stream.
         #[allow(unsafe_code)]
         let stream = unsafe { gpu.framework(open) }?;
 
@@ -140,6 +140,41 @@ fn pooled_memory_comes_back_by_drop_and_through_a_framework() {
         assert!(matches!(gpu.release::<u32>(early), Err(Error::WrongDType { .. })));
         Ok(())
     });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_framework_may_arrive_while_other_threads_use_the_device() {
+    for seed in 0..4 {
+        on_gpu(Simulator::new().seed(seed), |device| {
+            let (gpu, context) =
+                (device.gpu().unwrap(), |gpu| cuda::cudarc::driver::CudaContext::new(gpu).unwrap());
+            // SAFETY: the framework is given no memory.
+            let adopt = |stream| unsafe { gpu.framework(|| Ok::<_, Error>(((), stream))) };
+            for stream in [
+                context(0).per_thread_stream(),
+                context(0).default_stream(),
+                context(1).new_stream().unwrap(),
+            ] {
+                assert!(matches!(adopt(stream), Err(Error::ForeignStream)));
+            }
+            // Each cast reads the last one's result, so one that lands on the old stream too late is a race.
+            let start = std::sync::Barrier::new(3);
+            let chain = || {
+                let first = device.upload(Buffer::from_vec(vec![1.5f32; 9]))?;
+                start.wait();
+                (0..20).try_fold(first, |last, _| device.cast(&last, DType::F32))?.into_vec::<f32>()
+            };
+            std::thread::scope(|scope| {
+                let users = [(); 2].map(|()| scope.spawn(chain));
+                start.wait();
+                adopt(context(0).new_stream().unwrap())?;
+                users
+                    .into_iter()
+                    .try_for_each(|user| user.join().unwrap().map(|values| assert_eq!(values, [1.5; 9])))
+            })
+        });
+    }
 }
 
 /// Copies a pooled buffer on a lane, then lends that buffer's memory again and overwrites it.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::backend::BackendDevice;
 use candle_core::cuda::CudaStorageSlice;
+use candle_core::cuda::cudarc::driver::CudaSlice;
 use candle_core::{CudaDevice, CudaStorage};
 use zero_partition::device::cuda::Gpu;
 use zero_partition::{self as zero, Buffer};
@@ -21,8 +22,7 @@ pub(super) fn device(gpu: &Gpu) -> Result<&CudaDevice> {
         let stream = device.cuda_stream();
         anyhow::Ok((device, stream))
     };
-    // SAFETY: candle made the stream in the GPU's primary context. This runs before there is a model, and so
-    // before an engine has any thread.
+    // SAFETY: a candle device does all its work on its one stream.
     unsafe { gpu.framework(open) }
 }
 
@@ -34,11 +34,11 @@ pub(super) fn shared<'a>(engine: &'a zero::Device, candle: &CudaDevice) -> Resul
     Ok(gpu)
 }
 
-/// What an evicted weight holds.
-pub(super) fn evicted(device: &CudaDevice) -> candle_core::Result<CudaStorage> {
-    // SAFETY: no op reads this dtype. The byte is there because the driver may refuse to allocate nothing.
-    let slice = CudaStorageSlice::F4(unsafe { device.alloc(1) }?);
-    Ok(CudaStorage { slice, device: device.clone() })
+/// A storage of no elements, made without a call to the driver.
+pub(crate) fn no_memory<T>(device: &CudaDevice, dtype: fn(CudaSlice<T>) -> CudaStorageSlice) -> CudaStorage {
+    // SAFETY: the slice is empty, and the null address is what the driver gives for nothing and frees as nothing.
+    let slice = unsafe { device.cuda_stream().upgrade_device_ptr(0, 0) };
+    CudaStorage { slice: dtype(slice), device: device.clone() }
 }
 
 macro_rules! conversions {

@@ -27,14 +27,14 @@ pub(super) use for_dtypes;
 
 macro_rules! conversions {
     ($($dtype:ident)*) => {
-        pub(super) fn our_dtype(dtype: DType) -> Result<zero::DType> {
+        pub(crate) fn our_dtype(dtype: DType) -> Result<zero::DType> {
             match dtype {
                 $(DType::$dtype => Ok(zero::DType::$dtype),)*
                 other => bail!("{other:?} tensors are not supported; pass their bytes as u8"),
             }
         }
 
-        fn into_storage(buffer: Buffer) -> anyhow::Result<CpuStorage> {
+        pub(crate) fn host_storage(buffer: Buffer) -> anyhow::Result<CpuStorage> {
             match buffer.dtype() {
                 $(zero::DType::$dtype => Ok(CpuStorage::$dtype(buffer.into_vec()?)),)*
                 other => anyhow::bail!("candle has no {other} tensors; use u8"),
@@ -55,7 +55,8 @@ for_dtypes!(conversions);
 /// The candle device to build a model and its inputs on, for ranks whose buffers are on `device`.
 ///
 /// For a GPU that is the same GPU, on the engine's own stream. Without the feature `candle-cuda` it is still the
-/// CPU, and every weight and gradient is copied across: right, but slow.
+/// CPU, and every weight and gradient is copied across: right, but slow. It may be called at any time, from any
+/// thread, and always returns the same device.
 ///
 /// ```
 /// let comm = zero_partition::Job::new().join()?;
@@ -124,7 +125,9 @@ fn swap(tensor: &Tensor, storage: Storage) -> Result<Storage> {
 fn evict(tensor: &Tensor) -> Result<Storage> {
     let evicted = match tensor.device() {
         #[cfg(feature = "candle-cuda")]
-        Device::Cuda(device) => Storage::Cuda(cuda::evicted(device)?),
+        Device::Cuda(device) => {
+            Storage::Cuda(cuda::no_memory(device, candle_core::cuda::CudaStorageSlice::F4))
+        }
         _ => Storage::Cpu(CpuStorage::F4(Vec::new())),
     };
     swap(tensor, evicted)
@@ -163,7 +166,7 @@ impl Bridge {
         match device {
             #[cfg(feature = "candle-cuda")]
             Device::Cuda(candle) => Ok(Storage::Cuda(cuda::into_storage(&self.engine, candle, buffer)?)),
-            _ => Ok(Storage::Cpu(into_storage(self.engine.download(buffer)?)?)),
+            _ => Ok(Storage::Cpu(host_storage(self.engine.download(buffer)?)?)),
         }
     }
 
@@ -236,5 +239,51 @@ impl Bridge {
         );
         let storage = self.storage(tensor.buffer, &self.candle)?;
         Ok(Tensor::from_storage(storage, shape, BackpropOp::none(), tensor.differentiable))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Var;
+
+    use super::*;
+
+    /// An evicted weight has a shape and no memory. If an update of candle fails or crashes this test, then using
+    /// such a weight reads out of bounds: choose another storage in `evict` before taking the update.
+    #[test]
+    fn candle_refuses_every_use_of_an_evicted_weight() -> Result<()> {
+        type Use = fn(&Tensor, &Tensor) -> Result<Tensor>;
+        fn ids() -> Result<Tensor> {
+            Tensor::new(&[0_u32, 1], &Device::Cpu)
+        }
+        let uses: [(_, Use); 19] = [
+            ("a unary op", |w, _| w.exp()),
+            ("affine", |w, _| w.affine(2.0, 1.0)),
+            ("the left of a sum", |w, x| w + x),
+            ("the right of a sum", |w, x| x + w),
+            ("both sides of a sum", |w, _| w + w),
+            ("a comparison", |w, x| x.lt(w)),
+            ("a reduction", |w, _| w.sum_all()),
+            ("a maximum", |w, _| w.max(0)),
+            ("a cast", |w, _| w.to_dtype(DType::F64)),
+            ("a product", |w, x| x.matmul(&w.t()?)),
+            ("a product with itself", |w, _| w.matmul(w)),
+            ("a strided copy", |w, _| w.t()?.contiguous()),
+            ("a variable", |w, _| Var::from_tensor(w).map(Var::into_inner)),
+            ("index_select", |w, _| w.index_select(&ids()?, 0)),
+            ("index_add", |w, x| x.index_add(&ids()?, w, 0)),
+            ("where_cond", |w, x| x.ge(0.0)?.where_cond(w, x)),
+            ("a convolution", |w, x| x.reshape((1, 1, 2, 2))?.conv2d(&w.reshape((1, 1, 2, 2))?, 0, 1, 1, 1)),
+            ("a read", |w, x| w.to_dtype(DType::F32)?.to_vec2::<f32>().map(|_| x.clone())),
+            ("cat", |w, x| Tensor::cat(&[x, w], 0)),
+        ];
+        for dtype in [DType::F32, DType::BF16, DType::F16] {
+            let x = Tensor::ones((2, 2), dtype, &Device::Cpu)?;
+            let weight = Bridge::new(&Device::Cpu).slot(&[2, 2], dtype, false)?;
+            for (name, apply) in uses {
+                assert!(apply(&weight, &x).is_err(), "candle accepts an evicted {dtype:?} weight in {name}");
+            }
+        }
+        Ok(())
     }
 }

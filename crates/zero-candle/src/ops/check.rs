@@ -1,6 +1,6 @@
 //! Checks on arguments. Kernels trust what has passed them.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 pub(super) fn is_supported(dtype: DType) -> bool {
     matches!(dtype, DType::F32 | DType::BF16 | DType::F16)
@@ -100,12 +100,17 @@ impl<'a> Check<'a> {
         if indices.elem_count() == 0 {
             return Tensor::zeros(0, DType::I64, self.first.device());
         }
-        let flat = indices.detach().flatten_all()?.contiguous()?.to_dtype(DType::I64)?;
+        let flat = indices.detach().flatten_all()?.contiguous()?;
         if flat.device().is_cpu() || self.first.device().is_cpu() {
             let allowed =
                 |&index: &i64| Some(index) == ignored || usize::try_from(index).is_ok_and(|i| i < count);
-            if let Some((at, index)) =
-                flat.to_vec1::<i64>()?.iter().enumerate().find(|(_, index)| !allowed(index))
+            if let Some((at, index)) = flat
+                .to_device(&Device::Cpu)?
+                .to_dtype(DType::I64)?
+                .to_vec1::<i64>()?
+                .iter()
+                .enumerate()
+                .find(|(_, index)| !allowed(index))
             {
                 let or = ignored.map(|ignored| format!(", or {ignored} to ignore it")).unwrap_or_default();
                 bail!("{op}: element {at} of `{name}` is {index}, but must be from 0 to {}{or}", count - 1);

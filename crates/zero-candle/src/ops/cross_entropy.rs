@@ -13,7 +13,7 @@ pub const IGNORED_LABEL: i64 = -100;
 pub(super) struct CrossEntropy {
     pub x: Argument,
     pub head: Argument,
-    /// Flat, and i64.
+    /// Flat, and u32 or i64.
     pub labels: Tensor,
     pub expects_backward: bool,
 }
@@ -54,16 +54,20 @@ pub fn cross_entropy(
     }
     let expects_backward = expects_backward && (x.track_op() || head_weight.track_op());
     let op = CrossEntropy { x: Argument::new(x), head: Argument::new(head_weight), labels, expects_backward };
-    match Route::of(x) {
+    match Route::of(x)? {
         Route::Host(cpu) => {
-            let (loss, pass) = host::cross_entropy::forward(cpu, &op)?;
-            record(NAME, arguments, loss, move |dy| {
-                host::cross_entropy::backward(cpu, &op, pass.as_ref(), dy)
-            })
+            let pass = host::cross_entropy(cpu, &op, expects_backward)?;
+            let (loss, pass) = (Tensor::new(pass.loss(), x.device())?, expects_backward.then_some(pass));
+            record(NAME, arguments, loss, move |dy| host::cross_entropy_backward(cpu, &op, pass.as_ref(), dy))
+        }
+        #[cfg(feature = "candle-cuda")]
+        Route::Cuda(gpu) => {
+            let (loss, units) = gpu.cross_entropy(&op, expects_backward)?;
+            record(NAME, arguments, loss, move |dy| gpu.cross_entropy_backward(&op, &units, dy))
         }
         Route::Portable => {
-            let (loss, unit) = portable::cross_entropy::forward(&op)?;
-            record(NAME, arguments, loss, move |dy| portable::cross_entropy::backward(&op, unit.as_ref(), dy))
+            let (loss, unit) = portable::cross_entropy(&op)?;
+            record(NAME, arguments, loss, move |dy| portable::cross_entropy_backward(&op, unit.as_ref(), dy))
         }
     }
 }

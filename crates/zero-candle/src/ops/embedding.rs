@@ -13,6 +13,14 @@ use super::route::{Route, on};
 /// # Errors
 /// If the table is not a float matrix, or an id is outside it. Ids that are already on a GPU are not read.
 pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
+    embedding_with_padding(table, ids, None)
+}
+
+/// Like [`embedding`], but the row `padding` gets no gradient, as with PyTorch's `padding_idx`.
+///
+/// # Errors
+/// As for [`embedding`].
+pub fn embedding_with_padding(table: &Tensor, ids: &Tensor, padding: Option<u32>) -> Result<Tensor> {
     let check = Check::new("embedding", "table", table)?;
     let &[count @ (1..), width @ (1..)] = table.dims() else {
         bail!("embedding: `table` has shape {:?}, but must be [count, width] and not empty", table.dims());
@@ -22,9 +30,9 @@ pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
     if ids.elem_count() == 0 {
         return record_empty("embedding", arguments, Tensor::zeros(dims, table.dtype(), table.device())?);
     }
-    let (route, table) = (Route::of(table), table.detach());
-    let y = on!(route, embedding::forward(&table, &ids, &dims))?;
+    let (route, table) = (Route::of(table)?, table.detach());
+    let y = on!(route, embedding(&table, &ids, &dims))?;
     record("embedding", arguments, y, move |dy| {
-        Ok([Some(on!(route, embedding::backward(&table, &ids, dy))?)])
+        Ok([Some(on!(route, embedding_backward(&table, &ids, dy, padding))?)])
     })
 }

@@ -1,9 +1,10 @@
 //! Linear layers, with LoRA.
 
 use candle_core::{Result, Tensor, bail};
+use zero_ops::Mask;
 
 use super::check::Check;
-use super::dropout::Mask;
+use super::dropout::mask;
 use super::graph::{Argument, record, record_empty};
 use super::route::{Route, on};
 
@@ -44,6 +45,12 @@ pub(super) struct Adapter {
 }
 
 impl Linear {
+    /// Those of `x`, the weight, the bias, `a` and `b` that need a gradient.
+    pub fn wanted(&self) -> [Option<&Tensor>; 5] {
+        let (a, b) = self.adapter.as_ref().map(|adapter| (&adapter.a, &adapter.b)).unzip();
+        Argument::all_wanted([Some(&self.x), Some(&self.weight), self.bias.as_ref(), a, b])
+    }
+
     pub fn output_dims(&self) -> Vec<usize> {
         [&self.x.dims()[..self.x.rank() - 1], &self.weight.dims()[..1]].concat()
     }
@@ -66,12 +73,7 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, lora: Option<L
         if !(scale as f32).is_finite() {
             bail!("linear: the LoRA scale is {scale}, but must be finite");
         }
-        Ok(Adapter {
-            a: Argument::new(a),
-            b: Argument::new(b),
-            scale: scale as f32,
-            mask: Mask::new(p, seed)?,
-        })
+        Ok(Adapter { a: Argument::new(a), b: Argument::new(b), scale: scale as f32, mask: mask(p, seed)? })
     });
     let op = Linear {
         x: Argument::new(x),
@@ -83,7 +85,7 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, lora: Option<L
     if x.elem_count() == 0 {
         return record_empty("linear", arguments, Tensor::zeros(op.output_dims(), x.dtype(), x.device())?);
     }
-    let route = Route::of(x);
-    let (y, inner) = on!(route, linear::forward(&op))?;
-    record("linear", arguments, y, move |dy| on!(route, linear::backward(&op, inner.as_ref(), dy)))
+    let route = Route::of(x)?;
+    let (y, inner) = on!(route, linear(&op))?;
+    record("linear", arguments, y, move |dy| on!(route, linear_backward(&op, inner.as_ref(), dy)))
 }

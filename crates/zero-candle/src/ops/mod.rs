@@ -6,8 +6,9 @@
 //! - No op keeps a copy of a weight, so a weight may be freed between forward and backward.
 //! - [`Tensor::backward`](candle_core::Tensor::backward) works on them, but [`backward`] and [`backward_from`]
 //!   spare every variable's gradient a slow addition.
-//! - On a CPU the ops are vector kernels, chosen at run time, whose results do not depend on the number of
-//!   threads. On other devices, and under [`with_portable`], they are made of plain candle ops.
+//! - The arithmetic is `zero-ops`': vector kernels on a CPU, whose results do not depend on the number of threads,
+//!   and fused kernels on a GPU with the feature `candle-cuda`. On other devices, and under
+//!   [`Kernels::Portable`], the ops are made of plain candle ops.
 //!
 //! ```
 //! use candle_core::{DType, Device, Tensor, Var};
@@ -30,40 +31,39 @@ mod attention;
 mod check;
 mod conv;
 mod cross_entropy;
+#[cfg(feature = "candle-cuda")]
+mod cuda;
 mod dropout;
 mod elementwise;
 mod embedding;
 mod graph;
 mod heap;
 mod host;
+mod input;
 mod linear;
 mod norm;
 mod portable;
 mod rope;
 mod route;
+mod self_check;
 mod softmax;
 mod squared_error;
 #[cfg(test)]
 mod tests;
 
-use std::ops::Range;
-
-pub use attention::causal_attention;
+pub use attention::{Attention, attention, causal_attention, document_bounds};
 pub use conv::conv2d;
 pub use cross_entropy::{IGNORED_LABEL, cross_entropy};
 pub use dropout::dropout;
-pub use elementwise::{add, cast, relu, swiglu};
-pub use embedding::embedding;
-pub use graph::{backward, backward_from};
+pub use elementwise::{add, cast, gelu, relu, swiglu};
+pub use embedding::{embedding, embedding_with_padding};
+pub use graph::{backward, backward_from, reshape};
 pub use heap::keep_freed_memory;
 pub use linear::{Lora, linear};
 pub use norm::{layer_norm, rms_norm};
 pub use rope::{Rope, rope};
-pub use route::with_portable;
+pub use route::{Kernels, set_kernels, with_portable};
+pub use self_check::check_kernels;
 pub use softmax::softmax;
 pub use squared_error::squared_error;
-
-/// Cuts `0..len` into ranges of `size`, and a last one that may be shorter.
-fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone + Send {
-    (0..len).step_by(size.max(1)).map(move |start| start..len.min(start + size))
-}
+pub use zero_ops::Gelu;

@@ -15,6 +15,13 @@ pub(super) struct Norm {
     pub eps: f32,
 }
 
+impl Norm {
+    /// Those of `x`, the weight and the bias that need a gradient.
+    pub fn wanted(&self) -> [Option<&Tensor>; 3] {
+        Argument::all_wanted([Some(&self.x), Some(&self.weight), self.bias.as_ref()])
+    }
+}
+
 /// `x / sqrt(mean(x²) + eps) * weight` over the last dimension. The weight may have another dtype than `x`.
 ///
 /// # Errors
@@ -51,8 +58,8 @@ fn norm(
     if x.elem_count() == 0 {
         return record_empty(name, arguments, x.zeros_like()?);
     }
-    let (route, bias) = (Route::of(x), bias.map(Argument::new));
+    let (route, bias) = (Route::of(x)?, bias.map(Argument::new));
     let op = Norm { x: Argument::new(x), weight: Argument::new(weight), bias, centred, eps: eps as f32 };
-    let y = on!(route, norm::forward(&op))?;
-    record(name, arguments, y, move |dy| on!(route, norm::backward(&op, dy)))
+    let y = on!(route, norm(&op))?;
+    record(name, arguments, y, move |dy| on!(route, norm_backward(&op, dy)))
 }

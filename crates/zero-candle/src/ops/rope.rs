@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor, bail};
 use parking_lot::Mutex;
+use zero_ops::host::{Angles, Direction};
 
 use super::check::Check;
 use super::graph::record;
@@ -17,7 +18,7 @@ use super::route::{Route, on};
 pub struct Rope {
     head_dim: usize,
     frequencies: Arc<[f32]>,
-    angles: Arc<Mutex<Arc<Angles>>>,
+    tables: Arc<Mutex<Arc<Tables>>>,
 }
 
 impl std::fmt::Debug for Rope {
@@ -37,7 +38,7 @@ impl Rope {
 
     /// With one frequency, in radians a position, for each pair of a head's elements.
     pub fn from_frequencies(frequencies: Vec<f32>) -> Self {
-        Self { head_dim: 2 * frequencies.len(), frequencies: frequencies.into(), angles: Arc::default() }
+        Self { head_dim: 2 * frequencies.len(), frequencies: frequencies.into(), tables: Arc::default() }
     }
 
     /// The elements in a head.
@@ -45,8 +46,12 @@ impl Rope {
         self.head_dim
     }
 
-    /// The number of heads in a tensor of `[.., len, heads * head_dim]`.
-    pub(super) fn heads(&self, op: &str, name: &str, x: &Tensor) -> Result<usize> {
+    #[cfg(feature = "candle-cuda")]
+    pub(super) fn frequencies(&self) -> &[f32] {
+        &self.frequencies
+    }
+
+    pub(super) fn check(&self, op: &str) -> Result<()> {
         let dim = self.head_dim;
         if dim == 0 || !dim.is_multiple_of(2) {
             bail!("{op}: the rope's head_dim is {dim}, but must be even and at least 2");
@@ -54,67 +59,47 @@ impl Rope {
         if !self.frequencies.iter().all(|frequency| frequency.is_finite()) {
             bail!("{op}: the rope's frequencies are not all finite; its theta must be positive");
         }
-        match x.dims() {
-            [.., _, width @ (1..)] if width.is_multiple_of(dim) => Ok(width / dim),
-            dims => bail!("{op}: `{name}` has shape {dims:?}, but must be [.., len, heads * {dim}]"),
-        }
+        Ok(())
     }
 
-    /// The angles of at least `len` positions.
-    pub(super) fn angles(&self, len: usize) -> Arc<Angles> {
-        let (mut angles, half) = (self.angles.lock(), self.frequencies.len());
-        if angles.cos.len() < len * half {
-            // The product is rounded to fp32, as it was when the models were trained.
-            let row =
-                |position: usize| self.frequencies.iter().map(move |frequency| position as f32 * frequency);
-            let (sin, cos) = (0..len.next_power_of_two()).flat_map(row).map(f32::sin_cos).unzip();
-            *angles = Arc::new(Angles { half, cos, sin, uploaded: Mutex::default() });
+    /// The tables of at least `len` positions.
+    pub(super) fn tables(&self, len: usize) -> Arc<Tables> {
+        let mut tables = self.tables.lock();
+        if tables.angles.positions() < len {
+            let angles = Angles::new(&self.frequencies, len.next_power_of_two());
+            *tables = Arc::new(Tables { angles, uploaded: Mutex::default() });
         }
-        Arc::clone(&angles)
+        Arc::clone(&tables)
     }
 }
 
-/// A row of cosines and a row of sines for each position.
+/// The number of heads in a tensor of `[.., len, heads * dim]`.
+pub(super) fn count_heads(op: &str, name: &str, x: &Tensor, dim: usize) -> Result<usize> {
+    match x.dims() {
+        [.., _, width @ (1..)] if width.is_multiple_of(dim) => Ok(width / dim),
+        dims => bail!("{op}: `{name}` has shape {dims:?}, but must be [.., len, heads * {dim}]"),
+    }
+}
+
+/// The cosines and the sines of each position.
 #[derive(Default)]
-pub(super) struct Angles {
-    half: usize,
-    cos: Vec<f32>,
-    sin: Vec<f32>,
+pub(super) struct Tables {
+    pub angles: Angles,
     uploaded: Mutex<Option<[Tensor; 2]>>,
 }
 
-impl Angles {
-    /// The cosines and the sines.
-    #[inline(always)]
-    pub fn at(&self, position: usize) -> (&[f32], &[f32]) {
-        (&self.cos[position * self.half..][..self.half], &self.sin[position * self.half..][..self.half])
-    }
-
+impl Tables {
     /// The cosines and the sines as `[positions, 1, head_dim / 2]`, copied to a device once.
     pub fn on(&self, device: &Device) -> Result<[Tensor; 2]> {
         let mut uploaded = self.uploaded.lock();
         if let Some(tables) = uploaded.as_ref().filter(|[cos, _]| cos.device().same_device(device)) {
             return Ok(tables.clone());
         }
+        let positions = self.angles.positions();
         let upload =
-            |table: &[f32]| Tensor::from_slice(table, (table.len() / self.half, 1, self.half), device);
-        Ok(uploaded.insert([upload(&self.cos)?, upload(&self.sin)?]).clone())
-    }
-}
-
-/// Gradients turn back.
-#[derive(Clone, Copy)]
-pub(super) enum Direction {
-    Forward,
-    Back,
-}
-
-impl Direction {
-    pub fn sign(self) -> f32 {
-        match self {
-            Self::Forward => 1.0,
-            Self::Back => -1.0,
-        }
+            |table: &[f32]| Tensor::from_slice(table, (positions, 1, table.len() / positions), device);
+        let [cos, sin] = self.angles.tables().map(upload);
+        Ok(uploaded.insert([cos?, sin?]).clone())
     }
 }
 
@@ -124,11 +109,12 @@ impl Direction {
 /// If `x` is not a float tensor of that shape, or the rope is invalid.
 pub fn rope(x: &Tensor, rope: &Rope) -> Result<Tensor> {
     Check::new("rope", "x", x)?;
-    rope.heads("rope", "x", x)?;
+    rope.check("rope")?;
+    count_heads("rope", "x", x, rope.head_dim)?;
     if x.elem_count() == 0 {
         return Ok(x.clone());
     }
-    let (route, rope) = (Route::of(x), rope.clone());
-    let y = on!(route, rope::rotate(&x.detach(), &rope, Direction::Forward))?;
-    record("rope", [Some(x)], y, move |dy| Ok([Some(on!(route, rope::rotate(dy, &rope, Direction::Back))?)]))
+    let (route, rope) = (Route::of(x)?, rope.clone());
+    let y = on!(route, rope(&x.detach(), &rope, Direction::Forward))?;
+    record("rope", [Some(x)], y, move |dy| Ok([Some(on!(route, rope(dy, &rope, Direction::Back))?)]))
 }

@@ -17,9 +17,9 @@ pub fn softmax(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
     if x.elem_count() == 0 {
         return Ok(x.clone());
     }
-    let (route, rows) = (Route::of(x), x.detach().transpose(dim, last)?);
-    let y = on!(route, softmax::forward(&rows))?.transpose(dim, last)?;
+    let (route, rows) = (Route::of(x)?, x.detach().transpose(dim, last)?);
+    let y = on!(route, softmax(&rows))?.transpose(dim, last)?;
     record("softmax", [Some(x)], y, move |dy| {
-        Ok([Some(on!(route, softmax::backward(&rows, &dy.transpose(dim, last)?))?.transpose(dim, last)?)])
+        Ok([Some(on!(route, softmax_backward(&rows, &dy.transpose(dim, last)?))?.transpose(dim, last)?)])
     })
 }

@@ -25,11 +25,11 @@ pub fn squared_error(x: &Tensor, target: &Tensor) -> Result<Tensor> {
     if x.elem_count() == 0 {
         return record_empty("squared_error", arguments, Tensor::zeros((), DType::F32, x.device())?);
     }
-    let (route, x, target) = (Route::of(x), Argument::new(x), Argument::new(target));
-    let sum = on!(route, squared_error::forward(&x, &target))?;
+    let (route, x, target) = (Route::of(x)?, Argument::new(x), Argument::new(target));
+    let sum = on!(route, squared_error(&x, &target))?;
     record("squared_error", arguments, sum, move |upstream| {
         let of =
-            |a: &Argument, b: &Argument| a.gradient(|| on!(route, squared_error::backward(a, b, upstream)));
+            |a: &Argument, b: &Argument| a.gradient(|| on!(route, squared_error_backward(a, b, upstream)));
         Ok([of(&x, &target)?, of(&target, &x)?])
     })
 }

@@ -3,10 +3,12 @@
 use std::any::Any;
 use std::fmt;
 use std::mem::MaybeUninit;
+use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUmemPool_attribute};
 use cudarc::driver::{CudaContext, CudaStream, result};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use zero_kernels::cuda::OLDEST_GPU;
 
 use super::driver::{Doing, Kernels, gpu_count};
@@ -34,6 +36,10 @@ pub struct Gpu {
     own: Queue,
     /// Takes the place of `own` once there is a framework, which is kept beside it.
     framework: OnceLock<(Queue, Box<dyn Any + Send + Sync>)>,
+    /// Read while work is added to `own`, and written while the framework's stream takes its place.
+    handover: RwLock<()>,
+    /// Held by the one thread that opens the framework.
+    opening: Mutex<()>,
     lanes: [Queue; 4],
     failure: OnceLock<String>,
     name: String,
@@ -76,6 +82,8 @@ impl Gpu {
             multiprocessors: context.attribute(multiprocessors).doing(query)? as usize,
             own: Queue::new(context.new_stream().doing(create)?),
             framework: OnceLock::new(),
+            handover: RwLock::default(),
+            opening: Mutex::default(),
             lanes: [lane()?, lane()?, lane()?, lane()?],
             failure: OnceLock::new(),
             name,
@@ -133,22 +141,25 @@ impl Gpu {
     }
 
     /// The framework that computes on this GPU. The first call gets it from `open`, together with its stream,
-    /// which becomes the compute stream. So buffers change hands with no copy and no event.
+    /// which becomes the compute stream. So buffers change hands with no copy and no event. Other threads may be
+    /// using the device meanwhile: the stream starts behind all that they have added.
     ///
     /// # Errors
-    /// If `open` or the driver fails, or if the GPU already serves a framework of another type.
+    /// If `open` or the driver fails, if the stream is a default one or another context's, or if the GPU already
+    /// serves a framework of another type.
     ///
     /// # Safety
-    /// The stream must be one of this GPU's primary context, and the same on every thread. No other thread may
-    /// use the device during the first call.
+    /// The framework must use the memory that it is [given](Self::release) in that stream's order.
     pub unsafe fn framework<T: Any + Send + Sync, E: From<Error>>(
         &self,
         open: impl FnOnce() -> Result<(T, Arc<CudaStream>), E>,
     ) -> Result<&T, E> {
         if self.framework.get().is_none() {
-            let (framework, stream) = open()?;
-            stream.join(self.compute().raw()).doing("move to the framework's stream")?;
-            self.framework.get_or_init(|| (Queue::new(stream), Box::new(framework)));
+            let _opening = self.opening.lock();
+            if self.framework.get().is_none() {
+                let (framework, stream) = open()?;
+                self.hand_over(Box::new(framework), stream)?;
+            }
         }
         Ok(self
             .framework
@@ -157,12 +168,42 @@ impl Gpu {
             .ok_or(Error::Frameworks)?)
     }
 
-    pub(super) fn compute(&self) -> Stream<'_> {
-        Stream { gpu: self, queue: self.framework.get().map_or(&self.own, |(queue, _)| queue) }
+    fn hand_over(&self, framework: Box<dyn Any + Send + Sync>, stream: Arc<CudaStream>) -> Result<()> {
+        // The handles of the default streams: null, legacy and per-thread. The last is another stream on each thread.
+        let is_default = stream.cu_stream().addr() <= 2;
+        if is_default || stream.context().cu_ctx() != self.context.cu_ctx() {
+            return Err(Error::ForeignStream);
+        }
+        let _alone = self.handover.write();
+        let own = Stream { gpu: self, queue: &self.own };
+        stream.join(own.raw()).doing("move to the framework's stream")?;
+        self.framework.get_or_init(|| (Queue::new(stream), framework));
+        Ok(())
+    }
+
+    /// The compute stream. Add work to it only while the result lives.
+    pub(super) fn compute(&self) -> Compute<'_> {
+        let _handover = self.framework.get().is_none().then(|| self.handover.read_recursive());
+        let queue = self.framework.get().map_or(&self.own, |(queue, _)| queue);
+        Compute { stream: Stream { gpu: self, queue }, _handover }
     }
 
     pub(super) fn lane(&self, lane: Lane) -> Stream<'_> {
         Stream { gpu: self, queue: &self.lanes[lane as usize] }
+    }
+}
+
+/// The compute stream, which stays that while this lives.
+pub(super) struct Compute<'a> {
+    stream: Stream<'a>,
+    _handover: Option<RwLockReadGuard<'a, ()>>,
+}
+
+impl<'a> Deref for Compute<'a> {
+    type Target = Stream<'a>;
+
+    fn deref(&self) -> &Stream<'a> {
+        &self.stream
     }
 }
 

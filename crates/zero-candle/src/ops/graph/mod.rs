@@ -1,24 +1,28 @@
 //! Putting a finished result into candle's graph, with a backward function of any number of arguments.
 //!
-//! candle adds every gradient to a new tensor of zeros, and in half precision those additions take about as
-//! long as a block's matrix products. So between two of our ops, gradients bypass candle:
+//! candle adds every gradient to a new tensor of zeros. In half precision those additions take about as long as a
+//! block's matrix products, and on a GPU they double its launches. So between two of our ops, gradients bypass candle:
 //!
-//! - An op is two nodes. Its *token* is a scalar that runs the backward function, and its output hangs on that.
-//! - An op whose argument is such an output hangs on the argument's token instead, and leaves its gradient
-//!   in that token's [`Inbox`]. candle then only orders the tokens and adds scalars.
-//! - When candle's own ops use the output, its node passes their gradient to the same inbox.
+//! - An op is a [`Step`] and two nodes. Its *token* is an empty tensor that runs the step, and its output hangs on
+//!   that. Neither node costs memory or work on the device.
+//! - An op whose argument is such an output hangs on the argument's token instead, and leaves its gradient with that
+//!   token's step. candle then only orders the tokens.
+//! - When candle's own ops use the output, its node passes their gradient to the same step.
+//! - A graph of nothing but our ops is run without candle, in the order that candle would take.
 
 mod node;
+mod outputs;
 mod pass;
+mod step;
 
-use std::collections::{BTreeMap, HashMap};
 use std::ops::Deref;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::Arc;
 
-use candle_core::{DType, Error, Result, Tensor, TensorId};
-use parking_lot::Mutex;
+use candle_core::shape::ShapeWithOneHole;
+use candle_core::{Result, Shape, Tensor};
+use outputs::Producer;
 pub use pass::{backward, backward_from};
+use step::{Edge, Step};
 
 /// One entry for each argument. Those of arguments that need none are dropped.
 pub(super) type Gradients<const N: usize> = [Option<Tensor>; N];
@@ -43,6 +47,11 @@ impl Argument {
     /// Whether it needs a gradient.
     pub fn wanted(&self) -> bool {
         self.wanted
+    }
+
+    /// Those of `arguments` that need a gradient.
+    pub fn all_wanted<const N: usize>(arguments: [Option<&Self>; N]) -> [Option<&Tensor>; N] {
+        arguments.map(|argument| argument.filter(|argument| argument.wanted).map(Deref::deref))
     }
 
     /// Computes the gradient if it is needed.
@@ -71,6 +80,48 @@ pub(super) fn record<const N: usize>(
     record_any(name, &arguments, output, Box::new(move |dy| backward(dy).map(Vec::from)))
 }
 
+/// Like [`record`], for a `backward` that takes the output too, before its gradient.
+#[cfg(feature = "candle-cuda")]
+pub(super) fn record_keeping_output<const N: usize>(
+    name: &'static str,
+    arguments: [Option<&Tensor>; N],
+    output: Tensor,
+    backward: impl Fn(&Tensor, &Tensor) -> Result<Gradients<N>> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let place = Arc::new(std::sync::OnceLock::new());
+    let kept = Arc::clone(&place);
+    let output = record(name, arguments, output, move |dy| backward(kept.wait(), dy))?;
+    // Detached, or the graph would hold itself.
+    place.get_or_init(|| output.detach());
+    Ok(output)
+}
+
+/// Makes a tensor of each of a kernel's `values`, in the shape of its argument.
+pub(super) fn gradients<T, const N: usize>(
+    values: [Option<T>; N],
+    arguments: [Option<&Tensor>; N],
+    tensor: impl Fn(T, Shape) -> Result<Tensor>,
+) -> Result<Gradients<N>> {
+    let mut gradients = [const { None }; N];
+    for ((gradient, values), argument) in gradients.iter_mut().zip(values).zip(arguments) {
+        *gradient =
+            values.zip(argument).map(|(values, of)| tensor(values, of.shape().clone())).transpose()?;
+    }
+    Ok(gradients)
+}
+
+/// [`Tensor::reshape`], through which gradients pass from one of these ops to another at no cost.
+///
+/// # Errors
+/// If the shape has another number of elements.
+pub fn reshape(x: &Tensor, shape: impl ShapeWithOneHole) -> Result<Tensor> {
+    let view = x.reshape(shape)?;
+    if let Some(producer) = outputs::find(x) {
+        outputs::list(&view, &producer);
+    }
+    Ok(view)
+}
+
 /// The result of an op that has nothing to compute: zeros, with zeros for gradients.
 pub(super) fn record_empty<const N: usize>(
     name: &'static str,
@@ -97,128 +148,29 @@ fn record_any(
     output: Tensor,
     backward: Backward,
 ) -> Result<Tensor> {
-    let edges: Vec<_> =
-        arguments.iter().map(|argument| argument.filter(|x| x.track_op()).map(Edge::to)).collect();
+    let edges = Edge::all(arguments);
     let parents: Vec<_> = edges.iter().flatten().map(|edge| edge.parent.clone()).collect();
     if parents.is_empty() {
         return Ok(output);
     }
-    let inbox = Arc::new(Inbox::default());
-    let received = Arc::clone(&inbox);
-    let run = move |signal: &Tensor| {
-        let dy = received.take()?.ok_or(Error::BackwardNotSupported { op: name })?;
-        let gradients =
-            edges.iter().zip(backward(&dy)?).filter_map(|(edge, gradient)| Some((edge.as_ref()?, gradient)));
-        let send = |(edge, gradient): (&Edge, Option<_>)| {
-            edge.send(gradient.ok_or(Error::BackwardNotSupported { op: name })?, &dy, signal)
-        };
-        gradients.map(send).collect()
-    };
-    let token = node::link(name, &parents, Tensor::zeros((), DType::F32, output.device())?, Box::new(run))?;
+    let step = Arc::new(Step::new(name, output.shape().clone(), edges, backward));
+    let (outlet, to_run) = (Step::outlet(&step), Arc::clone(&step));
+    let token = node::token(name, &parents, Box::new(move |_| to_run.run()))?;
 
-    let (outlet, listing) = (Inbox::outlet(&inbox), Arc::new(Listing::default()));
-    let (kept, signal) = (Arc::clone(&listing), token.detach());
+    let producer = Arc::new(Producer { token, step });
+    let kept = Arc::clone(&producer);
     let pass_on = move |dy: &Tensor| {
-        let _listed_while_this_node_lives = &kept;
         outlet.put(dy.clone());
-        Ok(vec![Some(signal.clone())])
+        Ok(vec![Some(kept.token.detach())])
     };
-    let output = node::link(name, std::slice::from_ref(&token), output, Box::new(pass_on))?;
-    OUTPUTS.lock().insert(*listing.0.get_or_init(|| output.id()), (token, inbox));
+    let output = node::output(name, &producer.token, output, Box::new(pass_on))?;
+    outputs::list(&output, &producer);
     Ok(output)
-}
-
-type Outputs = HashMap<TensorId, (Tensor, Arc<Inbox>)>;
-
-/// The token and the inbox behind each of our outputs that is alive. A tensor does not reveal its op.
-static OUTPUTS: LazyLock<Mutex<Outputs>> = LazyLock::new(Mutex::default);
-
-/// Removes an output from [`OUTPUTS`] when dropped.
-#[derive(Default)]
-struct Listing(OnceLock<TensorId>);
-
-impl Drop for Listing {
-    fn drop(&mut self) {
-        let entry = self.0.get().and_then(|id| OUTPUTS.lock().remove(id));
-        // Outside the lock, since the token may be the last to hold other outputs.
-        drop(entry);
-    }
-}
-
-/// The way from an op to one of its arguments.
-struct Edge {
-    /// The argument, or its token.
-    parent: Tensor,
-    outlet: Option<Outlet>,
-}
-
-impl Edge {
-    fn to(argument: &Tensor) -> Self {
-        match OUTPUTS.lock().get(&argument.id()) {
-            Some((token, inbox)) => Self { parent: token.clone(), outlet: Some(Inbox::outlet(inbox)) },
-            None => Self { parent: argument.clone(), outlet: None },
-        }
-    }
-
-    /// Delivers a gradient made from `dy`, and returns what candle is to add to the parent's.
-    fn send(&self, gradient: Tensor, dy: &Tensor, signal: &Tensor) -> Result<Option<Tensor>> {
-        match &self.outlet {
-            Some(outlet) => {
-                outlet.put(gradient);
-                Ok(Some(signal.clone()))
-            }
-            None if self.parent.is_variable() => pass::collect(&self.parent, gradient, dy),
-            None => Ok(Some(gradient)),
-        }
-    }
-}
-
-/// The gradients of one output, by backward pass and by use. So passes on several threads stay apart, and
-/// what a failed pass left behind is never counted twice.
-#[derive(Default)]
-struct Inbox {
-    uses: AtomicUsize,
-    gradients: Mutex<BTreeMap<(usize, usize), Tensor>>,
-}
-
-/// One use's place in an [`Inbox`].
-struct Outlet {
-    inbox: Arc<Inbox>,
-    index: usize,
-}
-
-impl Inbox {
-    fn outlet(inbox: &Arc<Self>) -> Outlet {
-        Outlet { inbox: Arc::clone(inbox), index: inbox.uses.fetch_add(1, Ordering::Relaxed) }
-    }
-
-    /// The sum of this pass's gradients, in the order of their uses.
-    fn take(&self) -> Result<Option<Tensor>> {
-        let pass = pass::current();
-        let parts: Vec<_> = self.gradients.lock().extract_if((pass, 0)..(pass + 1, 0), |_, _| true).collect();
-        parts.into_iter().try_fold(None, |total, (_, part)| sum(total.as_ref(), part).map(Some))
-    }
-}
-
-impl Outlet {
-    fn put(&self, gradient: Tensor) {
-        self.inbox.gradients.lock().insert((pass::current(), self.index), gradient);
-    }
-}
-
-fn sum(earlier: Option<&Tensor>, gradient: Tensor) -> Result<Tensor> {
-    match earlier {
-        Some(earlier) if super::check::is_supported(gradient.dtype()) => {
-            super::add(&earlier.detach(), &gradient)
-        }
-        Some(earlier) => earlier.detach() + gradient,
-        None => Ok(gradient),
-    }
 }
 
 #[cfg(test)]
 mod tests {
-    use candle_core::{Device, Var};
+    use candle_core::{DType, Device, Var};
 
     use super::*;
 
@@ -226,12 +178,12 @@ mod tests {
     fn a_dropped_graph_is_freed() -> Result<()> {
         let x = Var::ones(3, DType::F32, &Device::Cpu)?;
         let first = crate::ops::relu(&x)?;
-        let inbox = Arc::downgrade(&OUTPUTS.lock()[&first.id()].1);
+        let step = Arc::downgrade(&outputs::find(&first).unwrap().step);
         let last = crate::ops::add(&crate::ops::relu(&first.neg()?)?, &first)?;
         drop(first);
-        assert!(inbox.upgrade().is_some());
+        assert!(step.upgrade().is_some());
         drop(last);
-        assert!(inbox.upgrade().is_none());
+        assert!(step.upgrade().is_none());
         Ok(())
     }
 }

@@ -1,33 +1,27 @@
-//! One node of candle's graph, for a value that is computed already.
+//! Nodes of candle's graph, for values that are computed already.
 //!
 //! candle's custom ops see storages, not tensors, and take at most three. So the value's storage is moved into
-//! a custom op's result, and parents past three hang on a chain of scalars.
+//! a custom op's result, and parents past three hang on a chain of tokens.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::backend::BackendDevice;
 use candle_core::{
-    CpuStorage, CudaStorage, CustomOp3, DType, InplaceOp1, Layout, MetalStorage, Result, Shape, Storage,
-    Tensor,
+    CpuStorage, CudaStorage, CustomOp3, DType, Device, InplaceOp1, Layout, MetalStorage, Result, Shape,
+    Storage, Tensor,
 };
 use parking_lot::Mutex;
 
 use super::{Backward, pass};
 
-/// Makes `value` a child of `parents`, of which there is at least one. `backward` gives an entry for each.
-pub(super) fn link(
-    name: &'static str,
-    parents: &[Tensor],
-    value: Tensor,
-    backward: Backward,
-) -> Result<Tensor> {
+/// An empty child of `parents`, of which there is at least one. `backward` gives an entry for each.
+pub(super) fn token(name: &'static str, parents: &[Tensor], backward: Backward) -> Result<Tensor> {
     if parents.len() > 3 {
         let handed_on = Arc::new(Mutex::new(HashMap::new()));
         let received = Arc::clone(&handed_on);
         let receive = move |_: &Tensor| Ok(received.lock().remove(&pass::current()).unwrap_or_default());
-        let rest =
-            link(name, &parents[2..], Tensor::zeros((), DType::F32, value.device())?, Box::new(receive))?;
+        let rest = token(name, &parents[2..], Box::new(receive))?;
         let signal = rest.detach();
         let backward = move |dy: &Tensor| {
             let mut gradients = backward(dy)?;
@@ -35,22 +29,32 @@ pub(super) fn link(
             gradients.push(Some(signal.clone()));
             Ok(gradients)
         };
-        return link(name, &[parents[0].clone(), parents[1].clone(), rest], value, Box::new(backward));
+        return token(name, &[parents[0].clone(), parents[1].clone(), rest], Box::new(backward));
     }
-    let value = if is_whole(&value) { value } else { value.force_contiguous()? };
-    let node = Node { name, shape: value.shape().clone(), storage: Mutex::new(None), backward };
-    // Flat, because candle refuses in-place ops on the zero strides that an empty tensor can have.
-    value.flatten_all()?.inplace_op1(&node)?;
     // A parent that is repeated to make up the three gets no second gradient.
     let parent = |index: usize| &parents[index.min(parents.len() - 1)];
-    parent(0).apply_op3(parent(1), parent(2), node)
+    parent(0).apply_op3(parent(1), parent(2), Node::new(name, Shape::from(0), parent(0).device(), backward)?)
+}
+
+/// Makes `value`, whose storage it takes, the child of `token`.
+pub(super) fn output(
+    name: &'static str,
+    token: &Tensor,
+    value: Tensor,
+    backward: Backward,
+) -> Result<Tensor> {
+    let value = if is_whole(&value) { value } else { value.force_contiguous()? };
+    let node = Node::new(name, value.shape().clone(), value.device(), backward)?;
+    // Flat, because candle refuses in-place ops on the zero strides that an empty tensor can have.
+    value.flatten_all()?.inplace_op1(&node)?;
+    token.apply_op3(token, token, node)
 }
 
 pub(super) fn is_whole(tensor: &Tensor) -> bool {
     tensor.is_contiguous() && tensor.layout().start_offset() == 0
 }
 
-/// Takes the value's storage as an in-place op, and gives it back as a custom op's result.
+/// Gives its storage away as a custom op's result. As an in-place op, it first trades that for a tensor's.
 struct Node {
     name: &'static str,
     shape: Shape,
@@ -59,13 +63,19 @@ struct Node {
 }
 
 impl Node {
-    fn take<S>(&self, storage: &mut S, wrap: fn(S) -> Storage) -> Result<()>
-    where
-        S: BackendStorage<Device: BackendDevice<Storage = S>>,
-    {
-        let spare = storage.device().zeros_impl(&Shape::from(1), DType::U8)?;
-        *self.storage.lock() = Some(wrap(std::mem::replace(storage, spare)));
-        Ok(())
+    /// With a storage that is good for no elements.
+    fn new(name: &'static str, shape: Shape, device: &Device, backward: Backward) -> Result<Self> {
+        let storage = match device {
+            Device::Cpu => Storage::Cpu(CpuStorage::F32(Vec::new())),
+            #[cfg(feature = "candle-cuda")]
+            Device::Cuda(device) => {
+                Storage::Cuda(crate::adapter::no_memory(device, candle_core::cuda::CudaStorageSlice::F32))
+            }
+            #[cfg(not(feature = "candle-cuda"))]
+            Device::Cuda(device) => Storage::Cuda(device.zeros_impl(&Shape::from(1), DType::F32)?),
+            Device::Metal(device) => Storage::Metal(device.zeros_impl(&Shape::from(1), DType::F32)?),
+        };
+        Ok(Self { name, shape, storage: Mutex::new(Some(storage)), backward })
     }
 }
 
@@ -77,7 +87,11 @@ macro_rules! move_storage {
             }
 
             $(fn $method(&self, storage: &mut $storage, _: &Layout) -> Result<()> {
-                self.take(storage, Storage::$variant)
+                match &mut *self.storage.lock() {
+                    Some(Storage::$variant(own)) => std::mem::swap(own, storage),
+                    _ => candle_core::bail!("{}: the result is not on its own device", self.name),
+                }
+                Ok(())
             })*
         }
 

@@ -5,19 +5,26 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Result, Storage, Tensor, TensorId, bail};
+use candle_core::{DType, Result, Storage, Tensor, TensorId, bail};
 
 use super::node::is_whole;
-use super::{record_any, sum};
+use super::step::{Edge, in_order, sum};
+use super::{outputs, record_any};
+
+struct Collected {
+    gradient: Tensor,
+    /// Whether another tensor may use its storage.
+    shared: bool,
+}
 
 struct Pass {
     id: usize,
     /// The gradients of variables. `None` under candle's own `backward`, which wants them itself.
-    collected: Option<HashMap<TensorId, Tensor>>,
+    collected: Option<HashMap<TensorId, Collected>>,
 }
 
 impl Pass {
-    fn new(collected: Option<HashMap<TensorId, Tensor>>) -> Self {
+    fn new(collected: Option<HashMap<TensorId, Collected>>) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         Self { id: NEXT.fetch_add(1, Ordering::Relaxed), collected }
     }
@@ -36,13 +43,33 @@ pub(super) fn current() -> usize {
 pub(super) fn collect(variable: &Tensor, gradient: Tensor, dy: &Tensor) -> Result<Option<Tensor>> {
     let earlier = PASS.with_borrow_mut(|pass| pass.collected.as_mut().map(|all| all.remove(&variable.id())));
     let Some(earlier) = earlier else { return Ok(Some(gradient)) };
-    let total = sum(earlier.as_ref(), gradient)?;
-    // Callers may take a gradient's storage, so each must have its own, as candle's do.
+    let gradient = sum(earlier.as_ref().map(|earlier| &earlier.gradient), gradient)?;
     let address = |tensor: &Tensor| std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0);
-    let total =
-        if is_whole(&total) && address(&total) != address(dy) { total } else { total.force_contiguous()? };
+    let total = Collected { shared: !is_whole(&gradient) || address(&gradient) == address(dy), gradient };
     PASS.with_borrow_mut(|pass| pass.collected.as_mut().map(|all| all.insert(variable.id(), total)));
     Ok(None)
+}
+
+/// Runs a pass, and adds the gradients that it collects to those that `run` returns.
+fn collecting(run: impl FnOnce() -> Result<GradStore>) -> Result<GradStore> {
+    struct Restore(Pass);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            PASS.with_borrow_mut(|pass| std::mem::swap(pass, &mut self.0));
+        }
+    }
+    let _restore = Restore(PASS.replace(Pass::new(Some(HashMap::new()))));
+    let mut gradients = run()?;
+    let collected = PASS.with_borrow_mut(|pass| pass.collected.take());
+    for (id, Collected { gradient, shared }) in collected.into_iter().flatten() {
+        let total = match gradients.get_id(id) {
+            // Callers may take a gradient's storage, so each must have its own, as candle's do.
+            None if shared => gradient.force_contiguous()?,
+            earlier => sum(earlier, gradient)?,
+        };
+        gradients.insert_id(id, total);
+    }
+    Ok(gradients)
 }
 
 /// Like [`Tensor::backward`], and much quicker when half-precision weights train.
@@ -53,18 +80,10 @@ pub(super) fn collect(variable: &Tensor, gradient: Tensor, dy: &Tensor) -> Resul
 /// # Errors
 /// If an op's backward fails, for instance because a weight is not gathered.
 pub fn backward(output: &Tensor) -> Result<GradStore> {
-    struct Restore(Pass);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            PASS.with_borrow_mut(|pass| std::mem::swap(pass, &mut self.0));
-        }
+    if outputs::find(output).is_some() && output.elem_count() > 0 {
+        return backward_from(&[(output, &output.ones_like()?)]);
     }
-    let _restore = Restore(PASS.replace(Pass::new(Some(HashMap::new()))));
-    let mut gradients = output.backward()?;
-    for (id, gradient) in PASS.with_borrow_mut(|pass| pass.collected.take()).into_iter().flatten() {
-        gradients.insert_id(id, sum(gradients.get_id(id), gradient)?);
-    }
-    Ok(gradients)
+    collecting(|| output.backward())
 }
 
 /// Like [`backward`], from pairs of an output and its gradient.
@@ -72,16 +91,31 @@ pub fn backward(output: &Tensor) -> Result<GradStore> {
 /// # Errors
 /// If a gradient's shape or dtype is not its output's, or an op's backward fails.
 pub fn backward_from(seeds: &[(&Tensor, &Tensor)]) -> Result<GradStore> {
-    let mut gradients = Vec::new();
     for (index, &(output, gradient)) in seeds.iter().enumerate() {
         if (output.shape(), output.dtype()) != (gradient.shape(), gradient.dtype()) {
             bail!("backward_from: output {index} is {output:?}, but its gradient is {gradient:?}");
         }
-        let gradient = gradient.detach();
-        gradients.push(Some(if output.is_variable() { gradient.force_contiguous()? } else { gradient }));
     }
     let outputs: Vec<_> = seeds.iter().map(|&(output, _)| Some(output)).collect();
-    let root =
-        Tensor::zeros((), DType::F32, seeds.first().map_or(&Device::Cpu, |(output, _)| output.device()))?;
-    backward(&record_any("backward_from", &outputs, root, Box::new(move |_| Ok(gradients.clone())))?)
+    let edges = Edge::all(&outputs);
+    let Some(steps) = in_order(&edges) else { return through_candle(seeds, &outputs) };
+    collecting(|| {
+        for (edge, (_, gradient)) in edges.iter().zip(seeds) {
+            edge.as_ref().map(|edge| edge.send(gradient.detach(), gradient)).transpose()?;
+        }
+        steps.into_iter().try_for_each(|step| step.run().map(drop))?;
+        Ok(GradStore::default())
+    })
+}
+
+/// Has candle run the pass, from one root that hands each output its gradient.
+fn through_candle(seeds: &[(&Tensor, &Tensor)], outputs: &[Option<&Tensor>]) -> Result<GradStore> {
+    let own = |&(output, gradient): &(&Tensor, &Tensor)| {
+        if output.is_variable() { gradient.detach().force_contiguous() } else { Ok(gradient.detach()) }
+            .map(Some)
+    };
+    let gradients = seeds.iter().map(own).collect::<Result<Vec<_>>>()?;
+    let root = Tensor::zeros((), DType::F32, seeds[0].0.device())?;
+    let root = record_any("backward_from", outputs, root, Box::new(move |_| Ok(gradients.clone())))?;
+    collecting(|| root.backward())
 }

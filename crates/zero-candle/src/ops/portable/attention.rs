@@ -1,17 +1,18 @@
-//! Causal attention, a chunk of positions at a time, so that memory grows linearly with length.
+//! Attention in fp32, a chunk of positions at a time, so that memory grows linearly with length.
 //!
 //! The query heads that share a key head are stacked position by position, so keys are never repeated.
 
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
+use zero_kernels::blocks;
+use zero_ops::host::Direction;
 
 use super::rope::rotate_wide;
 use super::softmax::{logit_gradient, probabilities};
 use super::{filled, like, wide};
-use crate::ops::attention::{Attention, Heads};
-use crate::ops::blocks;
-use crate::ops::rope::Direction;
+use crate::ops::attention::{Attend, Heads};
+use crate::ops::graph::Gradients;
 
 const CHUNK: usize = 128;
 
@@ -24,80 +25,115 @@ fn unstack(x: &Tensor, Heads { batch, len, kv, .. }: Heads) -> Result<Tensor> {
     x.reshape((batch, kv, len, ()))?.transpose(1, 2)?.contiguous()?.reshape((batch, len, ()))
 }
 
+/// Each position's number, and the bounds of its document, as i64 of `[batch, len]`.
+fn places(op: &Attend) -> Result<[Tensor; 3]> {
+    let Heads { batch, len, .. } = op.heads;
+    let numbers = Tensor::arange(0, len as i64, op.q.device())?.broadcast_as((batch, len))?.contiguous()?;
+    let bounds = match &op.options.documents {
+        Some(bounds) => bounds.to_dtype(DType::I64)?.reshape((batch, len, 2))?,
+        None => Tensor::new(&[0, len as i64], op.q.device())?.broadcast_as((batch, len, 2))?,
+    };
+    Ok([numbers, bounds.get_on_dim(2, 0)?.contiguous()?, bounds.get_on_dim(2, 1)?.contiguous()?])
+}
+
 /// The stacked arguments, with queries and keys rotated and queries scaled.
-struct Stacked {
+struct Stacked<'a> {
+    op: &'a Attend,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    group: usize,
-    positions: Tensor,
+    /// How far a position sees behind itself, and ahead.
+    reach: [usize; 2],
+    /// The first and the last key that each position sees, as `[batch, 1, len, 1, 1]`.
+    ends: [Tensor; 2],
+    /// Each row's position in its document, if there are documents.
+    positions: Option<Tensor>,
 }
 
-impl Stacked {
-    fn new(op: &Attention) -> Result<Self> {
-        let q = (rotate_wide(&op.q, &op.rope, Direction::Forward)? * f64::from(op.heads.scale()))?;
-        let k = rotate_wide(&op.k, &op.rope, Direction::Forward)?;
+fn turn(op: &Attend, x: &Tensor, positions: Option<&Tensor>, direction: Direction) -> Result<Tensor> {
+    op.options.rope.as_ref().map_or_else(|| wide(x), |rope| rotate_wide(x, rope, positions, direction))
+}
+
+fn scale(heads: Heads) -> f64 {
+    (heads.dim as f64).sqrt().recip()
+}
+
+impl<'a> Stacked<'a> {
+    fn new(op: &'a Attend) -> Result<Self> {
+        let (heads, [numbers, starts, ends]) = (op.heads, places(op)?);
+        let behind = op.options.window.map_or(heads.len, |window| window.min(heads.len)) - 1;
+        let ahead = if op.options.causal { 0 } else { behind };
+        let shifted = |x: &Tensor, by: i64| x.broadcast_add(&Tensor::new(by, x.device())?);
+        let first = shifted(&numbers, -(behind as i64))?.maximum(&starts)?;
+        let last = shifted(&numbers, ahead as i64)?.minimum(&shifted(&ends, -1)?)?;
+        let by_position = |x: Tensor| x.reshape((heads.batch, 1, heads.len, 1, 1));
+        // Bounds on a GPU were not checked, and must not lead outside the rope's table.
+        let within = |_| (&numbers - &starts)?.clamp(0_i64, heads.len as i64 - 1)?.flatten_all();
+        let positions = op.options.documents.as_ref().map(within).transpose()?;
+        let turned = |x| turn(op, x, positions.as_ref(), Direction::Forward);
         Ok(Self {
-            q: stack(&like(&q, &op.q)?, op.heads)?,
-            k: stack(&like(&k, &op.k)?, op.heads)?,
-            v: stack(&op.v, op.heads)?,
-            group: op.heads.group,
-            positions: Tensor::arange(0, op.heads.len as i64, op.q.device())?,
+            op,
+            q: stack(&(turned(&op.q)? * scale(heads))?, heads)?,
+            k: stack(&turned(&op.k)?, heads)?,
+            v: stack(&wide(&op.v)?, heads)?,
+            reach: [behind, ahead],
+            ends: [by_position(first)?, by_position(last)?],
+            positions,
         })
     }
 
     /// The chunk's rows of a tensor that is stacked like the queries.
     fn rows(&self, x: &Tensor, chunk: &Range<usize>) -> Result<Tensor> {
-        x.narrow(1, chunk.start * self.group, chunk.len() * self.group)?.contiguous()
+        let group = self.op.heads.group;
+        x.narrow(1, chunk.start * group, chunk.len() * group)?.contiguous()
     }
 
-    /// The keys and the values that the chunk can see.
-    fn visible(&self, chunk: &Range<usize>) -> Result<(Tensor, Tensor)> {
-        Ok((self.k.narrow(1, 0, chunk.end)?.contiguous()?, self.v.narrow(1, 0, chunk.end)?.contiguous()?))
+    /// The positions within the chunk's reach, with their keys and their values.
+    fn visible(&self, chunk: &Range<usize>) -> Result<(Range<usize>, Tensor, Tensor)> {
+        let keys =
+            chunk.start.saturating_sub(self.reach[0])..self.op.heads.len.min(chunk.end + self.reach[1]);
+        let [k, v] = [&self.k, &self.v].map(|all| all.narrow(1, keys.start, keys.len())?.contiguous());
+        Ok((keys, k?, v?))
     }
 
-    /// The chunk's fp32 probabilities.
-    fn probabilities(&self, chunk: &Range<usize>, keys: &Tensor) -> Result<Tensor> {
-        let scores = wide(&self.rows(&self.q, chunk)?.matmul(&keys.t()?)?)?;
-        let queries = self.positions.narrow(0, chunk.start, chunk.len())?.reshape(((), 1, 1))?;
-        let future = self.positions.narrow(0, 0, chunk.end)?.broadcast_gt(&queries)?;
-        let future = future.broadcast_as((chunk.len(), self.group, chunk.end))?.reshape(((), chunk.end))?;
-        probabilities(
-            &future
-                .broadcast_as(scores.shape())?
-                .where_cond(&filled(f64::NEG_INFINITY, &scores)?, &scores)?,
-        )
+    /// The chunk's probabilities for the keys `k`, which are at the positions `keys`.
+    fn probabilities(&self, chunk: &Range<usize>, keys: &Range<usize>, k: &Tensor) -> Result<Tensor> {
+        let (Heads { batch, kv, group, .. }, scores) =
+            (self.op.heads, self.rows(&self.q, chunk)?.matmul(&k.t()?)?);
+        let numbers = Tensor::arange(keys.start as i64, keys.end as i64, k.device())?;
+        let [first, last] = self.ends.each_ref().map(|end| end.narrow(2, chunk.start, chunk.len()));
+        let hidden = (numbers.broadcast_lt(&first?)? + numbers.broadcast_gt(&last?)?)?;
+        let hidden =
+            hidden.broadcast_as((batch, kv, chunk.len(), group, keys.len()))?.reshape(scores.shape())?;
+        probabilities(&hidden.where_cond(&filled(f64::NEG_INFINITY, &scores)?, &scores)?)
     }
 }
 
-pub fn forward(op: &Attention) -> Result<Tensor> {
+pub fn forward(op: &Attend) -> Result<Tensor> {
     let stacked = Stacked::new(op)?;
     let chunks = blocks(op.heads.len, CHUNK).map(|chunk| {
-        let (k, v) = stacked.visible(&chunk)?;
-        stacked.probabilities(&chunk, &k)?.to_dtype(v.dtype())?.matmul(&v)
+        let (keys, k, v) = stacked.visible(&chunk)?;
+        stacked.probabilities(&chunk, &keys, &k)?.matmul(&v)
     });
     like(&unstack(&Tensor::cat(&chunks.collect::<Result<Vec<_>>>()?, 1)?, op.heads)?, &op.q)
 }
 
 /// The gradients of the queries, the keys and the values.
-pub fn backward(op: &Attention, dy: &Tensor) -> Result<[Tensor; 3]> {
-    let (heads, dtype, stacked, dy) = (op.heads, dy.dtype(), Stacked::new(op)?, stack(dy, op.heads)?);
+pub fn backward(op: &Attend, dy: &Tensor) -> Result<Gradients<3>> {
+    let (heads, stacked, dy) = (op.heads, Stacked::new(op)?, stack(&wide(dy)?, op.heads)?);
     let mut dq = Vec::new();
-    let mut dk = wide(&stacked.k)?.zeros_like()?;
+    let mut dk = stacked.k.zeros_like()?;
     let mut dv = dk.clone();
     for chunk in blocks(heads.len, CHUNK) {
-        let ((k, v), dy) = (stacked.visible(&chunk)?, stacked.rows(&dy, &chunk)?);
-        let p = stacked.probabilities(&chunk, &k)?;
-        let d_scores = logit_gradient(&p, &dy.matmul(&v.t()?)?)?.to_dtype(dtype)?;
-        let padded = |part: Tensor| wide(&part)?.pad_with_zeros(1, 0, heads.len - chunk.end);
+        let ((keys, k, v), dy) = (stacked.visible(&chunk)?, stacked.rows(&dy, &chunk)?);
+        let p = stacked.probabilities(&chunk, &keys, &k)?;
+        let d_scores = logit_gradient(&p, &dy.matmul(&v.t()?)?)?;
+        let padded = |part: Tensor| part.pad_with_zeros(1, keys.start, heads.len - keys.end);
         dq.push(d_scores.matmul(&k)?);
         dk = (dk + padded(d_scores.t()?.matmul(&stacked.rows(&stacked.q, &chunk)?)?)?)?;
-        dv = (dv + padded(p.to_dtype(dtype)?.t()?.matmul(&dy)?)?)?;
+        dv = (dv + padded(p.t()?.matmul(&dy)?)?)?;
     }
-    let turned_back = |x: &Tensor| rotate_wide(&unstack(x, heads)?, &op.rope, Direction::Back);
-    Ok([
-        like(&(turned_back(&Tensor::cat(&dq, 1)?)? * f64::from(heads.scale()))?, &op.q)?,
-        like(&turned_back(&dk)?, &op.k)?,
-        like(&unstack(&dv, heads)?, &op.v)?,
-    ])
+    let turned_back = |x: &Tensor| turn(op, &unstack(x, heads)?, stacked.positions.as_ref(), Direction::Back);
+    let dq = like(&(turned_back(&Tensor::cat(&dq, 1)?)? * scale(heads))?, &op.q)?;
+    Ok([dq, like(&turned_back(&dk)?, &op.k)?, like(&unstack(&dv, heads)?, &op.v)?].map(Some))
 }

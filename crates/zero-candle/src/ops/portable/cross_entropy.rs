@@ -5,9 +5,9 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::{filled, like, rows, wide};
-use crate::ops::blocks;
 use crate::ops::cross_entropy::{CrossEntropy, IGNORED_LABEL};
 use crate::ops::graph::Gradients;
+use zero_kernels::blocks;
 
 /// The most logits, and the most rows, in a chunk.
 const LOGITS: usize = 1 << 25;
@@ -18,7 +18,7 @@ fn pass(op: &CrossEntropy, upstream: Option<&Tensor>) -> Result<(Tensor, Gradien
     let (x, head) = (rows(&op.x)?, rows(&op.head)?);
     let classes = head.dim(0)?;
     let (mut loss, mut dx, mut d_head) = (Tensor::zeros((), DType::F32, x.device())?, Vec::new(), None);
-    let labels = op.labels.unsqueeze(1)?;
+    let labels = op.labels.to_dtype(DType::I64)?.unsqueeze(1)?;
     let (ignored, clamped) = (labels.eq(IGNORED_LABEL)?, labels.clamp(0_i64, classes as i64 - 1)?);
     let invalid = clamped.ne(&labels)?;
     for chunk in blocks(x.dim(0)?, (LOGITS / classes).clamp(1, ROWS)) {

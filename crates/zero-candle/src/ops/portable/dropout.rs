@@ -1,12 +1,12 @@
 //! Dropout, with the mask drawn on the device.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use super::wide;
-use crate::ops::dropout::Mask;
+use zero_ops::Mask;
 
-/// Masks and rescales `x` into a tensor of `dtype`.
-pub fn apply(x: &Tensor, mask: Mask, dtype: DType) -> Result<Tensor> {
+/// Masks and rescales `x`.
+pub fn dropout(x: &Tensor, mask: Mask) -> Result<Tensor> {
     let (device, rows) = (x.device(), x.elem_count().div_ceil(Mask::WIDTH));
     let column_keys = mask.column_keys();
     let sum = |key: usize| {
@@ -18,5 +18,5 @@ pub fn apply(x: &Tensor, mask: Mask, dtype: DType) -> Result<Tensor> {
     let draws = (&product - product.broadcast_div(&range)?.broadcast_mul(&range)?)?;
     let kept = draws.ge(i64::from(mask.threshold()))?.flatten_all()?.narrow(0, 0, x.elem_count())?;
     let factors = (wide(&kept)? * f64::from(mask.factor()))?.reshape(x.shape())?;
-    (wide(x)? * factors)?.to_dtype(dtype)
+    (wide(x)? * factors)?.to_dtype(x.dtype())
 }

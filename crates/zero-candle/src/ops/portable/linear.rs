@@ -1,6 +1,6 @@
 //! A linear layer with its bias and its adapter.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use super::{dropout, like, rows, wide};
 use crate::ops::graph::Gradients;
@@ -8,7 +8,7 @@ use crate::ops::linear::{Adapter, Linear};
 
 /// `x` in fp32, after the adapter's dropout if it has any.
 fn dropped(adapter: &Adapter, x: &Tensor) -> Result<Tensor> {
-    adapter.mask.map_or_else(|| wide(x), |mask| dropout::apply(x, mask, DType::F32))
+    adapter.mask.map_or_else(|| wide(x), |mask| dropout(&wide(x)?, mask))
 }
 
 fn wide_rows(x: &Tensor) -> Result<Tensor> {

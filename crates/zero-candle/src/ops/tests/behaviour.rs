@@ -6,12 +6,12 @@ use parking_lot::Mutex;
 
 use super::formulas::{self as op, every_op};
 use super::{Case, DTYPES, bits, numbers, random, results, routes, variable, weighted};
-use crate::ops::route::Route;
+use crate::ops::route::Choice;
 use crate::ops::{self, Lora, Rope};
 use crate::{check_gradients, layers};
 
 /// Runs `test` for every op on every route.
-fn for_every_op(test: impl Fn(&Case, Route)) {
+fn for_every_op(test: impl Fn(&Case, Choice)) {
     for case in every_op() {
         routes().into_iter().for_each(|route| route.force(|| test(&case, route)));
     }
@@ -34,7 +34,7 @@ fn threads_change_no_bit() {
         [1, 2, 3].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
     for case in cases {
         let inputs = case.variables_in(DType::BF16);
-        for route in routes().into_iter().filter(|route| matches!(route, Route::Host(_))) {
+        for route in routes().into_iter().filter(|route| matches!(route, Choice::Fused(_))) {
             let runs = pools.each_ref().map(|pool| pool.install(|| route.force(|| bits(&case.run(&inputs)))));
             assert!(runs[0] == runs[1] && runs[0] == runs[2], "{} on {route:?}", case.name);
         }
@@ -155,12 +155,11 @@ fn empty_batches_give_empty_outputs_and_zero_gradients() -> Result<()> {
 
 #[test]
 fn the_portable_scope_ends_with_its_closure() {
-    let x = Tensor::new(1_f32, &Device::Cpu).unwrap();
-    assert!(matches!(ops::with_portable(|| Route::of(&x)), Route::Portable));
+    assert!(matches!(ops::with_portable(Choice::current), Choice::Portable));
     assert!(
         std::panic::catch_unwind(|| ops::with_portable(|| std::panic::resume_unwind(Box::new(())))).is_err()
     );
-    assert!(matches!(Route::of(&x), Route::Host(_)));
+    assert!(matches!(Choice::current(), Choice::Fused(_)));
 }
 
 #[test]

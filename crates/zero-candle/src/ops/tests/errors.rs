@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::ops::{self, Lora, Rope};
+use crate::ops::{self, Attention, Lora, Rope};
 
 fn zeros(dims: &[usize]) -> Tensor {
     Tensor::zeros(dims, DType::F32, &Device::Cpu).unwrap()
@@ -35,6 +35,26 @@ fn shapes() {
     refused(ops::conv2d(&image, &zeros(&[1, 3, 1, 1]), None, 1, 0), "has 2 channels");
     refused(ops::conv2d(&image, &zeros(&[1, 2, 4, 1]), None, 1, 0), "does not fit");
     refused(ops::conv2d(&image, &image, None, 0, 0), "stride must be at least 1");
+}
+
+#[test]
+fn attention_options() {
+    let (x, plain) = (zeros(&[1, 3, 4]), || Attention::causal(2));
+    let attend = |options| ops::attention(&x, &x, &x, &options);
+    let bounds = |bounds: [[u32; 2]; 3]| plain().documents(&Tensor::new(&bounds, &Device::Cpu).unwrap());
+    refused(attend(Attention::causal(0)), "[.., len, heads * 0]");
+    refused(attend(plain().window(0)), "window is 0");
+    refused(attend(plain().rope(&Rope::new(4, 1e4))), "the rope is for 4");
+    refused(attend(plain().documents(&x)), "must be u32 of [1, 3, 2]");
+    refused(attend(bounds([[0, 1], [1, 3], [1, 4]])), "positions 1 to 1 have the document bounds [1, 3]");
+    refused(ops::document_bounds(&[[1, 2], [1, 1]], &Device::Cpu), "sequence 1 has 2 positions");
+}
+
+/// The result would be 2^44 bytes.
+#[test]
+fn a_result_too_large_for_memory() {
+    let column = zeros(&[1 << 21, 1]);
+    refused(ops::linear(&column, &column, None, None), "out of memory: cannot allocate 16777216.0 MiB");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use candle_core::{D, DType, Device, Result, Tensor};
 use fastrand::Rng;
 
 use super::{Case, random};
-use crate::ops::{self, IGNORED_LABEL, Lora, Rope};
+use crate::ops::{self, Attention, Gelu, IGNORED_LABEL, Lora, Rope};
 
 fn rng(dims: &[usize]) -> Rng {
     Rng::with_seed(dims.iter().fold(7, |seed, &dim| seed * 31 + dim as u64))
@@ -63,6 +63,37 @@ pub(super) fn embedding(count: usize, width: usize, ids: &[usize], dtype: DType)
     )
 }
 
+/// Row 3 of the table gets no gradient.
+pub(super) fn padded_embedding() -> Case {
+    let ids = Tensor::new(&[3_u32, 0, 3, 4, 0], &Device::Cpu).unwrap();
+    let (trains, flat) = (ids.ne(3_u32).unwrap(), ids.clone());
+    Case::new(
+        "embedding with padding".into(),
+        inputs(&[(&[5, 19], 1.0)]),
+        move |t| ops::embedding_with_padding(&t[0], &ids, Some(3)),
+        move |t| {
+            let rows = t[0].index_select(&flat, 0)?;
+            trains.unsqueeze(1)?.broadcast_as(rows.shape())?.where_cond(&rows, &rows.detach())
+        },
+    )
+}
+
+/// Qwen3's norm of each head, between two of our other ops.
+pub(super) fn head_norms() -> Case {
+    Case::new(
+        "norms of heads".into(),
+        inputs(&[(&[2, 3, 20], 2.0), (&[5], 1.0)]),
+        |t| {
+            let heads = ops::reshape(&ops::relu(&t[0])?, ((), 5))?;
+            ops::relu(&ops::reshape(&ops::rms_norm(&heads, &t[1], 1e-2)?, t[0].shape())?)
+        },
+        |t| {
+            let positive = |x: Tensor| x.gt(0.0)?.where_cond(&x, &x.zeros_like()?);
+            positive(normalised(&positive(t[0].reshape(((), 5))?)?, &t[1])?.reshape(t[0].shape())?)
+        },
+    )
+}
+
 fn normalised(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     x.broadcast_div(&(x.sqr()?.mean_keepdim(D::Minus1)? + 1e-2)?.sqrt()?)?.broadcast_mul(weight)
 }
@@ -100,6 +131,21 @@ pub(super) fn elementwise(x: &[usize]) -> Vec<Case> {
         ),
         Case::new(name("add"), two, |t| ops::add(&t[0], &t[1]), |t| &t[0] + &t[1]),
         Case::new(name("relu"), one.clone(), |t| ops::relu(&t[0]), |t| t[0].relu()),
+        Case::new(
+            name("gelu"),
+            one.clone(),
+            |t| ops::gelu(&t[0], Gelu::Erf),
+            |t| (&t[0] / 2_f64.sqrt())?.erf()?.affine(0.5, 0.5)? * &t[0],
+        ),
+        Case::new(
+            name("gelu by tanh"),
+            one.clone(),
+            |t| ops::gelu(&t[0], Gelu::Tanh),
+            |t| {
+                let cubic = (&t[0] * t[0].sqr()?.affine(0.044_715, 1.0)?)?;
+                (cubic * std::f64::consts::FRAC_2_PI.sqrt())?.tanh()?.affine(0.5, 0.5)? * &t[0]
+            },
+        ),
         Case::new(name("cast"), one.clone(), |t| ops::cast(&t[0], DType::BF16), |t| Ok(t[0].clone())),
         Case::new(
             name("dropout"),
@@ -111,7 +157,8 @@ pub(super) fn elementwise(x: &[usize]) -> Vec<Case> {
 }
 
 fn softmax_along(x: &Tensor, dim: usize) -> Result<Tensor> {
-    x.exp()?.broadcast_div(&x.exp()?.sum_keepdim(dim)?)
+    let powers = x.broadcast_sub(&x.detach().max_keepdim(dim)?)?.exp()?;
+    powers.broadcast_div(&powers.sum_keepdim(dim)?)
 }
 
 pub(super) fn softmax(x: &[usize], dim: usize) -> Case {
@@ -132,11 +179,13 @@ fn split_heads(x: &Tensor, dim: usize) -> Result<Tensor> {
 }
 
 /// Hugging Face's `x * cos + rotate_half(x) * sin`, with its fp32 angles.
-fn rotated(x: &Tensor) -> Result<Tensor> {
-    let (_, _, len, dim) = x.dims4()?;
+fn rotated(x: &Tensor, position: impl Fn(usize, usize) -> usize) -> Result<Tensor> {
+    let (batch, _, len, dim) = x.dims4()?;
     let frequency = |i: usize| 1.0 / (THETA as f32).powf((2 * (i % (dim / 2))) as f32 / dim as f32);
-    let angles = (0..len * dim).map(|index| f64::from((index / dim) as f32 * frequency(index % dim)));
-    let angles = Tensor::from_iter(angles, &Device::Cpu)?.reshape((len, dim))?;
+    let angles = (0..batch * len * dim).map(|index| {
+        f64::from(position(index / dim / len, index / dim % len) as f32 * frequency(index % dim))
+    });
+    let angles = Tensor::from_iter(angles, &Device::Cpu)?.reshape((batch, 1, len, dim))?;
     let turned = Tensor::cat(&[x.narrow(3, dim / 2, dim / 2)?.neg()?, x.narrow(3, 0, dim / 2)?], 3)?;
     x.broadcast_mul(&angles.cos()?)? + turned.broadcast_mul(&angles.sin()?)?
 }
@@ -147,26 +196,80 @@ pub(super) fn rope(batch: usize, len: usize, heads: usize, dim: usize) -> Case {
         format!("rope {batch} x {len}, {heads} heads of {dim}"),
         inputs(&[(&[batch, len, heads * dim], 1.0)]),
         move |t| ops::rope(&t[0], &rope),
-        move |t| rotated(&split_heads(&t[0], dim)?)?.transpose(1, 2)?.flatten_from(2),
+        move |t| rotated(&split_heads(&t[0], dim)?, |_, at| at)?.transpose(1, 2)?.flatten_from(2),
     )
 }
 
+/// Attention's options.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sight {
+    pub causal: bool,
+    pub rope: bool,
+    pub window: Option<usize>,
+    /// Each sequence's documents' lengths, or nothing.
+    pub documents: &'static [&'static [usize]],
+    /// What is added to every query and key. It makes the scores large, and leaves their differences small.
+    pub offset: f64,
+}
+
+pub(super) const DECODER: Sight =
+    Sight { causal: true, rope: true, window: None, documents: &[], offset: 0.0 };
+pub(super) const ENCODER: Sight = Sight { causal: false, rope: false, ..DECODER };
+
+impl Sight {
+    /// Where a position's document starts.
+    fn start(self, sequence: usize, position: usize) -> usize {
+        let lengths = self.documents.get(sequence).copied().unwrap_or_default();
+        let ends = (0..=lengths.len()).map(|count| lengths[..count].iter().sum());
+        ends.filter(|&end| end <= position).max().unwrap()
+    }
+
+    fn sees(self, sequence: usize, query: usize, key: usize) -> bool {
+        (key <= query || !self.causal)
+            && self.window.is_none_or(|window| query.abs_diff(key) < window)
+            && self.start(sequence, query) == self.start(sequence, key)
+    }
+
+    fn options(self, dim: usize, device: &Device) -> Result<Attention> {
+        let mut options = if self.causal { Attention::causal(dim) } else { Attention::bidirectional(dim) };
+        if self.rope {
+            options = options.rope(&Rope::new(dim, THETA));
+        }
+        if !self.documents.is_empty() {
+            options = options.documents(&ops::document_bounds(self.documents, device)?);
+        }
+        Ok(self.window.into_iter().fold(options, Attention::window))
+    }
+
+    pub fn case(self, [batch, len, heads, kv, dim]: [usize; 5]) -> Case {
+        let (keys, spread) = ([batch, len, kv * dim], if self.offset == 0.0 { 1.5 } else { 0.25 });
+        let mut inputs = inputs(&[(&[batch, len, heads * dim], spread), (&keys, spread), (&keys, 1.0)]);
+        inputs[..2].iter_mut().for_each(|x| *x = (&*x + self.offset).unwrap());
+        Case::new(
+            format!("attention {batch} x {len}, {heads} and {kv} heads of {dim}, {self:?}"),
+            inputs,
+            move |t| ops::attention(&t[0], &t[1], &t[2], &self.options(dim, t[0].device())?),
+            move |t| {
+                let shared =
+                    Tensor::from_iter((0..heads).map(|head| (head / (heads / kv)) as u32), &Device::Cpu)?;
+                let [k, v] = [&t[1], &t[2]].map(|x| split_heads(x, dim)?.index_select(&shared, 1));
+                let turn =
+                    |x| if self.rope { rotated(&x, |row, at| at - self.start(row, at)) } else { Ok(x) };
+                let scores = turn(split_heads(&t[0], dim)?)?.matmul(&turn(k?)?.t()?)?;
+                let seen = (0..batch * len * len)
+                    .map(|at| f64::from(self.sees(at / len / len, at / len % len, at % len)));
+                let mask = Tensor::from_iter(seen, &Device::Cpu)?.reshape((batch, 1, len, len))?.log()?;
+                let p = softmax_along(&(scores / (dim as f64).sqrt())?.broadcast_add(&mask)?, 3)?;
+                p.matmul(&v?)?.transpose(1, 2)?.flatten_from(2)
+            },
+        )
+    }
+}
+
 pub(super) fn attention(batch: usize, len: usize, heads: usize, kv: usize, dim: usize) -> Case {
-    let (rope, keys) = (Rope::new(dim, THETA), [batch, len, kv * dim]);
-    Case::new(
-        format!("attention {batch} x {len}, {heads} and {kv} heads of {dim}"),
-        inputs(&[(&[batch, len, heads * dim], 1.5), (&keys, 1.5), (&keys, 1.0)]),
-        move |t| ops::causal_attention(&t[0], &t[1], &t[2], &rope),
-        move |t| {
-            let shared =
-                Tensor::from_iter((0..heads).map(|head| (head / (heads / kv)) as u32), &Device::Cpu)?;
-            let [k, v] = [&t[1], &t[2]].map(|x| split_heads(x, dim)?.index_select(&shared, 1));
-            let scores = rotated(&split_heads(&t[0], dim)?)?.matmul(&rotated(&k?)?.t()?)?;
-            let mask = Tensor::tril2(len, DType::F64, &Device::Cpu)?.log()?;
-            let p = softmax_along(&(scores / (dim as f64).sqrt())?.broadcast_add(&mask)?, 3)?;
-            p.matmul(&v?)?.transpose(1, 2)?.flatten_from(2)
-        },
-    )
+    let rope = Rope::new(dim, THETA);
+    let op = Box::new(move |t: &[Tensor]| ops::causal_attention(&t[0], &t[1], &t[2], &rope));
+    Case { op, ..DECODER.case([batch, len, heads, kv, dim]) }
 }
 
 /// A quarter of the labels are ignored.
@@ -235,6 +338,7 @@ pub(super) fn every_op() -> Vec<Case> {
         softmax(&[3, 5, 19], 1),
         rope(2, 5, 3, 8),
         attention(2, 7, 4, 2, 6),
+        Sight { window: Some(3), documents: &[&[2, 5], &[7]], ..ENCODER }.case([2, 7, 2, 1, 5]),
         cross_entropy(&[2, 5, 35], 59, true),
         cross_entropy(&[9, 5], 13, false),
         squared_error(&[3, 7]),

@@ -2,9 +2,9 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::formulas::{self as op, every_op};
+use super::formulas::{self as op, DECODER, ENCODER, Sight, every_op};
 use super::{Case, DTYPES, numbers, routes, variable};
-use crate::ops::route::Route;
+use crate::ops::route::Choice;
 use crate::{check_gradients, ops};
 
 fn check(cases: impl IntoIterator<Item = Case>) {
@@ -19,7 +19,7 @@ fn every_op_matches_its_formula() {
 #[test]
 fn every_op_matches_finite_differences() {
     for case in every_op().into_iter().filter(|case| !case.name.starts_with("cast")) {
-        for route in [Route::of(&case.inputs[0]), Route::Portable] {
+        for route in [Choice::current(), Choice::Portable] {
             let verdict = route.force(|| check_gradients(&case.op, &case.inputs, 1e-2));
             verdict.unwrap_or_else(|error| panic!("{} on {route:?}: {error}", case.name));
         }
@@ -44,7 +44,7 @@ fn linear() {
 #[test]
 fn embedding() {
     check([op::embedding(259, 35, &[3, 7], DType::U32), op::embedding(1, 1, &[], DType::I64)]);
-    check([op::embedding(2, 17, &[3000], DType::I64)]);
+    check([op::embedding(2, 17, &[3000], DType::I64), op::padded_embedding()]);
 }
 
 #[test]
@@ -75,6 +75,29 @@ fn softmax_and_rope() {
 fn attention() {
     check([op::attention(1, 1, 1, 1, 2), op::attention(2, 17, 35, 7, 8), op::attention(1, 35, 3, 1, 64)]);
     check([op::attention(1, 131, 2, 2, 10), op::attention(1, 261, 2, 1, 2)]);
+}
+
+#[test]
+fn attention_with_windows_documents_and_no_rope() {
+    let documents: &[&[usize]] = &[&[1, 70, 0, 2, 60], &[133]];
+    for sight in [DECODER, ENCODER, Sight { rope: true, ..ENCODER }] {
+        check([1, 17, 500].map(|window| Sight { window: Some(window), ..sight }.case([1, 133, 1, 1, 4])));
+        check([None, Some(40)].map(|window| Sight { window, documents, ..sight }.case([2, 133, 2, 1, 6])));
+    }
+    check([ENCODER.case([2, 35, 6, 2, 7])]);
+}
+
+/// Scores near 3,200 that differ by a few. In bf16 they would be multiples of 16, and in fp16 of 2.
+#[test]
+fn attention_scores_in_the_thousands() {
+    let case = Sight { rope: false, offset: 20.0, ..DECODER }.case([1, 35, 2, 1, 64]);
+    // Such a score has 12 bits of fraction in fp32, and its sum of 64 terms loses 3 more.
+    check([Case { slack: 2_f64.powi(-8), ..case }]);
+}
+
+#[test]
+fn gradients_pass_through_a_reshape() {
+    check([Case { rounds_operands: true, ..op::head_norms() }]);
 }
 
 #[test]
@@ -151,6 +174,12 @@ fn extreme_arguments_give_the_limits() {
         let softmax = |x: &[f32]| numbers(&ops::softmax(&tensor(x, dtype), 0).unwrap());
         assert_eq!(softmax(&[3e4, 3e4, -3e4, f32::NEG_INFINITY]), [0.5, 0.5, 0.0, 0.0]);
         assert!(softmax(&[1.0, f32::NAN, 2.0]).iter().all(|p| p.is_nan()));
+        for form in [ops::Gelu::Erf, ops::Gelu::Tanh] {
+            let x = variable(&tensor(&[-32768.0, 32768.0], dtype));
+            let y = ops::gelu(&x, form).unwrap();
+            assert_eq!(numbers(&y), [0.0, 32768.0]);
+            assert_eq!(numbers(y.backward().unwrap().get(&x).unwrap()), [0.0, 1.0]);
+        }
         let gate = variable(&tensor(&[-1024.0, 1024.0], dtype));
         let y = ops::swiglu(&gate, &tensor(&[1.0, 1.0], dtype)).unwrap();
         assert_eq!(numbers(&y), [0.0, 1024.0]);
