@@ -4,6 +4,8 @@ use std::process::{Command, Output};
 
 use zero_simulator::Simulator;
 
+use crate::LAYERS_ON_GPU;
+
 fn doctor(simulator: Simulator, flags: &[&str]) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_zero"));
     command.env_clear().args(["doctor", "--device", "cuda"]).args(flags);
@@ -23,7 +25,8 @@ fn it_checks_and_times_everything_on_one_gpu_and_on_two() {
         let parts =
             [last_rank, "device-to-device copy", "every operation", "training: as", "two ranks on cuda:0"];
         assert!(parts.iter().all(|part| report.contains(part)), "{report}");
-        assert_eq!(report.matches("% of the copy").count(), 6, "{report}");
+        let rates = ["% of the copy", "TFLOP/s"].map(|unit| report.matches(unit).count());
+        assert_eq!(rates, if LAYERS_ON_GPU { [6 + 15, 7] } else { [6, 0] }, "{report}");
         assert!(report.ends_with("all results are right\n"), "{report}");
     }
 }

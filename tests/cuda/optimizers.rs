@@ -3,9 +3,10 @@
 use zero_simulator::Simulator;
 
 use crate::support::*;
+use crate::train::on_one_rank;
 
 #[test]
-fn sgd_and_lion_give_the_cpus_bits() {
+fn sgd_and_lion_give_one_ranks_bits() {
     let scratch = Scratch::new();
     let data = scratch.data(&uneven_lines(4));
     for flags in [
@@ -15,10 +16,10 @@ fn sgd_and_lion_give_the_cpus_bits() {
     ] {
         let train = || {
             let train = scratch.train().set("--data", &data).with(flags);
-            train.with("--lora 1 --lr 0.01 --batch-size 2 --micro-batch 1 --reduction ordered")
+            train.with("--lora 1 --lr 0.01 --batch-size 2 --micro-batch 1 --seq-len 8 --reduction ordered")
         };
         let on_gpus = train().with("--device cuda --ranks 2");
         let run = on_gpus.run_as(Simulator::new().apply(&mut on_gpus.command())).succeeded();
-        run.assert_same_bits(&train().succeeds(), flags);
+        run.assert_same_bits(&on_one_rank(&train()), flags);
     }
 }

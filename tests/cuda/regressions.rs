@@ -1,17 +1,17 @@
 //! The two DeepSpeed faults, over NCCL and through pinned memory.
 
-#[path = "../support/conv_pipe.rs"]
-mod conv_pipe;
 #[path = "../support/mixed_dtype.rs"]
 mod mixed_dtype;
 
 use anyhow::Result;
+use clap::Parser;
 use zero_partition::Comm;
 use zero_partition::comm::CudaTransport::{Nccl, Staged};
 use zero_partition::comm::{CudaOptions, CudaTransport};
-use zero_simulator::Simulator;
+use zero_simulator::{Counts, Simulator};
 
-use crate::job;
+use crate::support::{assert_close, read_lines};
+use crate::{conv_pipe, job};
 
 fn on_gpus(ranks: usize, transport: CudaTransport, check: impl Fn(&Comm) -> Result<()> + Sync) {
     let rank = |host: Comm| check(&host.on_cuda(&CudaOptions::new().transport(transport))?);
@@ -40,5 +40,27 @@ fn a_staged_fp16_pipeline_skips_and_rescales_as_recorded() {
         let reports = conv_pipe::matches_recording(comm, "fp16-overflow", "fp32_sums")?;
         assert!(reports.iter().any(|report| report.skipped()));
         Ok(())
+    });
+}
+
+#[test]
+fn the_example_gives_the_cpus_losses_on_gpus() {
+    use conv_pipe::example::{Args, Trainer};
+
+    let losses = |device: &str| {
+        let (folder, out) = (conv_pipe::folder(), tempfile::tempdir().unwrap());
+        let paths = [folder.join("fp32/ds_config.json"), out.path().to_owned(), folder];
+        let [config, to, dir] = paths.each_ref().map(|path| path.to_str().unwrap());
+        let flags =
+            ["conv_pipeline", dir, "--config", config, "--out", to, "--steps", "2", "--device", device];
+        let args = Args::parse_from(flags);
+        let accuracy = job().threads(2, |comm| Trainer::new(&comm, &args)?.run(&args)).unwrap()[0];
+        let lines = read_lines(out.path().join("metrics.jsonl"));
+        lines.iter().map(|line| line["loss"].as_f64().unwrap()).chain([accuracy]).collect::<Vec<_>>()
+    };
+    Simulator::new().run(|| {
+        let (before, on_gpus) = (Counts::now().launches, losses("cuda"));
+        assert!(Counts::now().launches > before);
+        assert_close(&on_gpus, &losses("cpu"), |_| 1e-5, "the losses and the accuracy");
     });
 }

@@ -5,85 +5,24 @@
 #[path = "../../crates/cli/examples/conv_pipeline/main.rs"]
 #[allow(dead_code, reason = "tests call the example's parts, not its `main`")]
 pub mod example;
+pub mod spy;
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::Result;
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device};
 use example::digits::{self, Digits};
 use serde_json::Value;
-use zero_candle::{Chain, Context, Tape};
+use spy::{Event, Spy};
 use zero_partition::{
-    self as zero, Buffer, Comm, Config, Content, GradSink, Model, ParamId, ParamSpec, Safetensors, Setup,
-    Shaped, StepReport, UnitSpec,
+    self as zero, Buffer, Comm, Config, Content, Model, ParamId, ParamSpec, Safetensors, Setup, StepReport,
 };
 use zero_pipe::{Pipeline, Split, Stages};
 
 pub fn folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference/conv-pipe")
-}
-
-/// Notes the dtypes in which activations and their gradients arrive from the other stage.
-struct Spy(Chain, Rc<RefCell<Vec<zero::DType>>>);
-
-impl Model for Spy {
-    type Tensor = Tensor;
-    type Tape = Tape;
-
-    fn params(&self) -> &[ParamSpec] {
-        self.0.params()
-    }
-
-    fn units(&self) -> &[UnitSpec] {
-        self.0.units()
-    }
-
-    fn attach(&mut self, device: &zero::Device) -> Result<()> {
-        self.0.attach(device)
-    }
-
-    fn install(&mut self, id: ParamId, full: Buffer) -> Result<()> {
-        self.0.install(id, full)
-    }
-
-    fn evict(&mut self, id: ParamId) -> Result<Option<Buffer>> {
-        self.0.evict(id)
-    }
-
-    fn forward(
-        &mut self,
-        unit: usize,
-        inputs: &[Tensor],
-        context: &Context,
-    ) -> Result<(Vec<Tensor>, Option<Tape>)> {
-        assert_eq!(context.labels()[0].dtype(), DType::I64);
-        self.0.forward(unit, inputs, context)
-    }
-
-    fn backward(
-        &mut self,
-        tape: Tape,
-        gradients: Vec<Option<Tensor>>,
-        sink: &mut GradSink,
-    ) -> Result<Vec<Option<Tensor>>> {
-        self.0.backward(tape, gradients, sink)
-    }
-
-    fn dtype(&self, tensor: &Tensor) -> Result<zero::DType> {
-        self.0.dtype(tensor)
-    }
-
-    fn export(&self, tensor: &Tensor) -> Result<Shaped> {
-        self.0.export(tensor)
-    }
-
-    fn import(&self, tensor: Shaped) -> Result<Tensor> {
-        // Flattened activations and their gradients are the only matrices.
-        self.1.borrow_mut().extend((tensor.shape.len() == 2).then(|| tensor.buffer.dtype()));
-        self.0.import(tensor)
-    }
 }
 
 fn weights(path: &Path, specs: &[ParamSpec]) -> Result<Vec<f32>> {
@@ -109,8 +48,21 @@ pub fn matches_recording(comm: &Comm, case: &str, run: &str) -> Result<Vec<StepR
     let config = Config::from_json(json)?;
     let (loss_limit, update_limit) = if config.half_dtype().is_some() { (1e-2, 6e-2) } else { (2e-3, 2e-2) };
 
-    let arrivals = Rc::default();
-    let model = Spy(digits::model(&folder(), zero_candle::compute_dtype(&config))?, Rc::clone(&arrivals));
+    let device = zero_candle::compute_device(comm.device())?;
+    // The dtypes in which activations and their gradients arrive from the other stage.
+    let arrivals = Rc::new(RefCell::new(Vec::new()));
+    let noted = Rc::clone(&arrivals);
+    let model =
+        Spy::new(digits::model(&folder(), zero_candle::compute_dtype(&config), &device)?, move |event| {
+            match event {
+                Event::Forward(_, context) => assert_eq!(context.labels()[0].dtype(), DType::I64),
+                // Flattened activations and their gradients are the only matrices.
+                Event::Import(tensor) if tensor.shape.len() == 2 => {
+                    noted.borrow_mut().push(tensor.buffer.dtype())
+                }
+                _ => {}
+            }
+        });
     let bounds = vec![0, 5, model.units().len()];
     let init = Safetensors::open([folder().join("init.safetensors")])?;
     let mut pipeline = Pipeline::new(

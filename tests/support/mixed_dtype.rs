@@ -6,7 +6,7 @@ use anyhow::Result;
 use candle_core::{DType as CandleDType, Device as CandleDevice, Tensor};
 use candle_nn::Init;
 use serde_json::json;
-use zero_candle::{Chain, Context, ops};
+use zero_candle::{Chain, Context, compute_device, ops};
 use zero_partition::device::SliceMut;
 use zero_partition::{Comm, Config, Content, DType, Engine, MicroBatch, ParamId, ParamSpec, Setup};
 
@@ -89,7 +89,7 @@ fn train(comm: &Comm, engine: &mut Engine<Chain>) -> Result<()> {
 
 /// A bf16 base and fp32 adapters, all persistent, so that each step gathers again through the mixed list.
 pub fn adapters_stay_fp32(comm: &Comm) -> Result<()> {
-    let mut chain = Chain::new(CandleDType::BF16, &CandleDevice::Cpu);
+    let mut chain = Chain::new(CandleDType::BF16, &compute_device(comm.device())?);
     chain.declare(|spec| if spec.name().contains("lora") { spec } else { spec.frozen() });
     chain.unit("linear", |vb| {
         let (base, lora) =
@@ -122,7 +122,7 @@ pub fn adapters_stay_fp32(comm: &Comm) -> Result<()> {
 
 /// Trainable bf16, fp16 and fp32 weights in one unit, gathered and reduced together.
 pub fn three_dtypes_train_in_one_unit(comm: &Comm) -> Result<()> {
-    let mut chain = Chain::new(CandleDType::BF16, &CandleDevice::Cpu);
+    let mut chain = Chain::new(CandleDType::BF16, &compute_device(comm.device())?);
     chain.unit("mixed", |vb| {
         let weight =
             |dtype: CandleDType| vb.to_dtype(dtype).get_with_hints((WIDTH, WIDTH), dtype.as_str(), RANDOM);

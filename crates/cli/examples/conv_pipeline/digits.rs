@@ -25,12 +25,12 @@ struct Network {
 }
 
 /// A unit for each layer, then one for the loss. No weight has any memory yet.
-pub fn model(folder: &Path, dtype: DType) -> Result<Chain> {
+pub fn model(folder: &Path, dtype: DType, device: &Device) -> Result<Chain> {
     let path = folder.join("model.json");
     let read = || anyhow::Ok(serde_json::from_slice::<Network>(&std::fs::read(&path)?)?);
     let network = read().with_context(|| format!("cannot read {}", path.display()))?;
 
-    let mut chain = Chain::new(dtype, &Device::Cpu);
+    let mut chain = Chain::new(dtype, device);
     for (index, layer) in network.layers.into_iter().enumerate() {
         let name = &index.to_string();
         match layer {
@@ -51,7 +51,8 @@ pub fn model(folder: &Path, dtype: DType) -> Result<Chain> {
     // The last unit returns fp32 sums over the micro-batch: the loss, then anything else to report.
     chain.unit("loss", |_| {
         Ok(|logits: &[Tensor], context: &Context| {
-            let (logits, labels) = (logits[0].to_dtype(DType::F32)?, &context.labels()[0]);
+            let logits = ops::cast(&logits[0], DType::F32)?;
+            let labels = &context.labels()[0].to_device(logits.device())?;
             let loss = candle_nn::ops::log_softmax(&logits, 1)?
                 .gather(&labels.unsqueeze(1)?, 1)?
                 .sum_all()?
@@ -92,7 +93,8 @@ impl Digits {
         Ok(Self { images, labels, rows })
     }
 
-    /// `len` rows from `start`, wrapping round. The images stay fp32: the pipeline casts them.
+    /// `len` rows from `start`, wrapping round. The images stay fp32 and on the CPU: the pipeline casts them, and the
+    /// chain takes them to its device.
     pub fn micro_batch(&self, start: usize, len: usize) -> Result<MicroBatch<Tensor>> {
         let rows = Tensor::from_iter((start..start + len).map(|row| (row % self.rows) as u32), &Device::Cpu)?;
         let (images, labels) = (self.images.index_select(&rows, 0)?, self.labels.index_select(&rows, 0)?);

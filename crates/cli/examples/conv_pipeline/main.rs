@@ -13,6 +13,7 @@ use clap::Parser;
 use digits::Digits;
 use serde_json::json;
 use zero_candle::Chain;
+use zero_partition::comm::CudaOptions;
 use zero_partition::{Comm, Config, Content, Job, Safetensors, Setup};
 use zero_pipe::{Pipeline, ScheduleKind, Stages};
 
@@ -39,6 +40,18 @@ pub struct Args {
     /// 1f1b, gpipe or interleaved
     #[arg(long, default_value = "1f1b")]
     schedule: ScheduleKind,
+    /// Where to train. For the layers to be on the GPUs too, build with the feature `candle-cuda`
+    #[arg(long, value_enum, default_value = "cpu")]
+    device: Device,
+    /// Let several ranks use one GPU
+    #[arg(long)]
+    share_gpus: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Device {
+    Cpu,
+    Cuda,
 }
 
 /// One rank of the job.
@@ -54,7 +67,14 @@ impl Trainer {
     /// Reads all the input. Each rank loads only its own shards of its own stage.
     pub fn new(comm: &Comm, args: &Args) -> Result<Self> {
         let config = Config::read(&args.config)?;
-        let model = digits::model(&args.dir, zero_candle::compute_dtype(&config))?;
+        let comm = &match args.device {
+            Device::Cpu => comm.clone(),
+            Device::Cuda => comm.on_cuda(&CudaOptions::new().share_gpus(args.share_gpus))?,
+        };
+        let (dtype, device) =
+            (zero_candle::compute_dtype(&config), zero_candle::compute_device(comm.device())?);
+        zero_candle::ops::check_kernels(&device, dtype)?;
+        let model = digits::model(&args.dir, dtype, &device)?;
         let weights = Safetensors::open([args.dir.join("init.safetensors")])?;
         let stages = Stages::new(args.stages).schedule(args.schedule);
         let pipeline = Pipeline::new(Setup::new(comm, &config).weights(&weights), model, stages)?;

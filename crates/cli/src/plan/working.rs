@@ -17,6 +17,8 @@ const OWN_PROGRAM: f64 = 6.0 * MIB;
 const TOKENIZER: f64 = 256.0;
 /// An allowance for the CUDA context, cuBLAS and NCCL.
 const GPU_CONTEXT: f64 = 1024.0 * MIB;
+/// The most logits that the fused loss holds at once.
+const GPU_LOGITS: f64 = 128.0 * MIB;
 /// The pieces of offloaded state that are being read ahead, updated and written behind.
 const STREAMED: f64 = 48.0 * MIB;
 
@@ -38,8 +40,10 @@ fn is_head(job: &Job, unit: usize) -> bool {
 fn tape(job: &Job, unit: usize) -> f64 {
     match unit {
         0 => hidden_states(job),
-        // Its input, that normed, the labelled rows of that, and their gradient in fp32.
-        _ if is_head(job, unit) => hidden_states(job) * (3.0 + FP32 / job.dtype().size() as f64),
+        // Its input, that normed, that one's gradient in fp32, and on a CPU a copy of the labelled rows.
+        _ if is_head(job, unit) => {
+            hidden_states(job) * (if job.on_gpus { 2.0 } else { 3.0 } + FP32 / job.dtype().size() as f64)
+        }
         _ => {
             let adapters = job.params_of(unit).filter(|param| param.1.name().ends_with("lora_A.weight"));
             let narrow = FP32 * adapters.map(|param| param.1.shape()[0] as f64).sum::<f64>();
@@ -77,10 +81,11 @@ pub fn add(job: &Job, stage: usize, defers: bool, rank: &mut Estimate) {
     let (in_block, head) = (block(&|unit| tape(job, unit)), units.last().filter(|&&unit| is_head(job, unit)));
     let classes = job.shape.vocab_size() as f64;
     if job.on_gpus {
-        // Ops there compute in fp32. The loss takes up to 512 rows at a time, and sums the head's gradient.
-        let logits = FP32 * (tokens(job).min(512.0) * classes).min(32.0 * MIB);
-        let in_head = head.map_or(0.0, |&head| 5.0 * logits + 3.0 * FP32 * elements(head));
-        rank.buffers += in_head.max(3.0 * in_block);
+        // The loss holds one band of fp32 logits, and the head's gradient in fp32 until backward has scaled it.
+        let logits = FP32 * (tokens(job) * classes).min(GPU_LOGITS);
+        let in_head = head.map_or(0.0, |&head| logits + FP32 * elements(head));
+        // The fused kernels keep the activations' dtype, and attention needs nothing that grows with length squared.
+        rank.buffers += in_head.max(in_block);
         rank.runtime = GPU_CONTEXT;
     } else {
         let keeps_logits =

@@ -168,7 +168,13 @@ impl Model for Chain {
     ) -> anyhow::Result<(Vec<Tensor>, Option<Tape>)> {
         let advice = "it uses a weight that is not gathered; ask this unit's own `VarBuilder` for it, and keep no copy";
         let explain = |error| self.bridge.explain(storage::explain_absence(error, advice));
-        let outputs = self.forwards[unit](inputs, context).map_err(explain)?;
+        // A float input is given on the CPU in case it needs a cast, and is still there if it needed none.
+        let place = |input: &Tensor| match input.dtype().is_float() && input.device().is_cpu() {
+            true => input.to_device(self.bridge.candle()),
+            false => Ok(input.clone()),
+        };
+        let placed = inputs.iter().map(place).collect::<Result<Vec<_>>>();
+        let outputs = placed.and_then(|placed| self.forwards[unit](&placed, context)).map_err(explain)?;
         let next = outputs.iter().map(|output| cut(output, inputs, context.is_training()));
         let next = next.collect::<Result<_>>().map_err(explain)?;
         let recorded = context.records() && outputs.iter().any(Tensor::track_op);

@@ -1,9 +1,13 @@
 //! `zero doctor --device cuda`: the kernels, the transports and a short training run on the job's GPUs.
 
+mod layers;
 mod speed;
 mod training;
 
 use anyhow::{Context, Result};
+use candle_core::DType;
+use layers::Work;
+use zero_candle::{compute_device, ops};
 use zero_partition::comm::{self, CudaOptions, CudaTransport};
 use zero_partition::device::cuda::{Gpu, gpu_count};
 use zero_partition::{Comm, Job, device};
@@ -30,7 +34,8 @@ pub fn check(comm: &Comm) -> Result<()> {
     }
 
     let elements = timed_elements(comm, gpu, free)?;
-    kernels(comm, elements)?;
+    let copy = kernels(comm, elements)?;
+    fused_ops(comm, elements, copy)?;
     transports::check(comm, "between GPUs", elements)?;
     let [first, last] = training::check(comm)?;
     say(comm, format!("\ntraining: as on the CPU, with a loss from {first:.3} to {last:.3}"));
@@ -60,7 +65,8 @@ fn timed_elements(comm: &Comm, gpu: &Gpu, free: usize) -> Result<usize> {
 }
 
 /// Collective: checks every rank's kernels, and prints the speeds of the rank that is furthest behind its copy.
-fn kernels(comm: &Comm, elements: usize) -> Result<()> {
+/// Returns the speed of this rank's copy.
+fn kernels(comm: &Comm, elements: usize) -> Result<f64> {
     device::conformance::check(comm.device(), comm.rank() as u64)?;
     comm.barrier("time")?;
     let mine = speed::measure(comm.device(), elements)?;
@@ -87,5 +93,33 @@ fn kernels(comm: &Comm, elements: usize) -> Result<()> {
         };
         say(comm, format!("  {name:<24} {} {:4.0}% of the copy{note}", rate(*kernel), share * 100.0));
     }
-    Ok(())
+    Ok(mine.copy)
+}
+
+/// Collective: checks every rank's fused ops, and prints their speeds on the first.
+fn fused_ops(comm: &Comm, elements: usize, copy: f64) -> Result<()> {
+    let device = compute_device(comm.device())?;
+    if device.is_cpu() {
+        say(comm, "\nfused ops: not checked, since this build lacks the feature `candle-cuda`");
+        return Ok(());
+    }
+    [DType::BF16, DType::F16, DType::F32]
+        .into_iter()
+        .try_for_each(|dtype| ops::check_kernels(&device, dtype))?;
+    comm.barrier("check the fused ops")?;
+    say(comm, "\nfused ops: like the portable ones on every GPU; speeds on rank 0, in bf16");
+    if comm.rank() == 0 {
+        for (name, speed) in layers::measure(comm.device(), &device, elements)? {
+            let speed = match speed {
+                Work::Bytes(rate) => format!(
+                    "{} {:4.0}% of the copy",
+                    gigabytes_a_second(rate as usize, 1.0),
+                    100.0 * rate / copy
+                ),
+                Work::Operations(rate) => format!("{:7.2} TFLOP/s", rate / 1e12),
+            };
+            say(comm, format!("  {name:<28} {speed}"));
+        }
+    }
+    Ok(comm.barrier("time the fused ops")?)
 }

@@ -28,7 +28,7 @@ impl Speeds {
 }
 
 /// Bytes a second of `call`, which reads and writes `bytes` in all.
-fn rate(device: &Device, bytes: usize, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+pub fn rate(device: &Device, bytes: usize, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
     // The shorter rounds warm up.
     for calls in (0..).map(|round| 1u32 << round) {
         device.synchronize()?;

@@ -208,12 +208,9 @@ pub(super) struct Sight {
     pub window: Option<usize>,
     /// Each sequence's documents' lengths, or nothing.
     pub documents: &'static [&'static [usize]],
-    /// What is added to every query and key. It makes the scores large, and leaves their differences small.
-    pub offset: f64,
 }
 
-pub(super) const DECODER: Sight =
-    Sight { causal: true, rope: true, window: None, documents: &[], offset: 0.0 };
+pub(super) const DECODER: Sight = Sight { causal: true, rope: true, window: None, documents: &[] };
 pub(super) const ENCODER: Sight = Sight { causal: false, rope: false, ..DECODER };
 
 impl Sight {
@@ -242,9 +239,8 @@ impl Sight {
     }
 
     pub fn case(self, [batch, len, heads, kv, dim]: [usize; 5]) -> Case {
-        let (keys, spread) = ([batch, len, kv * dim], if self.offset == 0.0 { 1.5 } else { 0.25 });
-        let mut inputs = inputs(&[(&[batch, len, heads * dim], spread), (&keys, spread), (&keys, 1.0)]);
-        inputs[..2].iter_mut().for_each(|x| *x = (&*x + self.offset).unwrap());
+        let keys = [batch, len, kv * dim];
+        let inputs = inputs(&[(&[batch, len, heads * dim], 1.5), (&keys, 1.5), (&keys, 1.0)]);
         Case::new(
             format!("attention {batch} x {len}, {heads} and {kv} heads of {dim}, {self:?}"),
             inputs,
@@ -270,6 +266,17 @@ pub(super) fn attention(batch: usize, len: usize, heads: usize, kv: usize, dim: 
     let rope = Rope::new(dim, THETA);
     let op = Box::new(move |t: &[Tensor]| ops::causal_attention(&t[0], &t[1], &t[2], &rope));
     Case { op, ..DECODER.case([batch, len, heads, kv, dim]) }
+}
+
+/// Scores near 3,072 that differ by a few. In bf16 they would be multiples of 16, and in fp16 of 2.
+pub(super) fn large_scores() -> Case {
+    let mut case = Sight { rope: false, ..DECODER }.case([1, 35, 1, 1, 64]);
+    for (x, first) in case.inputs.iter_mut().zip([16384_f32, 1.5]) {
+        let column = Tensor::full(first, (1, 35, 1), &Device::Cpu).unwrap();
+        *x = Tensor::cat(&[column, x.narrow(2, 1, 63).unwrap()], 2).unwrap();
+    }
+    // Such a score has 12 bits of fraction in fp32, and its sum of 64 terms loses up to 4.
+    Case { slack: 2_f64.powi(-8), ..case }
 }
 
 /// A quarter of the labels are ignored.

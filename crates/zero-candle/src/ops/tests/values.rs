@@ -87,12 +87,9 @@ fn attention_with_windows_documents_and_no_rope() {
     check([ENCODER.case([2, 35, 6, 2, 7])]);
 }
 
-/// Scores near 3,200 that differ by a few. In bf16 they would be multiples of 16, and in fp16 of 2.
 #[test]
 fn attention_scores_in_the_thousands() {
-    let case = Sight { rope: false, offset: 20.0, ..DECODER }.case([1, 35, 2, 1, 64]);
-    // Such a score has 12 bits of fraction in fp32, and its sum of 64 terms loses 3 more.
-    check([Case { slack: 2_f64.powi(-8), ..case }]);
+    check([op::large_scores()]);
 }
 
 #[test]
