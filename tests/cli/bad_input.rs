@@ -90,7 +90,7 @@ fn a_bad_data_line_is_named_even_if_no_step_would_reach_it() {
         (br#"{"input_ids": [1, 2], "labels": [NaN, 2]}"#, "`labels`: null is not a token"),
         (br#"{"txet": "a"}"#, "neither `text` nor `input_ids`"),
         (br#"{"messages": [{"role": "user", "content": "a"}]}"#, "need a chat template"),
-        (br#"{"prompt": "a", "completion": ["b"]}"#, "`completion` is not text"),
+        (br#"{"prompt": "a", "completion": ["b"]}"#, "not an object with `role`"),
         (&[&br#"{"a": "#[..], &[b'['; 100_000]].concat(), "nested more than 64"),
         (br#"["a"]"#, "not a JSON object"),
         (b"{\"text\": \"caf\xe9\"}", "UTF-8"),

@@ -125,7 +125,7 @@ fn the_global_batch_is_kept_or_the_run_is_refused() {
     let unbroken = train().with("--ranks 2 --micro-batch 2").succeeds();
     let stopped = train().with("--ranks 2 --micro-batch 2 --steps 1").succeeds();
     let resume = |flags| train().set("--out", stopped.copy(&scratch)).with(flags).run();
-    for flags in ["", "--micro-batch 2", "--batch-size 4 --micro-batch 2 --accumulation 1"] {
+    for flags in ["", "--ranks 3", "--micro-batch 2", "--batch-size 4 --micro-batch 2 --accumulation 1"] {
         resume(flags).succeeded().assert_is(&unbroken, flags);
     }
     let smaller = resume("--ranks 4").succeeded().said("the micro-batch was 2 and is now 1");
@@ -133,7 +133,38 @@ fn the_global_batch_is_kept_or_the_run_is_refused() {
     resume("--batch-size 8").failed(2, &["global batch is 4", "makes it 8"]);
     resume("--micro-batch 2 --accumulation 1").failed(2, &["global batch is 4", "makes it 2"]);
     resume("--accumulation 8").failed(2, &["global batch is 4", "makes it 8"]);
-    resume("--ranks 3").failed(2, &["`train_batch_size` is 4", "ranks (3)"]);
+}
+
+#[test]
+fn a_run_with_default_flags_goes_from_two_ranks_to_four_and_to_three() {
+    let scratch = Scratch::new();
+    let train = || short(&scratch).with("--resume --ranks 2 --steps 3");
+    let first = train().with("--steps 1").succeeds();
+    train().set("--out", &first.out).with("--ranks 4 --steps 2").succeeds();
+    train()
+        .set("--out", &first.out)
+        .with("--ranks 3")
+        .succeeds()
+        .assert_is(&train().succeeds(), "with idle ranks");
+}
+
+#[test]
+fn other_first_weights_are_not_ignored_in_silence() {
+    let scratch = Scratch::new();
+    for (flag, folder, file) in
+        [("--model", "model", "model.safetensors"), ("--adapter", "adapter", "adapter_model.safetensors")]
+    {
+        let train = short(&scratch).set(flag, tiny(folder)).with("--resume --steps 1");
+        train.succeeds();
+        let copy = scratch.copy(folder);
+        let train = train.set(flag, &copy).with("--steps 2 --ranks 2");
+        assert!(!train.succeeds().log.contains("started from"));
+        crate::damage::flip_last_byte(&copy.join(file));
+        let train = train.with("--steps 3 --ranks 1");
+        (0..2).for_each(|_| {
+            drop(train.succeeds().said("does not have the weights that this run started from"))
+        });
+    }
 }
 
 #[test]
@@ -219,6 +250,7 @@ fn a_run_saved_in_format_version_1_resumes_and_exports() {
         "--lora 1 --lora-targets v_proj --precision fp32 --lr 0.01 --batch-size 4 --micro-batch 2 --steps 5";
     let train = short(&scratch).set("--out", recorded.copy(&scratch)).with(flags).with("--resume --ranks 2");
     let resumed = train.succeeds().said("resuming from");
+    assert!(!resumed.log.contains("will differ") && !resumed.log.contains("started from"), "{}", resumed.log);
     // Another CPU may round sums of fp32 terms differently.
     assert_close(&resumed.column("loss"), &recorded.column("loss"), |_| 1e-5, "loss");
     assert_close(&resumed.column("grad_norm"), &recorded.column("grad_norm"), |norm| 1e-4 * norm, "norm");
@@ -226,6 +258,27 @@ fn a_run_saved_in_format_version_1_resumes_and_exports() {
     let model = tiny("model");
     crate::export::export(&scratch, &recorded.out, &["--merge".as_ref(), "--model".as_ref(), model.as_ref()])
         .succeeded();
+}
+
+/// Also from the first release, which gave `--batch-size 2` a micro-batch of 2, and made tokens of text in its own way.
+#[test]
+fn a_run_on_text_from_the_first_release_resumes_with_a_warning() {
+    let (scratch, fixture) =
+        (Scratch::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/run-v1-text"));
+    let recorded = Run { out: fixture, status: None, log: String::new() };
+    let train =
+        scratch.train().set("--out", recorded.copy(&scratch)).set("--data", recorded.out.join("data.jsonl"));
+    let train = train.with("--lora 1 --lora-targets v_proj --lr 0.01 --batch-size 2 --steps 3 --resume");
+
+    let model = scratch.copy("model");
+    edit_json(&model.join("tokenizer_config.json"), json!({"eos_token": "a"}));
+    let train = train.set("--model", model);
+    train.run().failed(2, &["tokenizer"]);
+    let train = train.set("--model", tiny("model"));
+    train.succeeds().said("may have made other tokens").said("micro-batch: 2");
+    let resumed = train.with("--steps 4").succeeds();
+    assert!(!resumed.log.contains("warning"), "{}", resumed.log);
+    assert_close(&resumed.column("loss"), &recorded.column("loss"), |_| 1e-5, "loss");
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod data;
 mod doctor;
 mod export;
 mod hub;
+mod metrics;
 mod monitor;
 mod plan;
 mod ranks;
@@ -14,6 +15,7 @@ mod status;
 mod stop;
 mod train;
 
+use std::env;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -24,6 +26,8 @@ use clap::Parser;
 enum Command {
     /// Fine-tune a Llama model, whole or with LoRA
     Train(Box<train::Args>),
+    /// Show samples as they will train, and count their tokens
+    Data(Box<data::Args>),
     /// Show what a ds_config.json resolves to, and what it ignores
     Config(Box<config::Args>),
     /// Estimate a run's memory and traffic from the model's config alone
@@ -35,11 +39,24 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    ranks::limits::report_breaches();
     zero_candle::ops::keep_freed_memory();
-    let command = Command::parse();
+    let mut words: Vec<_> = env::args_os().collect();
+    let mut inert = Vec::new();
+    if words.get(1).is_some_and(|command| command == "train") {
+        match train::translate(&words.split_off(2)) {
+            Ok(translated) => {
+                words.extend(translated.words);
+                inert = translated.inert;
+            }
+            Err(error) => return report::exit(Err(error)),
+        }
+    }
+    let command = Command::parse_from(words);
     report::start_log(matches!(&command, Command::Train(args) if args.trace.is_some()));
     match command {
-        Command::Train(args) => train::main(&args),
+        Command::Train(args) => train::main(&args, &inert),
+        Command::Data(args) => report::exit(data::run(&args).map(|()| 0)),
         Command::Config(args) => report::exit(config::run(&args).map(|()| 0)),
         Command::Plan(args) => report::exit(plan::run(&args).map(|()| 0)),
         Command::Doctor(args) => args.ranks.run(|comm| doctor::run(&args, comm)),

@@ -13,7 +13,7 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::{monitor, status};
+use crate::{monitor, ranks, status};
 
 static BAR: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 
@@ -71,7 +71,7 @@ pub fn line(text: fmt::Arguments<'_>) {
 /// A command's exit status, after printing its error if it has one.
 pub fn exit(outcome: anyhow::Result<u8>) -> ExitCode {
     ExitCode::from(outcome.unwrap_or_else(|error| {
-        line(format_args!("error: {error:#}"));
+        line(format_args!("error: {error:#}{}", ranks::limits::note(&error)));
         status::of(&error)
     }))
 }

@@ -1,6 +1,5 @@
 //! The flags that complete a `ds_config.json`, and how the two are put together.
 
-use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::Path;
 
@@ -12,6 +11,19 @@ use zero_partition::{Config, DType};
 use crate::status::{bad_input, refuse};
 
 const LORA_LR: f64 = 2e-4;
+const ADAM_BETAS: (f64, f64) = (0.9, 0.999);
+
+/// `TrainingArguments`' names for our optimizers, beside those that differ only in case.
+const TRAINER_OPTIMIZERS: [(&str, &str); 6] = [
+    ("adamw_torch", "AdamW"),
+    ("adamw_torch_fused", "AdamW"),
+    ("adamw_hf", "AdamW"),
+    ("adamw_apex_fused", "AdamW"),
+    ("paged_adamw_32bit", "AdamW"),
+    ("lion_32bit", "Lion"),
+];
+/// Its name for no scheduler.
+const CONSTANT: &str = "constant";
 
 // Each of these fills a key that the config leaves out or sets to "auto".
 #[derive(Clone, Debug, clap::Args)]
@@ -20,7 +32,7 @@ pub struct Settings {
     /// The learning rate [default: 2e-4 with LoRA, else 5e-5]
     #[arg(long, value_name = "RATE")]
     lr: Option<f64>,
-    /// Adam, AdamW, SGD or Lion [default: AdamW]
+    /// Adam, AdamW (or adamw_torch), SGD or Lion [default: AdamW]
     #[arg(long, value_name = "NAME")]
     optimizer: Option<String>,
     /// The weight decay [default: 0]
@@ -29,6 +41,11 @@ pub struct Settings {
     /// The betas of Adam or Lion [default: 0.9,0.999]
     #[arg(long, value_name = "B1,B2", value_parser = pair)]
     betas: Option<(f64, f64)>,
+    /// One of the betas, as `TrainingArguments` gives it
+    #[arg(long, hide = true, conflicts_with = "betas")]
+    adam_beta1: Option<f64>,
+    #[arg(long, hide = true, conflicts_with = "betas")]
+    adam_beta2: Option<f64>,
     /// Adam's epsilon [default: 1e-8]
     #[arg(long, value_name = "NUMBER")]
     eps: Option<f64>,
@@ -38,24 +55,31 @@ pub struct Settings {
     /// Clip gradients to this global norm; 0 turns clipping off [default: 1]
     #[arg(long, value_name = "NORM")]
     gradient_clipping: Option<f64>,
-    /// WarmupLR, WarmupDecayLR, WarmupCosineLR, OneCycle or LRRangeTest [default: a constant rate]
+    /// constant, linear, cosine, constant_with_warmup, or DeepSpeed's WarmupLR, WarmupDecayLR, WarmupCosineLR,
+    /// OneCycle or LRRangeTest [default: constant]
     #[arg(long, value_name = "NAME")]
     lr_scheduler: Option<String>,
-    /// The steps of the scheduler's warm-up [default: 1]
+    /// The steps of the scheduler's warm-up [default: 0, or 1 for DeepSpeed's schedulers]
     #[arg(long, value_name = "N")]
     warmup_steps: Option<u64>,
+    /// The warm-up as a share of the run's steps, in place of --warmup-steps
+    #[arg(long, value_name = "SHARE", conflicts_with = "warmup_steps")]
+    warmup_ratio: Option<f64>,
     /// Samples in one rank's micro-batch [default: 1]
     #[arg(long, value_name = "N")]
     micro_batch: Option<usize>,
     /// Micro-batches that each rank runs in a step [default: 1]
     #[arg(long, value_name = "N")]
     accumulation: Option<usize>,
-    /// Samples in a step, over all ranks
+    /// Samples in a step, over all ranks; given alone, it is reached by accumulating micro-batches of 1
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
     /// The model's dtype [default: the config's; with no config, its file's]
     #[arg(long, value_enum)]
     precision: Option<Precision>,
+    /// Write TensorBoard's events into this folder
+    #[arg(long, value_name = "DIR")]
+    tensorboard: Option<String>,
     /// The global batch and the micro-batch of the run that is resumed.
     #[arg(skip)]
     resumed: Option<(usize, usize)>,
@@ -101,18 +125,44 @@ impl Settings {
     /// The values that were given.
     fn fill(&self) -> Fill {
         let fill = self.lr.into_iter().fold(Fill::new(), Fill::lr);
-        let fill = self.optimizer.as_deref().into_iter().fold(fill, Fill::optimizer);
+        let fill = self.optimizer.iter().fold(fill, |fill, name| {
+            fill.optimizer(TRAINER_OPTIMIZERS.iter().find(|row| row.0 == name).map_or(name, |row| row.1))
+        });
         let fill = self.weight_decay.into_iter().fold(fill, Fill::weight_decay);
-        let fill = self.betas.into_iter().fold(fill, Fill::betas);
+        let fill = self.betas().into_iter().fold(fill, Fill::betas);
         let fill = self.eps.into_iter().fold(fill, Fill::eps);
         let fill = self.momentum.into_iter().fold(fill, Fill::momentum);
         let fill = self.gradient_clipping.into_iter().fold(fill, Fill::gradient_clipping);
-        let fill = self.lr_scheduler.as_deref().into_iter().fold(fill, Fill::scheduler);
-        let fill = self.warmup_steps.into_iter().fold(fill, Fill::warmup_steps);
+        let fill = self.fill_schedule(fill);
         let fill = self.micro_batch.into_iter().fold(fill, Fill::micro_batch);
         let fill = self.accumulation.into_iter().fold(fill, Fill::accumulation);
         let fill = self.batch_size.into_iter().fold(fill, Fill::global_batch);
+        // A resumed run keeps its own micro-batch.
+        let fill = if self.batch_size.is_some() && self.resumed.is_none() {
+            fill.default_micro_batch(1)
+        } else {
+            fill
+        };
+        let fill = self.tensorboard.iter().fold(fill, Fill::tensorboard);
         self.precision.map(DType::from).into_iter().fold(fill, Fill::precision)
+    }
+
+    fn betas(&self) -> Option<(f64, f64)> {
+        let betas = (self.adam_beta1.unwrap_or(ADAM_BETAS.0), self.adam_beta2.unwrap_or(ADAM_BETAS.1));
+        self.betas.or(self.adam_beta1.or(self.adam_beta2).map(|_| betas))
+    }
+
+    fn is_constant(&self) -> bool {
+        self.lr_scheduler.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(CONSTANT))
+    }
+
+    fn fill_schedule(&self, fill: Fill) -> Fill {
+        let scheduler = self.lr_scheduler.as_deref().filter(|_| !self.is_constant());
+        let fill = scheduler.into_iter().fold(fill, Fill::scheduler);
+        // A constant rate has no warm-up, and scripts often say so.
+        let steps = self.warmup_steps.filter(|&steps| steps > 0 || !self.is_constant());
+        let ratio = self.warmup_ratio.filter(|&ratio| ratio != 0.0 || !self.is_constant());
+        ratio.into_iter().fold(steps.into_iter().fold(fill, Fill::warmup_steps), Fill::warmup_ratio)
     }
 
     /// The config at `path` with all that the flags can fill, and its batch sizes on `ranks` ranks.
@@ -153,6 +203,11 @@ impl Settings {
         let fill = stages.map(NonZeroUsize::get).into_iter().fold(self.fill(), Fill::pipeline_stages);
         let fill = if adapts { fill.default_lr(LORA_LR) } else { fill };
         let config = config.fill(&fill).map_err(bad_input)?;
+        if let Some((key, name)) = config.entries().iter().find(|entry| entry.0 == "scheduler.type")
+            && self.is_constant()
+        {
+            refuse!("`{key}` is {name} in the config, but a constant rate was asked for; drop one of them");
+        }
         if let Some(stages) = stages.filter(|stages| !ranks.is_multiple_of(stages.get())) {
             refuse!("{stages} stages cannot share {ranks} rank(s); make --ranks a multiple of {stages}");
         }
@@ -162,26 +217,4 @@ impl Settings {
     }
 }
 
-/// The keys that have no effect, a line for each reason: the unknown keys, or else the known ones.
-pub fn unused_keys(config: &Config, unknown: bool) -> impl Iterator<Item = (&str, String)> {
-    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
-    for notice in config.notices().iter().filter(|notice| notice.is_unknown() == unknown) {
-        by_reason.entry(notice.reason()).or_default().push(notice.key());
-    }
-    by_reason.into_iter().map(|(reason, keys)| (reason, keys.join(", ")))
-}
-
-/// Logs the keys that have no effect.
-pub fn note_unused_keys(config: &Config) {
-    for (reason, keys) in unused_keys(config, false) {
-        tracing::info!("config: no effect from {keys} ({reason})");
-    }
-    warn_of_unknown_keys(config);
-}
-
-/// Logs a warning about the keys that are not DeepSpeed's.
-pub fn warn_of_unknown_keys(config: &Config) {
-    for (reason, keys) in unused_keys(config, true) {
-        tracing::warn!("config: no effect from {keys} ({reason})");
-    }
-}
+pub use crate::config::note as note_unused_keys;

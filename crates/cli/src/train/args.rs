@@ -1,18 +1,26 @@
 //! The flags of `zero train`.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 use zero_models::Lora;
 use zero_pipe::ScheduleKind;
 
+use super::{IMPORTED_CONFIG, State};
+use crate::data::Sources;
 use crate::ranks::Ranks;
+use crate::ranks::restart::Restarts;
 use crate::settings::Settings;
 
 #[derive(Clone, Debug, clap::Args)]
+#[command(
+    after_help = "The flags of Hugging Face's TrainingArguments, such as --learning_rate, work or point to ours."
+)]
 pub struct Args {
     /// A folder with a Hugging Face model, or a model's name on the Hub
     #[arg(long, value_name = "HUB_ID|DIR")]
@@ -20,9 +28,6 @@ pub struct Args {
     /// The branch, tag or commit of a model on the Hub [default: main]
     #[arg(long, value_name = "NAME")]
     pub revision: Option<String>,
-    /// JSON Lines or a JSON array of chats, prompts with completions, Alpaca's fields, text or tokens; or a .txt file
-    #[arg(long, value_name = "FILE")]
-    pub data: PathBuf,
     /// The folder for metrics.jsonl, checkpoints/ and final/
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
@@ -51,18 +56,24 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
 
+    #[command(flatten)]
+    pub data: Sources,
+
     /// The run's last step [default: one epoch]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), help_heading = "Training")]
     pub steps: Option<u64>,
     /// Passes over the data, which may be a fraction, in place of --steps
     #[arg(long, value_name = "N", value_parser = epochs, conflicts_with = "steps", help_heading = "Training")]
     epochs: Option<f64>,
-    /// Held-out samples, whose loss goes to eval.jsonl
-    #[arg(long, value_name = "FILE", help_heading = "Training")]
-    pub eval_data: Option<PathBuf>,
-    /// Evaluate every N steps, and after the last [default: after each epoch]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), requires = "eval_data", help_heading = "Training")]
-    pub eval_every: Option<u64>,
+    /// Evaluate every N steps, and after the last [default: epoch]
+    #[arg(long, value_name = "N|epoch", requires = "evaluation", help_heading = "Training")]
+    pub eval_every: Option<Interval>,
+    /// Evaluate before the first step too
+    #[arg(long, requires = "evaluation", help_heading = "Training")]
+    pub eval_on_start: bool,
+    /// Exempt from weight decay the parameters whose names contain one of these [alone: bias,norm]
+    #[arg(long, value_name = "WORDS", value_delimiter = ',', num_args = 0.., value_parser = NonEmptyStringValueParser::new(), help_heading = "Training")]
+    pub no_decay: Option<Vec<String>>,
     /// Cut longer samples to this many tokens [default: the model's limit, at most 2048]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..), help_heading = "Training")]
     pub seq_len: Option<u32>,
@@ -91,12 +102,15 @@ pub struct Args {
     #[arg(long, help_heading = "Layout")]
     pub recompute: bool,
 
-    /// Save a checkpoint every N steps
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), help_heading = "Checkpoints")]
-    pub save_every: Option<u64>,
+    /// Save a checkpoint every N steps, or after each epoch
+    #[arg(long, value_name = "N|epoch", help_heading = "Checkpoints")]
+    pub save_every: Option<Interval>,
     /// How many of the newest checkpoints to keep
     #[arg(long, value_name = "N", default_value = "3", help_heading = "Checkpoints")]
     pub keep: NonZeroUsize,
+    /// Also save and keep the checkpoint with the lowest evaluation loss, and link it as OUT/best
+    #[arg(long, requires = "evaluation", help_heading = "Checkpoints")]
+    pub keep_best: bool,
     /// Go on from the newest whole checkpoint in --out, or start afresh if there is none
     #[arg(long, help_heading = "Checkpoints")]
     pub resume: bool,
@@ -106,6 +120,8 @@ pub struct Args {
 
     #[command(flatten)]
     pub ranks: Ranks,
+    #[command(flatten)]
+    pub restarts: Restarts,
 }
 
 /// What a resumed run takes from its checkpoint where the flags and the config leave it open.
@@ -114,11 +130,44 @@ pub struct Inherited {
     pub global_batch: usize,
     pub micro_batch: usize,
     pub seed: u64,
+    #[serde(default)]
+    pub keep_best: bool,
+}
+
+/// How often something is done.
+#[derive(Clone, Copy, Debug)]
+pub enum Interval {
+    Steps(NonZeroU64),
+    Epoch,
+}
+
+impl Interval {
+    pub fn steps(self, steps_per_epoch: u64) -> u64 {
+        match self {
+            Self::Steps(steps) => steps.get(),
+            Self::Epoch => steps_per_epoch,
+        }
+    }
+}
+
+impl FromStr for Interval {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "epoch" => Ok(Self::Epoch),
+            _ => text.parse().map(Self::Steps).map_err(|_| "give a number of steps above 0, or `epoch`"),
+        }
+    }
 }
 
 impl Args {
     pub fn seed(&self) -> u64 {
         self.seed.unwrap_or(0)
+    }
+
+    pub fn adapts(&self) -> bool {
+        self.lora.is_some() || self.adapter.is_some()
     }
 
     /// The run's last step.
@@ -137,9 +186,16 @@ impl Args {
     }
 
     /// These flags for a run that goes on from a checkpoint.
-    pub fn resuming(&self, saved: Inherited) -> Self {
-        let settings = self.settings.resuming(saved.global_batch, saved.micro_batch);
-        Self { seed: self.seed.or(Some(saved.seed)), settings, ..self.clone() }
+    pub fn resuming(&self, saved: &State) -> Self {
+        let Inherited { global_batch, micro_batch, seed, keep_best } = saved.inherited;
+        let imported = saved.imported.as_ref().map(|_| self.out.join(IMPORTED_CONFIG));
+        Self {
+            config: self.config.clone().or(imported.filter(|path| path.exists())),
+            seed: self.seed.or(Some(seed)),
+            keep_best: self.keep_best || keep_best,
+            settings: self.settings.resuming(global_batch, micro_batch),
+            ..self.clone()
+        }
     }
 }
 

@@ -1,19 +1,20 @@
 //! From flags to a checked model, data set and config, which are the same on every rank.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use zero_models::files::TOKENIZER_CONFIG;
-use zero_models::{Llama, LlamaConfig, Lora};
+use zero_data::Dealer;
+use zero_models::files::{self, ADAPTER_WEIGHTS};
+use zero_models::{Llama, LlamaConfig};
 use zero_partition::config::Batch;
-use zero_partition::{Comm, Config, agree};
+use zero_partition::{Checkpoint, Comm, Config, Group, agree};
 
-use super::Args;
+use super::result::FINAL;
 use super::start::{gather, off_the_clock, same_files};
-use crate::data::{Dataset, Dealer, Encoder};
+use super::state::{IMPORTED_ADAPTER, Imported};
+use super::{Args, groups};
+use crate::data::Data;
 use crate::hub::{self, Repository};
-use crate::settings;
 use crate::status::{bad_input, refuse};
 
 /// Longer samples are rare in fine-tuning data, and one of them can exhaust the memory that all others fit in.
@@ -23,8 +24,11 @@ pub struct Inputs {
     pub llama: Llama,
     /// What an adapter should call its base model.
     pub model_name: String,
-    pub data: Dataset,
-    pub eval_data: Option<Dataset>,
+    /// The files that hold the first values of the weights that train.
+    pub first_weights: Vec<PathBuf>,
+    pub no_decay: Vec<String>,
+    pub groups: Vec<(String, Group)>,
+    pub data: Data,
     pub dealer: Dealer,
     pub config: Config,
     pub batch: Batch,
@@ -33,52 +37,86 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    /// Collective. The quick checks come first, so that a slip is not found only after a download.
-    pub fn read(args: &Args, comm: &Comm) -> Result<Self> {
-        let adapts = args.lora.is_some() || args.adapter.is_some();
+    /// Collective. The quick checks come first, so that a slip is not found only after a download. `imported` is
+    /// for a run that began in DeepSpeed, with the checkpoint that it goes on from.
+    pub fn read(args: &Args, comm: &Comm, imported: Option<(&Imported, &Checkpoint)>) -> Result<Self> {
+        let leads = comm.rank() == 0;
+        let imported_adapter = Some(args.out.join(IMPORTED_ADAPTER))
+            .filter(|folder| imported.is_some() && !args.adapts() && folder.exists());
+        let adapts = args.adapts() || imported_adapter.is_some();
         let (config, batch) = args.settings.read(args.config.as_deref(), args.stages, adapts, comm.size())?;
-        if comm.rank() == 0 {
-            settings::note_unused_keys(&config);
-        }
-        let lora = args.new_adapter().map_err(bad_input)?;
-        let paths: Vec<_> = [&args.data].into_iter().chain(&args.eval_data).cloned().collect();
-        paths.iter().try_for_each(|path| Dataset::check_path(path)).map_err(bad_input)?;
+        args.new_adapter().map_err(bad_input)?;
+        args.data.check()?;
 
         let (folder, model_name) = find_model(args, comm)?;
-        let llama = open_model(args, lora.as_ref(), &folder).map_err(bad_input)?;
+        if adapts
+            && folder
+                .canonicalize()
+                .is_ok_and(|model| args.out.join(FINAL).canonicalize().is_ok_and(|result| model == result))
+        {
+            refuse!(
+                "the adapter would replace its own base model, {}; choose another --out",
+                folder.display()
+            );
+        }
+        let llama = open_model(args, &folder, imported_adapter.as_deref()).map_err(bad_input)?;
+        let first_weights = match args.adapter.as_deref().or(imported_adapter.as_deref()) {
+            Some(adapter) => vec![adapter.join(ADAPTER_WEIGHTS)],
+            None if adapts => Vec::new(),
+            None => files::weight_names(&folder)?.iter().map(|name| folder.join(name)).collect(),
+        };
+        let no_decay = groups::exempt_words(args.no_decay.as_deref());
+        if !no_decay.is_empty() || imported.is_some_and(|(run, _)| !run.groups.is_empty()) {
+            refuse!("parameter groups are not supported yet");
+        }
+        let groups = Vec::new();
+
         let shape = llama.config();
-        let seq_len = seq_len(args.seq_len, shape, comm.rank() == 0)?;
-        let encoder = Arc::new(Encoder::new(&folder, shape.vocab_size(), seq_len));
-        let data = open_data(comm, &args.data, &encoder)?;
-        let dealer = Dealer::new(data.len(), batch, (!args.no_shuffle).then_some(args.seed()));
+        let seq_len = seq_len(args.seq_len, shape, leads)?;
+        agree(comm, args.data.flags())?;
+        let (sources, vocab_size) = (args.data.clone(), shape.vocab_size());
+        let data =
+            off_the_clock(comm, "checking the data", move || sources.open(&folder, vocab_size, seq_len))?;
+        let seed = (!args.no_shuffle).then_some(args.seed());
+        let dealer = Dealer::new(data.train.len(), batch.global(), batch.micro(), seed);
         let steps = args.last_step(dealer.steps_per_epoch());
         let flags = [
             ("--steps", steps.to_string()),
             ("--seq-len", seq_len.to_string()),
             ("--no-shuffle", args.no_shuffle.to_string()),
-            ("--eval-data", if args.eval_data.is_some() { "given" } else { "not given" }.to_owned()),
             ("--eval-every", format!("{:?}", args.eval_every)),
-            ("--lora", format!("{lora:?}")),
+            ("--eval-on-start", args.eval_on_start.to_string()),
+            ("--save-every", format!("{:?}", args.save_every)),
+            ("--keep-best", args.keep_best.to_string()),
+            ("--max-time", format!("{:?}", args.max_time)),
         ];
-        agree(comm, flags.map(|(flag, value)| (flag.to_owned(), value)).into())?;
-        let eval_data = args.eval_data.as_ref().map(|path| open_data(comm, path, &encoder)).transpose()?;
-        if encoder.missed_the_end_token() && comm.rank() == 0 {
-            tracing::warn!(
-                "the model names no end-of-text token, so its answers will not learn to stop; set `eos_token` in {}",
-                folder.join(TOKENIZER_CONFIG).display()
-            );
-        }
+        let flags = flags.map(|(flag, value)| (flag.to_owned(), value));
+        agree(comm, flags.into_iter().chain(llama.recipe().settings()).collect())?;
 
         let stored = llama.stored_dtype().filter(|_| args.config.is_none());
         let fill = args.settings.model_fill(stored, shape.hidden_size()).steps(steps);
         let config = config.fill(&fill).map_err(bad_input)?;
-
-        let data_files = paths.into_iter().chain(encoder.paths()).collect();
+        if leads {
+            crate::config::note(&config);
+            data.warn();
+        }
         same_files(
             comm,
-            vec![("the model", llama.paths().map(Path::to_owned).collect()), ("the data", data_files)],
+            vec![("the model", llama.paths().map(Path::to_owned).collect()), ("the data", data.paths())],
         )?;
-        Ok(Self { llama, model_name, data, eval_data, dealer, config, batch, steps, seq_len })
+        Ok(Self {
+            llama,
+            model_name,
+            first_weights,
+            no_decay,
+            groups,
+            data,
+            dealer,
+            config,
+            batch,
+            steps,
+            seq_len,
+        })
     }
 }
 
@@ -97,22 +135,6 @@ pub fn seq_len(given: Option<u32>, model: &LlamaConfig, warns: bool) -> Result<u
         tracing::warn!("--seq-len is {len}, but the model was made for {positions} tokens");
     }
     Ok(len)
-}
-
-/// Collective.
-fn open_data(comm: &Comm, path: &Path, encoder: &Arc<Encoder>) -> Result<Dataset> {
-    let (owned, encoder) = (path.to_owned(), Arc::clone(encoder));
-    let data =
-        off_the_clock(comm, "checking the data", move || Dataset::open(&owned, encoder).map_err(bad_input))?;
-    if data.unlabelled() > 0 && comm.rank() == 0 {
-        tracing::warn!(
-            "{} of {} samples in {} have no answer or label to predict",
-            data.unlabelled(),
-            data.len(),
-            path.display()
-        );
-    }
-    Ok(data)
 }
 
 /// Collective: the model's folder on this machine, and its name for others.
@@ -138,11 +160,11 @@ fn find_model(args: &Args, comm: &Comm) -> Result<(PathBuf, String)> {
     Ok((off_the_clock(comm, "downloading the model", move || repository.fetch(&snapshot))?, id))
 }
 
-fn open_model(args: &Args, lora: Option<&Lora>, folder: &Path) -> zero_models::Result<Llama> {
+fn open_model(args: &Args, folder: &Path, imported_adapter: Option<&Path>) -> Result<Llama> {
     let llama = args.revision.as_deref().into_iter().fold(Llama::open(folder)?, Llama::with_revision);
-    match (&args.adapter, lora) {
-        (Some(adapter), _) => llama.with_adapter(adapter),
-        (None, Some(lora)) => Ok(llama.with_lora(lora, args.seed())),
+    match (args.adapter.as_deref().or(imported_adapter), args.new_adapter()?) {
+        (Some(adapter), _) => Ok(llama.with_adapter(adapter)?),
+        (None, Some(lora)) => Ok(llama.with_lora(&lora, args.seed())),
         (None, None) => Ok(llama),
     }
 }

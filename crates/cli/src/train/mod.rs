@@ -3,45 +3,66 @@
 mod args;
 mod evaluate;
 mod feed;
+mod groups;
 mod inputs;
 mod output;
+mod result;
+mod resume;
 mod saving;
 mod start;
 mod state;
+mod steps;
+mod trainer;
 
-use std::mem;
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_core::Device;
 use indicatif::HumanCount;
 use zero_candle::{Chain, compute_device, compute_dtype};
+use zero_data::TokenizerFiles;
 use zero_partition::comm::Call;
-use zero_partition::{Checkpoint, Comm, DType, ParamSpec, Setup};
+use zero_partition::{Checkpoint, Comm, DType, ParamSpec, Partition, Setup};
 use zero_pipe::{Pipeline, Stages};
 
 pub use self::args::{Args, Reduction};
 use self::evaluate::Evaluator;
-pub use self::evaluate::{EVALUATIONS, Evaluation};
-use self::feed::{Fed, feed};
+use self::feed::Fed;
 use self::inputs::Inputs;
 pub use self::inputs::seq_len;
 use self::output::Output;
-pub use self::output::{CHECKPOINTS, METRICS, Metrics, checkpoints};
+pub use self::output::{CHECKPOINTS, checkpoints, holds_a_run};
+use self::result::{FINAL, SUSPECT, Staged};
+pub use self::resume::changes;
 use self::saving::Saver;
-pub use self::state::{State, changes};
+pub use self::state::{IMPORTED_ADAPTER, IMPORTED_CONFIG, Imported, ParamGroup, State};
+use self::steps::Steps;
+pub use self::trainer::translate;
+pub use crate::metrics::{EVALUATIONS, Evaluation, METRICS, Metrics};
 use crate::monitor::{self, Monitor, Trace};
+use crate::ranks::restart;
 use crate::report;
 use crate::status::bad_input;
 use crate::stop::{self, Stopped};
 
-pub fn main(args: &Args) -> ExitCode {
-    let began = Instant::now();
-    match stop::listen() {
-        Ok(()) => args.ranks.run(|comm| run(args, comm, began)),
-        Err(error) => report::exit(Err(error)),
+/// `inert` is the flags that [`translate`] dropped.
+pub fn main(args: &Args, inert: &[String]) -> ExitCode {
+    if let Err(error) = stop::listen() {
+        return report::exit(Err(error));
     }
+    let began = restart::began();
+    let mut args = args.clone();
+    if restart::resumes() {
+        (args.resume, args.overwrite) = (true, false);
+    }
+    args.ranks.run_restarting(&args.restarts, |comm| {
+        if comm.rank() == 0 && !inert.is_empty() {
+            tracing::info!("no effect from {}", inert.join(", "));
+        }
+        run(&args, comm, began)
+    })
 }
 
 fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
@@ -52,12 +73,18 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
     }
     let (mut saver, checkpoint) = Saver::open(args, comm, began)?;
     let saved = checkpoint.as_ref().map(State::of).transpose()?;
-    let args = &saved.as_ref().map_or_else(|| args.clone(), |saved| args.resuming(saved.inherited));
-    let mut inputs = Inputs::read(args, comm)?;
+    let args = &saved.as_ref().map_or_else(|| args.clone(), |saved| args.resuming(saved));
+    saver.keeps_best = args.keep_best;
+    let imported = saved.as_ref().and_then(|saved| saved.imported.as_ref());
+    let inputs = Inputs::read(args, comm, imported.zip(checkpoint.as_ref()))?;
     let mut state = State::new(args, comm, &inputs)?;
-    if let Some((checkpoint, saved)) = checkpoint.as_ref().zip(saved) {
-        state.take_up(saved, checkpoint, &inputs, leads)?;
-    }
+    let warnings = match checkpoint.as_ref().zip(saved) {
+        Some((checkpoint, saved)) => state.take_up(saved, checkpoint, &inputs)?,
+        None => Vec::new(),
+    };
+    // Now, since the model's folder may be unreadable or gone by the end.
+    let tokenizer = leads.then(|| TokenizerFiles::read(inputs.llama.folder(), &state.additions));
+    let tokenizer = tokenizer.transpose().map_err(bad_input)?;
     let device = compute_device(comm.device())?;
     if leads && device.is_cpu() && !comm.device().is_host() {
         tracing::warn!("the layers compute on the CPU, which is slow; rebuild with `--features candle-cuda`");
@@ -70,17 +97,29 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
     }
 
     let mut monitor = Monitor::open(args.trace.as_deref(), &inputs.config, pipeline.partition().topology())?;
+    if args.resume {
+        monitor.recall(&args.out);
+    }
     let done = pipeline.partition().steps();
-    let mut output = leads.then(|| Output::claim(args, done)).transpose()?;
-    if leads {
-        describe(&inputs, &pipeline);
+    let output = leads.then(|| Output::claim(args, done)).transpose()?;
+    if let Some(output) = &output {
+        restart::mark_claimed()?;
+        describe(&inputs, pipeline.partition());
         match &checkpoint {
             Some(checkpoint) => tracing::info!("resuming from {}", checkpoint.path().display()),
             None if args.resume => tracing::info!("no checkpoint in {}; starting afresh", args.out.display()),
             None => {}
         }
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        if output.recorded < done && (output.recorded > 0 || state.imported.is_none()) {
+            let (path, first) = (args.out.join(METRICS), output.recorded + 1);
+            tracing::warn!(
+                "{} lacks steps {first} to {done}, which the checkpoint has taken",
+                path.display()
+            );
+        }
     }
-    let evaluator = Evaluator::start(args, &mut inputs, &mut pipeline, &device)?;
+    comm.barrier(Call::new("claiming the output folder").patient())?;
     monitor.begin(&monitor::Run {
         out: &args.out,
         title: &inputs.model_name,
@@ -89,15 +128,58 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
         done,
         steps: inputs.steps,
     });
-    let observers = Observers { output: output.as_mut(), monitor, evaluator };
-    train(&mut inputs, &mut pipeline, &device, observers, &mut saver, state)?;
+    let steps = Steps {
+        inputs: &inputs,
+        pipeline: &mut pipeline,
+        device: &device,
+        state: &mut state,
+        saver,
+        evaluator: Evaluator::new(args, &inputs, leads),
+        monitor,
+        output: output.as_ref(),
+        is_finite: true,
+    };
+    let is_finite = steps.run()?;
+    if leads {
+        sum_up(&inputs, &state);
+    }
 
-    output.iter().try_for_each(Output::stage)?;
-    inputs.llama.save(pipeline.partition(), &output::staging(&args.out), &inputs.model_name)?;
-    let saved = output.map(Output::publish).transpose()?;
-    comm.barrier(Call::new("publishing the result").patient())?;
-    saved.inspect(|folder| tracing::info!("saved {}", folder.display()));
+    let (partition, lead) = (pipeline.partition(), output.as_ref().zip(tokenizer.as_ref()));
+    if !is_finite && partition.updates() > 0 {
+        // It may be one bad sample and not a divergence, so hours of training are not thrown away.
+        publish(&args.out, SUSPECT, &inputs, partition, &state, lead)?;
+        let suspect = args.out.join(SUSPECT);
+        leads.then(|| tracing::warn!("the last weights, which may be ruined, are in {}", suspect.display()));
+    }
+    partition.check_progress()?;
+    ensure!(
+        is_finite,
+        "the loss or the gradient is not finite at the run's end, so it may have diverged; lower --lr"
+    );
+    publish(&args.out, FINAL, &inputs, partition, &state, lead)?;
+    leads.then(|| tracing::info!("saved {}", args.out.join(FINAL).display()));
     Ok(())
+}
+
+/// Collective: writes the weights and what goes with them to `out/name`. Rank 0 is the `lead`.
+fn publish(
+    out: &Path,
+    name: &str,
+    inputs: &Inputs,
+    partition: &Partition,
+    state: &State,
+    lead: Option<(&Output, &TokenizerFiles)>,
+) -> Result<()> {
+    let (world, staging) = (partition.topology().world(), result::staging(out));
+    let staged = lead.map(|(output, _)| Staged::create(output)).transpose()?;
+    world.barrier(Call::new("making room for the result").patient())?;
+    inputs.llama.save(partition, &staging, &inputs.model_name)?;
+    if let Some((staged, (_, tokenizer))) = staged.zip(lead) {
+        tokenizer.write(&staging)?;
+        state.write_beside(&staging)?;
+        staged.publish(name)?;
+    }
+    Ok(world.barrier(Call::new("publishing the result").patient())?)
 }
 
 /// Collective. Without `--stages`, the pipeline has one stage.
@@ -115,6 +197,7 @@ fn load(
         .frozen_source(&inputs.model_name)
         .seed(args.seed())
         .recompute(args.recompute || config.recompute());
+    let setup = inputs.groups.iter().fold(setup, |setup, (name, group)| setup.group(name, *group));
     let setup = checkpoint.into_iter().fold(setup, Setup::resume);
     let setup = args.shard_ranks.into_iter().fold(setup, |setup, ranks| setup.shard_ranks(ranks.get()));
     let setup = setup.reduction(match args.reduction {
@@ -129,8 +212,8 @@ fn load(
     )?)
 }
 
-fn describe(inputs: &Inputs, pipeline: &Pipeline<Chain>) {
-    let (params, topology) = (pipeline.partition().params(), pipeline.partition().topology());
+fn describe(inputs: &Inputs, partition: &Partition) {
+    let (params, topology) = (partition.params(), partition.topology());
     let count = |keep: fn(&ParamSpec) -> bool| {
         HumanCount(params.iter().filter(|spec| keep(spec)).map(|spec| spec.numel() as u64).sum())
     };
@@ -141,101 +224,27 @@ fn describe(inputs: &Inputs, pipeline: &Pipeline<Chain>) {
         count(|_| true)
     );
     tracing::info!(
-        "samples: {}, batch: {}, steps: {}, ranks: {}, pipeline stages: {}, ZeRO stage: {}",
-        inputs.data.len(),
+        "samples: {}, batch: {}, micro-batch: {}, accumulation: {}, steps: {}, ranks: {}, pipeline stages: {}, ZeRO stage: {}",
+        inputs.data.train.len(),
         inputs.batch.global(),
+        inputs.batch.micro(),
+        inputs.batch.accumulation(),
         inputs.steps,
         topology.world().size(),
         topology.stages(),
         inputs.config.zero().stage(),
     );
+    groups::warn_of_spare_words(&inputs.no_decay, params);
 }
 
-/// What follows each step without changing it.
-struct Observers<'a> {
-    output: Option<&'a mut Output>,
-    monitor: Monitor,
-    evaluator: Option<Evaluator>,
-}
-
-/// Collective: runs the steps that are left, or fails with [`Stopped`]. The rank that has the `output` reports them.
-fn train(
-    inputs: &mut Inputs,
-    pipeline: &mut Pipeline<Chain>,
-    device: &Device,
-    Observers { mut output, mut monitor, mut evaluator }: Observers<'_>,
-    saver: &mut Saver,
-    mut state: State,
-) -> Result<()> {
-    let topology = pipeline.partition().topology().clone();
-    let done = pipeline.partition().steps();
-    let reports = output.is_some();
-    // A step begins where the last one's line was written, so that a wait for a save is counted too. An evaluation
-    // is not.
-    let mut began = Instant::now();
-    for step in done + 1..=inputs.steps {
-        let span = tracing::debug_span!("step", step).entered();
-        let (batches, fed) = feed(&inputs.data, inputs.dealer.deal(step, topology.data_rank()), device)?;
-        let (loss, report) = pipeline.train_batch(&batches)?;
-        let (fed, reason) = fed.share(&topology, saver.reason_to_stop())?;
-        if reports && state.fed.cut == 0 && fed.cut > 0 && step < inputs.steps {
-            tracing::warn!(
-                "step {step} is the first to cut a sample to {} tokens (--seq-len)",
-                inputs.seq_len
-            );
-        }
-        state.fed = state.fed + fed;
-        state.skipped += u64::from(report.skipped());
-
-        let metrics = Metrics {
-            step,
-            loss: Some(loss.mean()).filter(|loss| loss.is_finite()),
-            grad_norm: report.grad_norm(),
-            lr: report.lr(),
-            loss_scale: report.loss_scale(),
-            skipped: report.skipped(),
-            tokens: fed.tokens,
-            seconds: mem::replace(&mut began, Instant::now()).elapsed().as_secs_f64(),
-        };
-        output.iter_mut().try_for_each(|output| output.record(&metrics))?;
-        monitor.step(&metrics)?;
-
-        let is_last = step == inputs.steps;
-        let paused = Instant::now();
-        let reason = match (reason.filter(|_| !is_last), &mut evaluator) {
-            (None, Some(evaluator)) => evaluator.after(step, pipeline, || saver.reason_to_stop())?,
-            (reason, _) => reason,
-        };
-        began += paused.elapsed();
-        if let Some(loss) = evaluator.as_ref().and_then(|evaluator| evaluator.loss_at(step)) {
-            monitor.evaluation(step, loss);
-        }
-        if reason.is_some() || saver.is_due(step, is_last) {
-            output.iter().try_for_each(|output| output.prepare_save())?;
-            saver.checkpoints.save(pipeline.partition(), serde_json::to_value(&state)?)?;
-        }
-        if reason.is_some() || is_last {
-            saver.checkpoints.wait()?;
-        }
-        saver.checkpoints.poll()?;
-        drop(span);
-        monitor.flush()?;
-        if let Some(reason) = reason {
-            return Err(Stopped::Saved { step, reason }.into());
-        }
-    }
-
-    // The bar ends here, so that the warnings follow it.
-    drop(monitor);
-    let State { fed: total, skipped, .. } = state;
-    if reports {
-        total.warn_of_cuts("samples", inputs.seq_len);
-    }
-    if reports && skipped > 0 {
+fn sum_up(inputs: &Inputs, state: &State) {
+    inputs.data.warn_if_changed();
+    state.fed.warn_of_cuts("samples", inputs.seq_len);
+    if state.skipped > 0 {
         tracing::warn!(
-            "{skipped} of {} steps changed nothing: their gradients were not finite, or they had no labels",
+            "{} of {} steps changed nothing: their gradients were not finite, or they had no labels",
+            state.skipped,
             inputs.steps
         );
     }
-    Ok(())
 }

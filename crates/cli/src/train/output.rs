@@ -1,42 +1,40 @@
-//! The `--out` folder. Only rank 0 touches it.
+//! The `--out` folder: who may write to it, and its line for each step and evaluation. Only rank 0 touches it.
+//!
+//! A lock on `metrics.jsonl` keeps a second job out. That fails where the folder was removed, or the file system has
+//! no locks, so a job also leaves its name in [`OWNER`], and reads it again before each write.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::process;
+use std::time::SystemTime;
 
-use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use zero_partition::sync_folder;
 
 use super::Args;
-use super::evaluate::EVALUATIONS;
+use super::result::{self, FINAL, remove};
+use crate::metrics::{EVALUATIONS, Evaluation, METRICS, Metrics};
 use crate::status::{bad_input, refuse};
 
-pub const METRICS: &str = "metrics.jsonl";
 pub const CHECKPOINTS: &str = "checkpoints";
-const FINAL: &str = "final";
-/// Where the result is written, and where the one that it replaces goes for a moment.
-const PARTIAL: &str = ".final.partial";
-const REPLACED: &str = ".final.replaced";
-
-/// A line of `metrics.jsonl`.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Metrics {
-    pub step: u64,
-    /// None if it is not finite, like the norm.
-    pub loss: Option<f64>,
-    pub grad_norm: Option<f64>,
-    pub lr: f64,
-    pub loss_scale: f64,
-    pub skipped: bool,
-    pub tokens: u64,
-    pub seconds: f64,
-}
+/// A link to the checkpoint with the lowest evaluation loss.
+const BEST: &str = "best";
+const OWNER: &str = ".owner";
 
 /// A folder that this run has claimed.
 pub struct Output {
     folder: PathBuf,
+    /// What [`OWNER`] holds.
+    owner: String,
     /// Locked for as long as the run lasts.
     metrics: File,
+    /// The last step in `metrics.jsonl` when the run began, or 0.
+    pub recorded: u64,
+    /// The lines of `eval.jsonl` when the run began.
+    pub evaluations: Vec<Evaluation>,
 }
 
 /// Fails if `--out` holds a run that may be neither replaced nor resumed, or that is still going. Changes nothing.
@@ -49,19 +47,20 @@ pub fn check(args: &Args) -> Result<()> {
 }
 
 fn check_vacant(args: &Args) -> Result<()> {
-    let folder = &args.out;
-    // A run that ended before its first step left nothing to lose.
-    let has_steps = folder.join(METRICS).metadata().is_ok_and(|file| file.len() > 0);
-    let has_run =
-        has_steps || folder.join(FINAL).exists() || !checkpoints(&folder.join(CHECKPOINTS)).is_empty();
-    if has_run && !args.overwrite && !args.resume {
+    if holds_a_run(&args.out) && !args.overwrite && !args.resume {
         refuse!(
             "{} already holds a run; pass --resume to go on with it or --overwrite to replace it, or choose \
              another --out",
-            folder.display()
+            args.out.display()
         );
     }
     Ok(())
+}
+
+/// A run that ended before its first step left nothing to lose, and does not count.
+pub fn holds_a_run(folder: &Path) -> bool {
+    let has_steps = folder.join(METRICS).metadata().is_ok_and(|file| file.len() > 0);
+    has_steps || folder.join(FINAL).exists() || !checkpoints(&folder.join(CHECKPOINTS)).is_empty()
 }
 
 fn lock(metrics: &File, folder: &Path) -> Result<()> {
@@ -83,104 +82,155 @@ pub fn checkpoints(folder: &Path) -> Vec<PathBuf> {
     found.into_iter().map(|(_, path)| path).collect()
 }
 
-/// The whole lines of `metrics` up to step `last`, and their length in bytes.
-fn lines_up_to(metrics: &File, last: u64) -> io::Result<(Vec<Metrics>, u64)> {
-    let (mut reader, mut line, mut kept, mut len) = (BufReader::new(metrics), Vec::new(), Vec::new(), 0);
-    loop {
-        line.clear();
-        reader.read_until(b'\n', &mut line)?;
-        match serde_json::from_slice::<Metrics>(&line) {
-            Ok(metrics) if metrics.step <= last && line.ends_with(b"\n") => kept.push(metrics),
-            _ => return Ok((kept, len)),
-        }
-        len += line.len() as u64;
-    }
-}
-
-/// Where every rank's part of the result is sent before [`Output::publish`].
-pub fn staging(folder: &Path) -> PathBuf {
-    folder.join(PARTIAL)
-}
-
 impl Output {
-    /// Creates the folder, and cuts `metrics.jsonl` back to the `done` steps that the run starts with: a killed
-    /// run has lines past its checkpoint. An earlier `final/` stays until its successor is whole.
+    /// Creates the folder, and cuts its records back to the `done` steps that the run starts with: a killed run has
+    /// lines past its checkpoint. An earlier `final/` stays until its successor is whole.
     pub fn claim(args: &Args, done: u64) -> Result<Self> {
-        let (folder, path) = (&args.out, args.out.join(METRICS));
-        let unwritable = || format!("cannot write to {}", folder.display());
+        let folder = &args.out;
         let open = || {
-            fs::create_dir_all(folder)
-                .and_then(|()| File::options().create(true).read(true).append(true).open(&path))
+            fs::create_dir_all(folder)?;
+            File::options().create(true).read(true).append(true).open(folder.join(METRICS))
         };
-        let metrics = open().with_context(unwritable).map_err(bad_input)?;
+        let metrics = open().with_context(|| unwritable(folder)).map_err(bad_input)?;
         lock(&metrics, folder)?;
         check_vacant(args)?;
-        if args.overwrite {
-            discard(&checkpoints(&folder.join(CHECKPOINTS))).with_context(unwritable)?;
+        let owner = format!("process {} at {:?}\n", process::id(), SystemTime::now());
+        let mut output =
+            Self { folder: folder.clone(), owner, metrics, recorded: 0, evaluations: Vec::new() };
+        output.clear(args.overwrite, done).with_context(|| unwritable(folder))?;
+        Ok(output)
+    }
+
+    fn clear(&mut self, overwrite: bool, done: u64) -> io::Result<()> {
+        let folder = &self.folder;
+        fs::write(folder.join(OWNER), &self.owner)?;
+        result::recover(folder)?;
+        if done == 0 && overwrite {
+            result::keep_records(folder)?;
+            discard(&checkpoints(&folder.join(CHECKPOINTS)))?;
         } else if done == 0 && folder.join(FINAL).exists() {
-            let kept = set_aside(folder).with_context(unwritable)?;
+            let kept = result::set_aside(folder)?;
             tracing::warn!(
                 "the finished run left no checkpoint to go on from; it is now in {}",
                 kept.display()
             );
         }
-        let (kept, len) = lines_up_to(&metrics, done).with_context(unwritable)?;
-        let last = kept.last().map_or(0, |line| line.step);
-        if last < done {
-            tracing::warn!(
-                "{} lacks steps {} to {done}, which the checkpoint has taken",
-                path.display(),
-                last + 1
-            );
+
+        let steps = cut_back(&self.metrics, |line: &Metrics| line.step <= done)?;
+        self.recorded = steps.last().map_or(0, |line| line.step);
+        let path = folder.join(EVALUATIONS);
+        if path.exists() {
+            let file = File::options().read(true).write(true).open(&path)?;
+            self.evaluations = cut_back(&file, |line: &Evaluation| line.step <= done && done > 0)?;
+            if self.evaluations.is_empty() {
+                fs::remove_file(path)?;
+            }
         }
-        metrics.set_len(len).with_context(unwritable)?;
-        Ok(Self { folder: folder.clone(), metrics })
+        Ok(())
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Whether the folder is still this run's. A passing fault of the file system is no sign that it is not.
+    pub fn is_ours(&self) -> bool {
+        let owner = self.folder.join(METRICS).metadata().and_then(|_| fs::read(self.folder.join(OWNER)));
+        match owner {
+            Ok(owner) => owner == self.owner.as_bytes(),
+            Err(error) => !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory),
+        }
+    }
+
+    /// Fails unless the folder [is still this run's](Self::is_ours).
+    pub fn confirm(&self) -> Result<()> {
+        ensure!(
+            self.is_ours(),
+            "{} was removed, moved or taken by another run while this one was writing to it, so this one ends \
+             and leaves it alone",
+            self.folder.display()
+        );
+        Ok(())
     }
 
     /// Readies the folder for a checkpoint, which must not outlast the lines of its steps in a power cut.
     pub fn prepare_save(&self) -> Result<()> {
+        self.confirm()?;
         let prepare = || {
             fs::create_dir_all(self.folder.join(CHECKPOINTS))?;
             self.metrics.sync_data()?;
-            File::open(&self.folder)?.sync_all()
+            sync_folder(&self.folder)
         };
-        prepare().with_context(|| format!("cannot write to {}", self.folder.display()))
+        prepare().with_context(|| unwritable(&self.folder))
     }
 
-    /// Appends a line in one write, so that a reader never sees half of one.
-    pub fn record(&mut self, metrics: &Metrics) -> Result<()> {
-        let line = serde_json::to_string(metrics)? + "\n";
-        let path = || format!("cannot write {}", self.folder.join(METRICS).display());
-        (&self.metrics).write_all(line.as_bytes()).with_context(path)
+    pub fn record(&self, metrics: &Metrics) -> Result<()> {
+        self.confirm()?;
+        append(&self.metrics, metrics).with_context(|| unwritable(&self.folder.join(METRICS)))
     }
 
-    /// Makes [`staging`] an empty folder.
-    pub fn stage(&self) -> Result<()> {
-        let staging = staging(&self.folder);
-        remove(&staging)
-            .and_then(|()| fs::create_dir(&staging))
-            .with_context(|| format!("cannot create {}", staging.display()))
+    /// Waits for the disk, because a checkpoint may follow, and must not outlast this line in a power cut.
+    pub fn record_evaluation(&self, evaluation: &Evaluation) -> Result<()> {
+        self.confirm()?;
+        let path = self.folder.join(EVALUATIONS);
+        let file = File::options().create(true).append(true).open(&path);
+        file.and_then(|file| append(&file, evaluation).and_then(|()| file.sync_data()))
+            .with_context(|| unwritable(&path))
     }
 
-    /// Renames [`staging`] to `final/` once its files are on disk, and returns that path.
-    pub fn publish(self) -> Result<PathBuf> {
-        let (staging, target, replaced) =
-            (staging(&self.folder), self.folder.join(FINAL), self.folder.join(REPLACED));
-        let publish = || {
-            for file in fs::read_dir(&staging)? {
-                File::open(file?.path())?.sync_all()?;
-            }
-            File::open(&staging)?.sync_all()?;
-            if target.symlink_metadata().is_ok() {
-                remove(&replaced)?;
-                fs::rename(&target, &replaced)?;
-            }
-            fs::rename(&staging, &target)?;
-            File::open(&self.folder)?.sync_all()?;
-            remove(&replaced)
-        };
-        publish().with_context(|| format!("cannot move {} to {}", staging.display(), target.display()))?;
-        Ok(target)
+    pub fn has_checkpoint(&self, step: u64) -> bool {
+        self.folder.join(checkpoint(step)).is_dir()
+    }
+
+    /// Points `best` at the checkpoint of `step`, or removes it. Anything but a link of that name is the user's.
+    pub fn link_best(&self, step: Option<u64>) {
+        let link = self.folder.join(BEST);
+        if link.read_link().is_ok_and(|target| target.starts_with(CHECKPOINTS)) {
+            let _ = fs::remove_file(&link);
+        }
+        if let Some(target) = step.map(checkpoint)
+            && let Err(error) = std::os::unix::fs::symlink(&target, &link)
+        {
+            tracing::warn!(
+                "cannot link {} to the best checkpoint, {}: {error}",
+                link.display(),
+                target.display()
+            );
+        }
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        // A name that stays behind does no harm.
+        let _ = self.is_ours().then(|| fs::remove_file(self.folder.join(OWNER)));
+    }
+}
+
+fn checkpoint(step: u64) -> PathBuf {
+    Path::new(CHECKPOINTS).join(format!("step-{step}"))
+}
+
+fn unwritable(path: &Path) -> String {
+    format!("cannot write to {}", path.display())
+}
+
+/// Appends a line in one write, so that a reader never sees half of one.
+fn append(mut file: &File, line: &impl Serialize) -> io::Result<()> {
+    file.write_all((serde_json::to_string(line)? + "\n").as_bytes())
+}
+
+/// Ends `file` after the whole lines at its start that are to be kept, and returns those.
+fn cut_back<T: DeserializeOwned>(file: &File, keep: impl Fn(&T) -> bool) -> io::Result<Vec<T>> {
+    let (mut reader, mut line, mut kept, mut len) = (BufReader::new(file), Vec::new(), Vec::new(), 0);
+    loop {
+        line.clear();
+        reader.read_until(b'\n', &mut line)?;
+        match serde_json::from_slice(&line) {
+            Ok(record) if keep(&record) && line.ends_with(b"\n") => kept.push(record),
+            _ => return file.set_len(len).map(|()| kept),
+        }
+        len += line.len() as u64;
     }
 }
 
@@ -192,25 +242,4 @@ fn discard(checkpoints: &[PathBuf]) -> io::Result<()> {
         .zip(&doomed)
         .try_for_each(|(from, to)| remove(to).and_then(|()| fs::rename(from, to)))?;
     doomed.iter().try_for_each(|path| remove(path))
-}
-
-/// Keeps a finished run's result and records in a new folder inside its own, and returns that.
-fn set_aside(folder: &Path) -> io::Result<PathBuf> {
-    let kept = (1u64..).map(|copy| folder.join(format!("earlier-{copy}"))).find(|path| !path.exists());
-    let kept = kept.unwrap_or_default();
-    fs::create_dir(&kept)?;
-    // Copies, since the lock is on the file that stays.
-    for name in [METRICS, EVALUATIONS].into_iter().filter(|name| folder.join(name).exists()) {
-        fs::copy(folder.join(name), kept.join(name))?;
-    }
-    fs::rename(folder.join(FINAL), kept.join(FINAL))?;
-    Ok(kept)
-}
-
-fn remove(path: &Path) -> io::Result<()> {
-    match path.symlink_metadata() {
-        Ok(entry) if entry.is_dir() => fs::remove_dir_all(path),
-        Ok(_) => fs::remove_file(path),
-        Err(_) => Ok(()),
-    }
 }

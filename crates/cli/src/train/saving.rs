@@ -1,18 +1,24 @@
 //! When a run saves, when it stops early, and which checkpoint it starts from.
 
-use std::fs;
 use std::time::Instant;
+use std::{fs, mem};
 
 use anyhow::Result;
 use zero_partition::{Checkpoint, Checkpoints, Comm, Error};
 
-use super::{Args, CHECKPOINTS};
+use super::args::Interval;
+use super::{Args, CHECKPOINTS, Inputs};
 use crate::status::bad_input;
 use crate::stop::{self, Reason};
 
 pub struct Saver {
     pub checkpoints: Checkpoints,
-    every: Option<u64>,
+    every: Option<Interval>,
+    /// Whether a save is waiting for a finite step.
+    is_owed: bool,
+    pub keeps_best: bool,
+    /// The step with the lowest evaluation loss, and that loss.
+    best: Option<(u64, f64)>,
     /// A run that was set up for checkpoints also saves its last step, so that it can be extended.
     saves_last: bool,
     deadline: Option<Instant>,
@@ -38,14 +44,34 @@ impl Saver {
         let saver = Self {
             checkpoints,
             every: args.save_every,
+            is_owed: false,
+            keeps_best: args.keep_best,
+            best: None,
             saves_last: args.save_every.is_some() || args.resume || args.max_time.is_some(),
             deadline: args.max_time.and_then(|time| began.checked_add(time)),
         };
         Ok((saver, newest))
     }
 
-    pub fn is_due(&self, step: u64, is_last: bool) -> bool {
-        (is_last && self.saves_last) || self.every.is_some_and(|every| step.is_multiple_of(every))
+    /// Whether to save after `step`. Unless that `is_finite`, the save waits for a step that is, so that a run that
+    /// is diverging resumes from before the trouble.
+    pub fn is_due(&mut self, step: u64, inputs: &Inputs, is_finite: bool) -> bool {
+        let every = self.every.map(|every| every.steps(inputs.dealer.steps_per_epoch()));
+        self.is_owed |= every.is_some_and(|every| step.is_multiple_of(every));
+        self.is_owed |= step == inputs.steps && self.saves_last;
+        is_finite && mem::take(&mut self.is_owed)
+    }
+
+    /// Under `--keep-best`, keeps the checkpoint of `step` if its evaluation `loss` is the lowest so far.
+    pub fn consider(&mut self, step: u64, loss: f64) {
+        if self.keeps_best && self.best.is_none_or(|(_, best)| loss < best) {
+            self.best = Some((step, loss));
+            self.checkpoints.pin(Some(step));
+        }
+    }
+
+    pub fn best(&self) -> Option<u64> {
+        self.best.map(|(step, _)| step)
     }
 
     /// Why this rank wants the run to stop, if it does.

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use zero_partition::{Comm, agree};
 
 use crate::status::bad_input;
@@ -84,8 +84,19 @@ pub fn same_files(comm: &Comm, lists: Vec<(&'static str, Vec<PathBuf>)>) -> Resu
     Ok(agree(comm, fingerprints)?)
 }
 
+/// Collective: a hash of the files' contents, of which each rank reads a share.
+pub fn shared_fingerprint(comm: &Comm, paths: Vec<PathBuf>) -> Result<String> {
+    let mine: Vec<_> = paths.into_iter().enumerate().skip(comm.rank()).step_by(comm.size()).collect();
+    let mine: Vec<_> = off_the_clock(comm, "fingerprinting the weights", move || {
+        mine.into_iter().map(|(at, path)| Ok((at, fingerprint(&[path])?))).collect()
+    })?;
+    let mut all = gather(comm, "sharing the weights' fingerprints", &mine)?.concat();
+    all.sort();
+    Ok(format!("{:016x}", xxh3_64(&serde_json::to_vec(&all)?)))
+}
+
 /// A hash of the files' contents.
-pub fn fingerprint(paths: &[PathBuf]) -> Result<String> {
+fn fingerprint(paths: &[PathBuf]) -> Result<String> {
     let mut hasher = Xxh3::new();
     for path in paths {
         hash(path, &mut hasher)

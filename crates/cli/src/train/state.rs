@@ -1,23 +1,30 @@
-//! What `zero train` saves beside the engine's state, and how a resumed run is compared with it.
+//! What `zero train` saves beside the engine's state.
 //!
-//! The place in the data is not here: it follows from the step, the global batch, the seed and the file.
+//! The place in the data is not here: it follows from the step, the global batch, the seed and the files.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use zero_models::Recipe;
-use zero_partition::{Checkpoint, Comm, agree};
+use serde_json::{Value, json};
+use zero_data::Additions;
+use zero_models::{Llama, Recipe};
+use zero_partition::{Checkpoint, Comm};
 
 use super::args::Inherited;
-use super::start::{fingerprint, gather, off_the_clock};
+use super::start::shared_fingerprint;
 use super::{Args, Fed, Inputs};
 use crate::status::refuse;
 
-/// Config keys that change what the remaining steps do.
-const TRAINING_KEYS: [&str; 4] = ["optimizer.", "scheduler.", "gradient_clipping", "fp16."];
+/// In `final/`: how it was trained.
+const SETTINGS: &str = "training_settings.json";
+/// In the folder of a run from `zero import`: its config and its adapter, which stand in for missing flags.
+pub const IMPORTED_CONFIG: &str = "ds_config.json";
+pub const IMPORTED_ADAPTER: &str = "adapter";
 
+/// The fields with a default are those that the first release did not save.
 #[derive(Serialize, Deserialize)]
 pub struct State {
     pub recipe: Recipe,
@@ -26,47 +33,102 @@ pub struct State {
     pub model_folder: String,
     pub(super) inherited: Inherited,
     /// The fingerprints of the files that samples are made from, by what they are.
-    files: BTreeMap<String, String>,
-    shuffled: bool,
-    seq_len: usize,
+    pub(super) files: BTreeMap<String, String>,
+    pub(super) shuffled: bool,
+    pub(super) seq_len: usize,
     pub(super) fed: Fed,
     pub(super) skipped: u64,
+    /// The last step that `zero train` took.
+    #[serde(default)]
+    pub(super) step: u64,
+    /// The fingerprint of the files from which the weights that train were first read.
+    #[serde(default)]
+    pub(super) first_weights: Option<String>,
+    #[serde(default)]
+    pub(super) no_decay: Vec<String>,
+    #[serde(default)]
+    pub additions: Additions,
+    #[serde(default)]
+    pub(super) imported: Option<Imported>,
+    /// The rest of [`SETTINGS`], for people to read.
+    #[serde(default)]
+    settings: Value,
+}
+
+/// What `zero import` knows of the run that DeepSpeed saved.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Imported {
+    pub global_batch: usize,
+    pub micro_batch: usize,
+    pub skipped: u64,
+    /// False if it trained an adapter whose settings, which DeepSpeed does not save, were not given.
+    pub knows_adapter: bool,
+    pub groups: Vec<ParamGroup>,
+}
+
+/// Parameters that DeepSpeed's optimizer treated otherwise than the config says.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ParamGroup {
+    pub params: Vec<String>,
+    pub lr: Option<f64>,
+    pub weight_decay: Option<f64>,
 }
 
 impl State {
     /// Collective: the state of a run before its first step.
     pub(super) fn new(args: &Args, comm: &Comm, inputs: &Inputs) -> Result<Self> {
-        let flags = [
-            ("--save-every", format!("{:?}", args.save_every)),
-            ("--max-time", format!("{:?}", args.max_time)),
-        ];
-        agree(comm, flags.map(|(flag, value)| (flag.to_owned(), value)).into())?;
-
-        let folder = inputs.llama.folder();
-        let paths = [
-            ("the data file", vec![args.data.clone()]),
-            ("the tokenizer or its chat template", inputs.data.sources().to_vec()),
-        ];
-        // The ranks have already found that their files are alike.
-        let paths: Vec<_> = paths.into_iter().filter(|_| comm.rank() == 0).collect();
-        let files: BTreeMap<_, _> = off_the_clock(comm, "fingerprinting the data", move || {
-            let named = |(name, paths): (&str, Vec<PathBuf>)| Ok((name.to_owned(), fingerprint(&paths)?));
-            paths.into_iter().map(named).collect()
-        })?;
+        let (batch, stages) = (inputs.batch, inputs.config.pipeline_stages().unwrap_or(1));
+        let inherited = Inherited {
+            global_batch: batch.global(),
+            micro_batch: batch.micro(),
+            seed: args.seed(),
+            keep_best: args.keep_best,
+        };
         Ok(Self {
-            recipe: inputs.llama.recipe(),
-            model_name: inputs.model_name.clone(),
-            model_folder: std::path::absolute(folder)?.display().to_string(),
-            inherited: Inherited {
-                global_batch: inputs.batch.global(),
-                micro_batch: inputs.batch.micro(),
-                seed: args.seed(),
-            },
-            files: gather(comm, "sharing the data's fingerprint", &files)?.swap_remove(0),
+            files: inputs.data.fingerprints(),
             shuffled: !args.no_shuffle,
             seq_len: inputs.seq_len,
+            first_weights: Some(shared_fingerprint(comm, inputs.first_weights.clone())?),
+            no_decay: inputs.no_decay.clone(),
+            additions: inputs.data.additions(),
+            settings: json!({
+                "version": env!("CARGO_PKG_VERSION"),
+                "revision": args.revision,
+                "files": Vec::from_iter(inputs.data.paths().iter().map(|path| path.to_string_lossy())),
+                "data": inputs.data.fingerprints(),
+                "samples": inputs.data.train.len(),
+                "last_step": inputs.steps,
+                "ranks": comm.size(),
+                "config": inputs.config.to_json(comm.size() / stages)?,
+            }),
+            ..Self::of_model(&inputs.llama, &inputs.model_name, inherited)?
+        })
+    }
+
+    /// The state of a run that DeepSpeed saved. The first resume tells it the data.
+    pub fn imported(llama: &Llama, model_name: &str, imported: Imported) -> Result<Self> {
+        let Imported { global_batch, micro_batch, skipped, .. } = imported;
+        let inherited = Inherited { global_batch, micro_batch, seed: 0, keep_best: false };
+        Ok(Self { skipped, imported: Some(imported), ..Self::of_model(llama, model_name, inherited)? })
+    }
+
+    fn of_model(llama: &Llama, model_name: &str, inherited: Inherited) -> Result<Self> {
+        Ok(Self {
+            recipe: llama.recipe(),
+            model_name: model_name.to_owned(),
+            model_folder: std::path::absolute(llama.folder())?.display().to_string(),
+            inherited,
+            files: BTreeMap::new(),
+            shuffled: true,
+            seq_len: 0,
             fed: Fed::default(),
             skipped: 0,
+            step: 0,
+            first_weights: None,
+            no_decay: Vec::new(),
+            additions: Additions::default(),
+            imported: None,
+            settings: Value::Null,
         })
     }
 
@@ -78,68 +140,42 @@ impl State {
         }
     }
 
-    /// Goes on counting from `saved`, unless this run is not its continuation. The rank that `warns` names the
-    /// changes that are allowed.
-    pub(super) fn take_up(
-        &mut self,
-        saved: Self,
-        checkpoint: &Checkpoint,
-        inputs: &Inputs,
-        warns: bool,
-    ) -> Result<()> {
-        let (path, step) = (checkpoint.path().display(), checkpoint.step());
-        if let Some(change) = self.forbidden_change(&saved) {
-            refuse!("cannot resume from {path}: {change}; undo that, or start a new run in another --out");
+    /// Whether `zero import` wrote it, and no step has been taken since.
+    pub(super) fn is_new_import(&self) -> bool {
+        self.imported.is_some() && self.step == 0
+    }
+
+    /// Whether the recipe is all there.
+    pub(super) fn knows_adapter(&self) -> bool {
+        !self.is_new_import() || self.imported.as_ref().is_some_and(|imported| imported.knows_adapter)
+    }
+
+    /// Fails if the checkpoint does not say what its weights mean.
+    pub fn check_exportable(&self) -> Result<()> {
+        if !self.knows_adapter() {
+            refuse!(
+                "DeepSpeed did not save the adapter's settings; give them to `zero import`, or resume the run with \
+                 them for a step"
+            );
         }
-        if step > inputs.steps {
-            refuse!("{path} is past this run's last step, {}; pass --steps {step} or more", inputs.steps);
-        }
-        if warns {
-            let (now, before) = (inputs.config.entries(), checkpoint.config());
-            let before = before.map(|(key, value)| (key.to_owned(), value.to_owned()));
-            for change in changes(&saved.settings(before), &self.settings(now)) {
-                tracing::warn!("{change}, so the run will differ from an unbroken one");
-            }
-        }
-        (self.fed, self.skipped) = (saved.fed, saved.skipped);
         Ok(())
     }
 
-    fn forbidden_change(&self, saved: &Self) -> Option<String> {
-        if self.recipe.has_adapter() != saved.recipe.has_adapter() {
-            let [before, now] = [saved, self]
-                .map(|state| if state.recipe.has_adapter() { "an adapter" } else { "every weight" });
-            return Some(format!("it trained {before}, but this run trains {now}"));
-        }
-        let order = |state: &Self| {
-            let facts = [
-                ("--seed", state.inherited.seed.to_string()),
-                ("--no-shuffle", (!state.shuffled).to_string()),
-            ];
-            facts.map(|(flag, value)| (flag.to_owned(), value)).into()
-        };
-        let file = self.files.iter().find(|(name, found)| saved.files.get(*name) != Some(found));
-        (changes(&saved.recipe.settings(), &self.recipe.settings()).into_iter().next())
-            .or(file.map(|(name, _)| {
-                format!("{name} has changed, so the run would not go on with the same samples")
-            }))
-            .or(changes(&order(saved), &order(self)).into_iter().next())
+    /// Records how the weights in `folder` were trained, if that is known.
+    pub fn write_beside(&self, folder: &Path) -> Result<()> {
+        let Some(settings) = self.settings.as_object() else { return Ok(()) };
+        let mut record = json!({
+            "model": self.model_name,
+            "step": self.step,
+            "skipped_steps": self.skipped,
+            "tokens": self.fed.tokens,
+            "seed": self.inherited.seed,
+            "shuffle": self.shuffled,
+            "seq_len": self.seq_len,
+            "no_decay": self.no_decay,
+        });
+        settings.iter().for_each(|(key, value)| record[key] = value.clone());
+        let path = folder.join(SETTINGS);
+        fs::write(&path, format!("{record:#}\n")).with_context(|| format!("cannot write {}", path.display()))
     }
-
-    fn settings(&self, config: impl IntoIterator<Item = (String, String)>) -> BTreeMap<String, String> {
-        let keys =
-            config.into_iter().filter(|(key, _)| TRAINING_KEYS.iter().any(|start| key.starts_with(start)));
-        let flags = [("--seq-len", self.seq_len), ("the micro-batch", self.inherited.micro_batch)];
-        let flags = flags.map(|(name, value)| (name.to_owned(), value.to_string()));
-        keys.map(|(key, value)| (format!("`{key}`"), value)).chain(flags).collect()
-    }
-}
-
-/// The settings that differ, in words.
-pub fn changes(before: &BTreeMap<String, String>, now: &BTreeMap<String, String>) -> Vec<String> {
-    let change = |name: &String| {
-        let [before, now] = [before, now].map(|all| all.get(name).map_or("not set", String::as_str));
-        (before != now).then(|| format!("{name} was {before} and is now {now}"))
-    };
-    before.keys().chain(now.keys()).collect::<BTreeSet<_>>().into_iter().filter_map(change).collect()
 }

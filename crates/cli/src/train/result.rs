@@ -1,0 +1,171 @@
+//! `OUT/final/`, which appears only when it is whole, and is never paired with another run's records.
+//!
+//! Every change is a series of renames, and [`recover`] finishes one that a kill interrupted.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use zero_partition::sync_folder;
+
+use super::output::Output;
+use crate::metrics::{EVALUATIONS, METRICS};
+
+pub const FINAL: &str = "final";
+/// Where the result goes when the run's last step casts doubt on it.
+pub const SUSPECT: &str = "suspect";
+/// Where a result is written, and where the one that it replaces goes for a moment.
+const PARTIAL: &str = ".final.partial";
+const REPLACED: &str = ".final.replaced";
+/// The records that belong to `final/`, while those beside it are of a run that is to replace it.
+const RECORDS: &str = "final.records";
+
+/// Where every rank's part of the result is sent.
+pub fn staging(folder: &Path) -> PathBuf {
+    folder.join(PARTIAL)
+}
+
+/// The [`staging`] folder, which is removed unless it is published.
+pub struct Staged<'a>(&'a Output);
+
+impl<'a> Staged<'a> {
+    pub fn create(output: &'a Output) -> Result<Self> {
+        output.confirm()?;
+        let staging = staging(output.folder());
+        remove(&staging)
+            .and_then(|()| fs::create_dir(&staging))
+            .with_context(|| format!("cannot create {}", staging.display()))?;
+        Ok(Self(output))
+    }
+
+    /// Renames it to [`FINAL`] or [`SUSPECT`] once its files are on disk.
+    pub fn publish(self, name: &str) -> Result<()> {
+        let folder = self.0.folder();
+        let (staging, target, replaced) = (staging(folder), folder.join(name), folder.join(REPLACED));
+        let synced = sync_tree(&staging);
+        self.0.confirm()?;
+        let publish = || {
+            synced?;
+            if name != FINAL {
+                remove(&target)?;
+            } else {
+                if target.symlink_metadata().is_ok() {
+                    fs::rename(&target, &replaced)?;
+                }
+                remove(&folder.join(RECORDS))?;
+            }
+            fs::rename(&staging, &target)?;
+            sync_folder(folder)
+        };
+        publish().with_context(|| format!("cannot move {} to {}", staging.display(), target.display()))
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        // If this fails, the next run in the folder tries again.
+        let _ = self.0.is_ours().then(|| recover(self.0.folder()));
+    }
+}
+
+fn sync_tree(folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() { sync_tree(&path)? } else { File::open(path)?.sync_all()? }
+    }
+    sync_folder(folder)
+}
+
+/// Finishes a change that was interrupted, and removes what is then left over.
+pub fn recover(folder: &Path) -> io::Result<()> {
+    let [target, staging, replaced, records] =
+        [FINAL, PARTIAL, REPLACED, RECORDS].map(|name| folder.join(name));
+    if records.join(FINAL).exists() {
+        number_records(folder)?;
+    }
+    if replaced.exists() && !target.exists() {
+        // The old result makes way only for one that is whole.
+        if staging.exists() {
+            remove(&records)?;
+            fs::rename(&staging, target)?;
+        } else {
+            fs::rename(&replaced, target)?;
+        }
+    }
+    remove(&staging).and_then(|()| remove(&replaced))
+}
+
+/// Copies the records of `final/` before another run's take their place, unless that has already happened.
+pub fn keep_records(folder: &Path) -> io::Result<()> {
+    if !folder.join(FINAL).exists() || folder.join(RECORDS).exists() {
+        return Ok(());
+    }
+    let staging = staging(folder);
+    fs::create_dir(&staging)?;
+    // Copies, since the lock is on the file that stays.
+    for name in [METRICS, EVALUATIONS].into_iter().filter(|name| folder.join(name).exists()) {
+        fs::copy(folder.join(name), staging.join(name))?;
+    }
+    sync_tree(&staging)?;
+    fs::rename(staging, folder.join(RECORDS))
+}
+
+/// Keeps a finished run's result and records in a new folder inside its own, and returns that.
+pub fn set_aside(folder: &Path) -> io::Result<PathBuf> {
+    keep_records(folder)?;
+    fs::rename(folder.join(FINAL), folder.join(RECORDS).join(FINAL))?;
+    number_records(folder)
+}
+
+fn number_records(folder: &Path) -> io::Result<PathBuf> {
+    let kept = (1u64..).map(|copy| folder.join(format!("earlier-{copy}"))).find(|path| !path.exists());
+    let kept = kept.unwrap_or_default();
+    fs::rename(folder.join(RECORDS), &kept).map(|()| kept)
+}
+
+pub fn remove(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(entry) if entry.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+        Err(_) => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each file holds the name of its run. Whatever a kill left, a result ends up beside its own records.
+    #[test]
+    fn every_interrupted_change_is_finished() {
+        let new_records = ("metrics.jsonl", "new");
+        let old_records = ("final.records/metrics.jsonl", "old");
+        for (left, kept) in [
+            (
+                &[("final/w", "old"), ("metrics.jsonl", "old"), (".final.partial/metrics.jsonl", "o")][..],
+                "old",
+            ),
+            (&[("final/w", "old"), old_records, new_records, (".final.partial/w", "ne")], "old"),
+            (&[(".final.replaced/w", "old"), old_records, new_records, (".final.partial/w", "new")], "new"),
+            (&[(".final.replaced/w", "old"), new_records, (".final.partial/w", "new")], "new"),
+            (&[(".final.replaced/w", "old"), new_records, ("final/w", "new")], "new"),
+            (&[("final.records/final/w", "old"), old_records, new_records], "old"),
+        ] {
+            let folder = tempfile::tempdir().unwrap();
+            let folder = folder.path();
+            for (name, run) in left {
+                fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
+                fs::write(folder.join(name), run).unwrap();
+            }
+            recover(folder).unwrap();
+            if folder.join(FINAL).exists() {
+                set_aside(folder).unwrap();
+            }
+            for name in ["earlier-1/final/w", "earlier-1/metrics.jsonl"] {
+                assert_eq!(fs::read_to_string(folder.join(name)).unwrap(), kept, "{name} after {left:?}");
+            }
+            assert_eq!(fs::read_dir(folder).unwrap().count(), 2, "{left:?}");
+        }
+    }
+}

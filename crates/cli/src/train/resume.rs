@@ -1,0 +1,137 @@
+//! How a resumed run is compared with the one that was saved.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use zero_partition::Checkpoint;
+
+use super::{Inputs, State};
+use crate::data;
+use crate::status::refuse;
+
+/// Config keys that change what the remaining steps do.
+const TRAINING_KEYS: [&str; 4] = ["optimizer.", "scheduler.", "gradient_clipping", "fp16."];
+
+impl State {
+    /// Goes on counting from `saved`, unless this run is not its continuation. Returns a warning for each change that
+    /// is allowed.
+    pub(super) fn take_up(
+        &mut self,
+        saved: Self,
+        checkpoint: &Checkpoint,
+        inputs: &Inputs,
+    ) -> Result<Vec<String>> {
+        let (path, step) = (checkpoint.path().display(), checkpoint.step());
+        if let Some(change) = self.model_change(&saved).or_else(|| self.data_change(&saved)) {
+            refuse!("cannot resume from {path}: {change}; undo that, or start a new run in another --out");
+        }
+        if step > inputs.steps {
+            refuse!("{path} is past this run's last step, {}; pass --steps {step} or more", inputs.steps);
+        }
+
+        let mut before = training_keys(checkpoint.config().map(|(key, value)| (key.into(), value.into())));
+        let mut now = training_keys(inputs.config.entries());
+        if !saved.is_new_import() {
+            before.extend(saved.flags());
+            now.extend(self.flags());
+        }
+        let mut changes = changes(&before, &now);
+        let is_first_release = saved.first_weights.is_none() && saved.imported.is_none();
+        if is_first_release && inputs.data.may_differ_from_release() && step < inputs.steps {
+            changes.push(
+                "an earlier version saved this run, and may have made other tokens or labels of the same samples \
+                 (`zero data` shows today's)"
+                    .into(),
+            );
+        }
+        let mut warnings: Vec<_> = changes
+            .iter()
+            .map(|change| format!("{change}, so the run will differ from an unbroken one"))
+            .collect();
+
+        if self.may_start_elsewhere(&saved) {
+            let flag = if self.recipe.has_adapter() { "the adapter" } else { "--model" };
+            let has = if is_first_release { "may not have" } else { "does not have" };
+            warnings.push(format!(
+                "{flag} {has} the weights that this run started from; its weights are ignored, and those of {path} \
+                 train on. To train it instead, start a new run in another --out"
+            ));
+            self.first_weights = saved.first_weights.or(self.first_weights.take());
+            if !self.recipe.has_adapter() {
+                self.model_name = saved.model_name;
+            }
+        }
+        (self.step, self.fed, self.skipped, self.imported) = (step, saved.fed, saved.skipped, saved.imported);
+        Ok(warnings)
+    }
+
+    fn model_change(&self, saved: &Self) -> Option<String> {
+        if !saved.knows_adapter() {
+            return match self.recipe.has_adapter() {
+                true => changes(&saved.recipe.base().settings(), &self.recipe.base().settings())
+                    .into_iter()
+                    .next(),
+                false => {
+                    Some("it trained an adapter, but neither --lora nor --adapter gives its settings".into())
+                }
+            };
+        }
+        if self.recipe.has_adapter() != saved.recipe.has_adapter() {
+            let [before, now] = [saved, self]
+                .map(|state| if state.recipe.has_adapter() { "an adapter" } else { "every weight" });
+            return Some(format!("it trained {before}, but this run trains {now}"));
+        }
+        changes(&saved.recipe.settings(), &self.recipe.settings()).into_iter().next()
+    }
+
+    fn data_change(&self, saved: &Self) -> Option<String> {
+        if saved.is_new_import() {
+            return None;
+        }
+        let order = |state: &Self| {
+            named([
+                ("--seed", state.inherited.seed.to_string()),
+                ("--no-shuffle", (!state.shuffled).to_string()),
+            ])
+        };
+        data::change(&saved.files, &self.files).or(changes(&order(saved), &order(self)).into_iter().next())
+    }
+
+    /// Whether the weights that train were given other first values than in the `saved` run. Frozen ones are the
+    /// checkpoint's to compare.
+    fn may_start_elsewhere(&self, saved: &Self) -> bool {
+        match &saved.first_weights {
+            Some(_) => saved.first_weights != self.first_weights,
+            None => {
+                saved.imported.is_none() && !self.recipe.has_adapter() && saved.model_name != self.model_name
+            }
+        }
+    }
+
+    fn flags(&self) -> BTreeMap<String, String> {
+        let no_decay = if self.no_decay.is_empty() { "not set".into() } else { self.no_decay.join(",") };
+        named([
+            ("--seq-len", self.seq_len.to_string()),
+            ("the micro-batch", self.inherited.micro_batch.to_string()),
+            ("--no-decay", no_decay),
+        ])
+    }
+}
+
+fn named<const N: usize>(settings: [(&str, String); N]) -> BTreeMap<String, String> {
+    settings.map(|(name, value)| (name.to_owned(), value)).into()
+}
+
+fn training_keys(config: impl IntoIterator<Item = (String, String)>) -> BTreeMap<String, String> {
+    let keys = config.into_iter().filter(|(key, _)| TRAINING_KEYS.iter().any(|start| key.starts_with(start)));
+    keys.map(|(key, value)| (format!("`{key}`"), value)).collect()
+}
+
+/// The settings that differ, in words.
+pub fn changes(before: &BTreeMap<String, String>, now: &BTreeMap<String, String>) -> Vec<String> {
+    let change = |name: &String| {
+        let [before, now] = [before, now].map(|all| all.get(name).map_or("not set", String::as_str));
+        (before != now).then(|| format!("{name} was {before} and is now {now}"))
+    };
+    before.keys().chain(now.keys()).collect::<BTreeSet<_>>().into_iter().filter_map(change).collect()
+}
