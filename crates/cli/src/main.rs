@@ -5,6 +5,7 @@ mod data;
 mod doctor;
 mod export;
 mod hub;
+mod kernels;
 mod metrics;
 mod monitor;
 mod plan;

@@ -13,6 +13,7 @@ use zero_pipe::ScheduleKind;
 
 use super::{IMPORTED_CONFIG, State};
 use crate::data::Sources;
+use crate::kernels::KernelArgs;
 use crate::ranks::Ranks;
 use crate::ranks::restart::Restarts;
 use crate::settings::Settings;
@@ -122,6 +123,8 @@ pub struct Args {
     pub ranks: Ranks,
     #[command(flatten)]
     pub restarts: Restarts,
+    #[command(flatten)]
+    pub kernels: KernelArgs,
 }
 
 /// What a resumed run takes from its checkpoint where the flags and the config leave it open.

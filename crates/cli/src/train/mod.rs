@@ -89,6 +89,7 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
     if leads && device.is_cpu() && !comm.device().is_host() {
         tracing::warn!("the layers compute on the CPU, which is slow; rebuild with `--features candle-cuda`");
     }
+    args.kernels.start(&device, compute_dtype(&inputs.config)).map_err(bad_input)?;
     let mut pipeline = load(args, comm, &inputs, checkpoint.as_ref(), &device)?;
     // Some ranks may still be loading, and may yet find that the input is bad. It is also the last moment at which
     // Ctrl-C spares a run that --overwrite would replace.
