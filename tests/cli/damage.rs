@@ -1,13 +1,13 @@
 //! Damaged checkpoints and a full disk: a clear message, and the earlier checkpoint still serves.
 
 use std::fs;
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::export::export;
+use crate::job::machine;
 use crate::resume::{names, short};
 use crate::support::*;
 
@@ -60,6 +60,19 @@ fn each_damage_is_named_and_passed_over() {
 }
 
 #[test]
+fn a_checkpoint_that_cannot_be_read_is_not_passed_over() {
+    let scratch = Scratch::new();
+    let train = short(&scratch).with("--lora 2 --ranks 2 --save-every 1 --resume");
+    let folder = train.succeeds().out.join("checkpoints");
+    let shard = folder.join("step-2").join(SHARD);
+    fs::remove_file(&shard).unwrap();
+    // A link to itself gives ELOOP, even to root.
+    std::os::unix::fs::symlink(&shard, &shard).unwrap();
+    train.run().failed(1, &[SHARD, "symbolic links"]);
+    assert_eq!(names(folder), ["step-1", "step-2"]);
+}
+
+#[test]
 fn a_newer_format_is_not_passed_over() {
     let scratch = Scratch::new();
     let train = short(&scratch).with("--lora 2 --save-every 1 --resume");
@@ -94,6 +107,9 @@ fn metrics_are_cut_back_to_the_checkpoint_and_a_gap_is_named() {
 
 #[test]
 fn a_full_disk_fails_the_save_and_spares_the_checkpoint_before() {
+    if !machine::can_unshare(&["--mount"], "mount -t tmpfs none /tmp") {
+        return;
+    }
     let scratch = Scratch::new();
     let train = || short(&scratch).with("--ranks 2 --steps 3 --save-every 1 --keep 1 --resume");
     let unbroken = train().succeeds();
@@ -112,11 +128,6 @@ fn a_full_disk_fails_the_save_and_spares_the_checkpoint_before() {
             .env("LEFT", &left);
         unshare
     };
-    if !on_small_disk("true").status().is_ok_and(|status| status.success()) {
-        // Not `eprintln`, which the test harness would hide.
-        return writeln!(std::io::stderr(), "skipped: cannot mount a tmpfs in a namespace of our own")
-            .unwrap();
-    }
     let cramped = train().set("--out", &disk);
     let (zero, mut command) =
         (cramped.command(), on_small_disk(r#""$@"; status=$?; cp -r "$DISK" "$LEFT"; exit $status"#));

@@ -20,7 +20,13 @@ fn same_bits(name: &str, layouts: &[&'static str]) {
     }
 }
 
-const DATA_PARALLEL: &[&str] = &["--ranks 2", "--ranks 4", "--ranks 2 --recompute", "--ranks 1 --threads 2"];
+const DATA_PARALLEL: &[&str] = &[
+    "--ranks 2",
+    "--ranks 4",
+    "--ranks 2 --recompute",
+    "--ranks 1 --threads 2",
+    "--ranks 4 --shard-ranks 2",
+];
 
 #[test]
 fn full_training_on_any_number_of_ranks() {
@@ -37,7 +43,7 @@ const PIPELINES: &[&str] = &[
     "--ranks 2 --stages 2 --schedule 1f1b",
     "--ranks 4 --stages 2 --schedule 1f1b",
     "--ranks 2 --stages 2 --schedule gpipe",
-    "--ranks 4 --stages 2 --schedule gpipe",
+    "--ranks 4 --stages 2 --schedule gpipe --shard-ranks 1",
     "--ranks 2 --stages 2 --schedule interleaved",
     "--ranks 4 --stages 2 --schedule interleaved",
 ];
@@ -53,14 +59,25 @@ fn bf16_lora_under_each_pipeline_schedule() {
 }
 
 #[test]
-fn local_reduction_and_hybrid_sharding_differ_by_rounding_only() {
+fn local_reduction_differs_by_rounding_only() {
     let scratch = Scratch::new();
     let run = |layout| scratch.train().set("--config", scratch.config("full-fp32")).with(layout).succeeds();
     let alone = load(run("--ranks 1").weights_file());
     let moved = distance(&alone, &load(tiny("model/model.safetensors")));
-    for layout in ["--ranks 2 --reduction local", "--ranks 4 --shard-ranks 2"] {
+    for layout in ["--ranks 2 --reduction local", "--ranks 4 --shard-ranks 2 --reduction local"] {
         let gap = distance(&load(run(layout).weights_file()), &alone) / moved;
         assert!(gap <= 1e-4, "{layout}: the update is off by {gap}");
+    }
+}
+
+#[test]
+fn a_run_with_default_flags_resumes_on_ranks_that_do_not_divide_its_batch() {
+    let scratch = Scratch::new();
+    for (first, later) in [("--ranks 2", "--ranks 4"), ("--ranks 4", "--ranks 3")] {
+        let train = || scratch.train().with("--lora 2 --resume");
+        let unbroken = train().with(first).succeeds();
+        let stopped = train().with(first).with("--steps 1").succeeds();
+        train().set("--out", stopped.out).with(later).succeeds().assert_same_bits(&unbroken, later);
     }
 }
 

@@ -3,9 +3,9 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_128;
-use zero_comm::Call;
+use zero_comm::{Call, Comm};
 
-use crate::{Comm, Error, Result};
+use crate::error::{Error, Result};
 
 /// Collective: every rank's `value`, in rank order.
 pub(crate) fn share<T: Serialize + DeserializeOwned>(

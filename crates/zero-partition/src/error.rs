@@ -1,9 +1,11 @@
 //! What can go wrong in sharded training.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use zero_device::DType;
 
 use crate::config::ConfigError;
-use crate::{DType, ParamId};
+use crate::param_id::ParamId;
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -176,4 +178,14 @@ impl Error {
     pub(crate) fn callback(during: impl FnOnce() -> String) -> impl FnOnce(anyhow::Error) -> Self {
         |cause| cause.downcast().unwrap_or_else(|cause| Self::Callback { during: during(), cause })
     }
+}
+
+/// For `map_err`.
+pub(crate) fn unwritable(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
+    |cause| Error::Save { path: path.to_owned(), cause }
+}
+
+/// For `map_err`.
+pub(crate) fn unreadable(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
+    |cause| Error::Unreadable { path: path.to_owned(), cause }
 }

@@ -1,8 +1,6 @@
 //! Finding the first infinity or NaN among weights.
 
-use zero_device::Slice;
-
-use crate::DType;
+use zero_device::{DType, Slice};
 
 /// The smallest fp32 magnitude that is infinite once rounded to `dtype`.
 pub(crate) fn overflow_threshold(dtype: DType) -> f32 {
@@ -44,7 +42,7 @@ fn first<const SIZE: usize>(bytes: &[u8], is_bad: impl Fn([u8; SIZE]) -> bool) -
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{bf16, f16};
+    use zero_device::{bf16, f16};
 
     #[test]
     fn the_verdict_is_that_of_the_rounded_value() {

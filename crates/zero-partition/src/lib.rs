@@ -33,6 +33,7 @@
 
 mod agreement;
 mod checkpoint;
+mod checkpoints;
 pub mod config;
 pub mod deepspeed;
 mod engine;
@@ -42,6 +43,7 @@ mod finite;
 mod lr;
 mod optimizer;
 mod param;
+mod param_id;
 mod partition;
 mod scaler;
 mod setup;
@@ -51,13 +53,15 @@ pub mod testing;
 mod topology;
 
 pub use agreement::agree;
-pub use checkpoint::{Checkpoint, Checkpoints};
+pub use checkpoint::Checkpoint;
+pub use checkpoints::Checkpoints;
 pub use config::Config;
-pub use engine::{Context, Engine, GradSink, Handle, Loss, MicroBatch, Model, Shaped, UnitSpec};
+pub use engine::{Context, Engine, GradSink, Handle, Loss, MicroBatch, Model, Shaped};
 pub use error::{Error, Result};
 pub use files::{Safetensors, sync_folder};
 pub use optimizer::{Group, Optimizer, Update};
-pub use param::{Init, ParamId, ParamSpec};
+pub use param::{Init, ParamSpec, UnitSpec};
+pub use param_id::ParamId;
 pub use partition::{Content, Gathered, Partition, StepReport};
 pub use setup::Setup;
 pub use source::{Initialiser, Source};

@@ -3,8 +3,8 @@
 use anyhow::ensure;
 use zero_device::{AdamJob, AdamStep, Device, MomentumJob, MomentumStep, View, ViewMut};
 
-use crate::ParamId;
 use crate::config::UpdateRule;
+use crate::param::ParamId;
 
 /// Settings that some parameters have in place of the config's. [`Setup::group`](crate::Setup::group) names one.
 ///

@@ -1,24 +1,11 @@
-//! Parameters as they are declared.
+//! Parameters as they are declared, and the units that use them.
 
 use std::collections::HashSet;
 
-use crate::{DType, Error, Result};
+use zero_device::DType;
 
-/// A parameter's position in the list that declared it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct ParamId(pub(crate) usize);
-
-impl ParamId {
-    /// The parameter at `index`.
-    pub const fn new(index: usize) -> Self {
-        Self(index)
-    }
-
-    /// The position.
-    pub const fn index(self) -> usize {
-        self.0
-    }
-}
+use crate::error::{Error, Result};
+pub(crate) use crate::param_id::ParamId;
 
 /// How a parameter starts when no file supplies it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -166,6 +153,33 @@ impl ParamSpec {
         let optional = if self.optional { ", optional" } else { "" };
         let group = self.group.as_ref().map(|group| format!(", group `{group}`")).unwrap_or_default();
         format!("`{}` ({} {}, {role}{optional}{group})", self.name, shape.join("×"), self.dtype)
+    }
+}
+
+/// A step of the model's chain, such as an embedding, a block or a head. Its parameters are gathered together.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnitSpec {
+    name: String,
+    params: Vec<ParamId>,
+}
+
+impl UnitSpec {
+    /// A unit that computes with `params`. A tied weight is one id in two units.
+    pub fn new(name: impl Into<String>, params: impl IntoIterator<Item = ParamId>) -> Self {
+        let mut params: Vec<_> = params.into_iter().collect();
+        params.sort_unstable();
+        params.dedup();
+        Self { name: name.into(), params }
+    }
+
+    /// The name used in messages.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its parameters, each once.
+    pub fn params(&self) -> &[ParamId] {
+        &self.params
     }
 }
 

@@ -2,8 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::manifest::MOST_STEPS;
 use crate::config::{Config, LossScale};
+
+/// More than any run takes, and few enough that counting on cannot overflow.
+pub(crate) const MOST_STEPS: u64 = 1 << 53;
 
 /// Gradients overflowed, and the scale may not fall any further.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]

@@ -2,14 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use crate::config::{Batch, ConfigError};
-use crate::stage::Placement;
-use crate::{
-    Checkpoint, Comm, Config, Engine, Error, Group, Model, Optimizer, ParamId, ParamSpec, Partition,
-    Reduction, Result, Source, Topology, UnitSpec, agree,
-};
+use zero_comm::{Comm, Reduction};
 
-/// Builds a [`Partition`] or an [`Engine`].
+use crate::agreement::agree;
+use crate::checkpoint::Checkpoint;
+use crate::config::{Batch, Config, ConfigError};
+use crate::error::Result;
+use crate::optimizer::{Group, Optimizer};
+use crate::param::{ParamSpec, UnitSpec};
+use crate::source::Source;
+use crate::topology::{Placement, Topology};
+
+/// Builds a [`Partition`](crate::Partition) or an [`Engine`](crate::Engine).
 ///
 /// Building is collective. Ranks first compare their parameters, config and these choices, and a difference is
 /// an error that names it.
@@ -66,7 +70,7 @@ impl<'a> Setup<'a> {
         self.config
     }
 
-    /// Where the weights come from. The default is the [model's initialiser](Model::initialiser) with the seed, or
+    /// Where the weights come from. The default is the [model's initialiser](crate::Model::initialiser) with the seed, or
     /// an [`Initialiser`](crate::Initialiser) where there is no model.
     pub fn weights(mut self, source: &'a dyn Source) -> Self {
         self.source = Some(source);
@@ -127,57 +131,6 @@ impl<'a> Setup<'a> {
     pub fn recompute(mut self, recompute: bool) -> Self {
         self.recompute = recompute;
         self
-    }
-
-    /// Collective: shards and loads `params`, for your own loop. Their ids are their positions.
-    ///
-    /// # Errors
-    /// If ranks disagree, a declaration or the layout is impossible, or the weights cannot be loaded.
-    pub fn partition(self, params: Vec<ParamSpec>) -> Result<Partition> {
-        let (units, placement) =
-            ([UnitSpec::new("all", (0..params.len()).map(ParamId))], Placement::new(vec![0, 1], 1)?);
-        let topology = self.agree(&params, &units, &placement)?;
-        Partition::new(self, topology, params, &units, &placement)
-    }
-
-    /// Collective: shards and loads a model, to be driven unit by unit.
-    ///
-    /// # Errors
-    /// As for [`partition`](Self::partition), if the config's batch sizes do not fit the ranks, and if it asks
-    /// for pipeline stages.
-    pub fn engine<M: Model>(self, model: M) -> Result<Engine<M>> {
-        let units = model.units().len();
-        if units == 0 {
-            return Err(Error::Layout("the model has no units; add at least one".into()));
-        }
-        let ranks = self.comm.size();
-        match self.config.pipeline_stages() {
-            None | Some(1) => {}
-            Some(stages) if ranks.is_multiple_of(stages) => {
-                return Err(Error::Layout(format!(
-                    "`pipeline.stages` is {stages}, but an engine runs the whole model on every rank; \
-                     build it with `zero_pipe::Pipeline::new`, or remove the key"
-                )));
-            }
-            // DeepSpeed never reads the key, so real files carry stale values.
-            Some(stages) if self.comm.rank() == 0 => {
-                tracing::warn!(
-                    "`pipeline.stages` has no effect: {stages} stages cannot share {ranks} rank(s)"
-                );
-            }
-            Some(_) => {}
-        }
-        self.stage(model, Placement::new(vec![0, units], 1)?)
-    }
-
-    /// Collective: the engine of this rank's pipeline stage, which loads only that stage's parameters.
-    /// `zero-pipe` calls this, and drives the result through [`Engine::begin`].
-    ///
-    /// # Errors
-    /// As for [`engine`](Self::engine), and if the placement does not fit the model or the ranks.
-    #[doc(hidden)]
-    pub fn stage<M: Model>(self, model: M, placement: Placement) -> Result<Engine<M>> {
-        Engine::new(self, model, placement)
     }
 
     /// The batch sizes on `data_ranks` ranks, which for a resumed run need not divide them.

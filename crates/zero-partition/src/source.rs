@@ -5,9 +5,10 @@ use std::f64::consts::TAU;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zero_device::{Buffer, Device, Slice, SliceMut};
 
+use crate::error::{Error, Result};
 use crate::finite::first_in_bytes;
+use crate::param::{Init, ParamSpec};
 use crate::storage::PIECE;
-use crate::{Error, Init, ParamSpec};
 
 /// Supplies any range of any parameter, so that each rank reads only its own shard.
 ///
@@ -106,8 +107,8 @@ pub(crate) fn fill_converted(
 pub(crate) fn for_each_piece(
     source: &dyn Source,
     spec: &ParamSpec,
-    mut look: impl FnMut(usize, Slice<'_>) -> crate::Result<()>,
-) -> crate::Result<()> {
+    mut look: impl FnMut(usize, Slice<'_>) -> Result<()>,
+) -> Result<()> {
     let mut buffer = Device::host().zeros(spec.dtype(), spec.numel().min(PIECE))?;
     for start in (0..spec.numel()).step_by(PIECE) {
         let piece = 0..PIECE.min(spec.numel() - start);
@@ -118,12 +119,7 @@ pub(crate) fn for_each_piece(
 }
 
 /// [`Source::fill`], with a failure or a value that is not finite as one of our errors.
-pub(crate) fn fill(
-    source: &dyn Source,
-    spec: &ParamSpec,
-    start: usize,
-    mut out: SliceMut<'_>,
-) -> crate::Result<()> {
+pub(crate) fn fill(source: &dyn Source, spec: &ParamSpec, start: usize, mut out: SliceMut<'_>) -> Result<()> {
     source
         .fill(spec, start, out.reborrow())
         .map_err(Error::callback(|| format!("loading `{}`", spec.name())))?;
@@ -131,7 +127,7 @@ pub(crate) fn fill(
 }
 
 /// Refuses weights on their way in, which are the bytes of the elements of `spec` from `start` on, unless all are finite.
-pub(crate) fn check_finite(spec: &ParamSpec, start: usize, bytes: &[u8]) -> crate::Result<()> {
+pub(crate) fn check_finite(spec: &ParamSpec, start: usize, bytes: &[u8]) -> Result<()> {
     first_in_bytes(bytes, spec.dtype(), spec.dtype()).map_or(Ok(()), |at| {
         Err(Error::NonFiniteSource { param: spec.name().to_owned(), index: start + at, dtype: spec.dtype() })
     })

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::{Comm, Error, Reduction, Result};
+use zero_comm::{Comm, Reduction};
+
+use crate::error::{Error, Result};
 
 /// How a model's units are dealt to pipeline stages: cut into *chunks*, and chunk `c` on stage `c % stages`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,8 +2,9 @@
 
 use zero_device::Slice;
 
-use crate::source::for_each_piece;
-use crate::{ParamSpec, Result, Source};
+use crate::error::Result;
+use crate::param::ParamSpec;
+use crate::source::{Source, for_each_piece};
 
 /// The hash of a whole parameter as `source` gives it.
 pub(super) fn fingerprint_of(source: &dyn Source, spec: &ParamSpec) -> Result<u64> {

@@ -16,7 +16,7 @@ const REPLACED: &str = ".replaced";
 
 /// Which checkpoints outlive a commit.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Retention {
+pub(crate) struct Retention {
     /// This many of the newest, besides the ones below.
     pub newest: usize,
     pub pinned: Option<u64>,
@@ -28,29 +28,29 @@ impl Retention {
     pub const ALL: Self = Self { newest: usize::MAX, pinned: None, up_to: None };
 }
 
-pub(super) fn committed(folder: &Path, step: u64) -> PathBuf {
+pub(crate) fn committed(folder: &Path, step: u64) -> PathBuf {
     folder.join(format!("step-{step}"))
 }
 
-pub(super) fn staging(folder: &Path, step: u64) -> PathBuf {
+pub(crate) fn staging(folder: &Path, step: u64) -> PathBuf {
     folder.join(format!("step-{step}{PARTIAL}"))
 }
 
-pub(super) fn is_staging(name: &str) -> bool {
+pub(crate) fn is_staging(name: &str) -> bool {
     name.starts_with("step-") && name.ends_with(PARTIAL)
 }
 
 /// The step of the checkpoint with this name.
-pub(super) fn step_of(name: &str) -> Option<u64> {
+pub(crate) fn step_of(name: &str) -> Option<u64> {
     name.strip_prefix("step-")?.parse().ok().filter(|step| name == format!("step-{step}"))
 }
 
-pub(super) fn names(folder: &Path) -> io::Result<Vec<String>> {
+pub(crate) fn names(folder: &Path) -> io::Result<Vec<String>> {
     fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 
 /// The steps that have a checkpoint, newest first.
-pub(super) fn steps(folder: &Path) -> io::Result<Vec<u64>> {
+pub(crate) fn steps(folder: &Path) -> io::Result<Vec<u64>> {
     let mut steps: Vec<u64> = names(folder)?.iter().filter_map(|name| step_of(name)).collect();
     steps.sort_unstable_by(|a, b| b.cmp(a));
     Ok(steps)
@@ -65,7 +65,7 @@ fn sweep(folder: &Path) -> io::Result<()> {
 }
 
 /// Makes the empty folder that the files of `step` are written to.
-pub(super) fn stage(folder: &Path, step: u64) -> io::Result<()> {
+pub(crate) fn stage(folder: &Path, step: u64) -> io::Result<()> {
     // Only this step's leftovers are in the way. Others may be held open, which NFS does not let us remove.
     if let Err(error) = sweep(folder)
         && staging(folder, step).try_exists()?
@@ -76,13 +76,13 @@ pub(super) fn stage(folder: &Path, step: u64) -> io::Result<()> {
 }
 
 /// Undoes a failed save: a full disk needs the space back. If this fails too, the next save tries again.
-pub(super) fn abandon(folder: &Path) {
+pub(crate) fn abandon(folder: &Path) {
     let _ = recover(folder);
     let _ = sweep(folder);
 }
 
 /// Puts back a checkpoint whose replacement was interrupted, and lets go of one whose replacement is there.
-pub(super) fn recover(folder: &Path) -> io::Result<()> {
+pub(crate) fn recover(folder: &Path) -> io::Result<()> {
     for name in names(folder)? {
         if let Some(step) = name.strip_suffix(REPLACED).filter(|step| step.starts_with("step-")) {
             let to =
@@ -94,14 +94,14 @@ pub(super) fn recover(folder: &Path) -> io::Result<()> {
 }
 
 /// Keeps a checkpoint under a name that says `why` it is neither resumed nor counted.
-pub(super) fn set_aside(folder: &Path, step: u64, why: &str) -> io::Result<()> {
+pub(crate) fn set_aside(folder: &Path, step: u64, why: &str) -> io::Result<()> {
     let taken = names(folder)?;
     let free = (1u64..).map(|copy| format!("step-{step}.{why}-{copy}")).find(|name| !taken.contains(name));
     fs::rename(committed(folder, step), folder.join(free.unwrap_or_default()))
 }
 
 /// Makes the staged files a checkpoint, durably, and only then removes those that are not to be kept.
-pub(super) fn commit(folder: &Path, manifest: &Manifest, keep: Retention) -> io::Result<()> {
+pub(crate) fn commit(folder: &Path, manifest: &Manifest, keep: Retention) -> io::Result<()> {
     publish(folder, manifest).inspect_err(|_| abandon(folder))?;
     // Later steps belong to a history that this run has left, and would be resumed in its place.
     let (later, earlier): (Vec<_>, Vec<_>) =

@@ -5,17 +5,20 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::Value;
-use zero_device::{Device, SliceMut};
+use zero_device::{DType, Device, SliceMut};
 
+use super::Checkpoint;
 use super::fingerprint::fingerprint_of;
 use super::folder::{self, Retention};
 use super::manifest::{self, Checksum, MASTER, Manifest, WEIGHT};
 use super::write::{Item, write};
-use super::{Checkpoint, unwritable};
+use crate::config::Config;
+use crate::error::{Result, unwritable};
 use crate::files::widest_first;
+use crate::param::{self, ParamSpec};
 use crate::scaler::ScalerState;
+use crate::source::Source;
 use crate::storage::PIECE;
-use crate::{Config, DType, ParamSpec, Result, Source, param};
 
 /// Writes the elements of a parameter's field, from the given one on.
 pub(crate) type Fields<'a> = &'a dyn Fn(&ParamSpec, &str, usize, SliceMut<'_>) -> Result<()>;

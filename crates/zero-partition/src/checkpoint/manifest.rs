@@ -8,9 +8,10 @@ use std::path::{Component, Path};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
+use zero_device::DType;
 
-use crate::scaler::ScalerState;
-use crate::{DType, ParamSpec, param};
+use crate::param::{self, ParamSpec};
+use crate::scaler::{MOST_STEPS, ScalerState};
 
 pub(super) const FILE: &str = "manifest.json";
 pub(crate) const VERSION: u64 = 1;
@@ -18,8 +19,6 @@ pub(crate) const VERSION: u64 = 1;
 pub(super) const OPENING: &str = "{\"checksum\":\"";
 /// Elements under one checksum, so that a rank can check its own range without reading the rest.
 pub(crate) const BLOCK: usize = 1 << 18;
-/// More than any run takes, and few enough that counting on cannot overflow.
-pub(crate) const MOST_STEPS: u64 = 1 << 53;
 
 /// The field that holds a frozen parameter, in its own dtype. All others are fp32.
 pub(crate) const WEIGHT: &str = "weight";

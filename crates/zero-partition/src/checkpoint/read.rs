@@ -8,12 +8,14 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use zero_device::{Device, SliceMut};
+use zero_device::{DType, Device, SliceMut};
 
 use super::fingerprint::fingerprint_of;
 use super::identify;
 use super::manifest::{self, BLOCK, Checksum, Chunk, Fault, MASTER, Manifest, Param, WEIGHT};
-use crate::{DType, Error, ParamSpec, Result, Source};
+use crate::error::{Error, Result};
+use crate::param::ParamSpec;
+use crate::source::{Source, fill_converted};
 
 /// Far above that of any real model, and small enough to read.
 const MOST_MANIFEST_BYTES: u64 = 1 << 30;
@@ -199,7 +201,7 @@ impl Checkpoint {
     }
 
     /// Verifies every `count`th header and chunk from the `index`th, so that `count` ranks read each byte once.
-    pub(super) fn verify_share(&self, index: usize, count: usize) -> Result<()> {
+    pub(crate) fn verify_share(&self, index: usize, count: usize) -> Result<()> {
         let mut bytes = Vec::new();
         for (name, entry) in self.manifest.files.iter().skip(index).step_by(count) {
             bytes.resize(entry.header_size as usize, 0);
@@ -305,7 +307,7 @@ impl Source for Checkpoint {
         if dtype == out.dtype() {
             return Ok(self.read(name, field, start, out)?);
         }
-        crate::source::fill_converted(out, |offset, len| {
+        fill_converted(out, |offset, len| {
             let mut piece = Device::host().zeros(dtype, len)?;
             self.read(name, field, start + offset, piece.host_mut()?)?;
             Ok(piece)

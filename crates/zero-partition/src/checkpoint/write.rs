@@ -4,14 +4,15 @@ use std::ops::Range;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use zero_device::Slice;
+use zero_device::{DType, Slice};
 
 use super::folder;
 use super::manifest::{BLOCK, Checksum, Chunk, FileEntry, MASTER, Manifest};
+use crate::error::{Error, Result};
 use crate::files::Writer;
 use crate::finite::first_in_bytes;
+use crate::param::ParamSpec;
 use crate::storage::PIECE;
-use crate::{DType, Error, ParamSpec, Result};
 
 const _: () = assert!(PIECE.is_multiple_of(BLOCK), "a piece must not split a checksum's block");
 
@@ -37,14 +38,14 @@ impl Item {
 
 /// What a rank wrote, for the manifest: its file, and each chunk with its parameter and field.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Written {
+pub(crate) struct Written {
     pub file: (String, FileEntry),
     pub chunks: Vec<(usize, String, Chunk)>,
 }
 
 impl Manifest {
     /// Enters what all ranks wrote, in rank order. What could not be loaded must not push out what can.
-    pub(super) fn enter(&mut self, all: Vec<Written>) -> Result<()> {
+    pub(crate) fn enter(&mut self, all: Vec<Written>) -> Result<()> {
         for Written { file, chunks } in all {
             self.files.extend([file]);
             for (param, field, chunk) in chunks {
@@ -63,7 +64,7 @@ impl Manifest {
 pub(crate) type Sink<'a> = &'a mut dyn FnMut(usize, Slice<'_>) -> Result<()>;
 
 /// Writes `items` durably to the staging folder of `step`, with the elements that `feed` hands over.
-pub(super) fn write(
+pub(crate) fn write(
     checkpoints: &Path,
     step: u64,
     rank: usize,

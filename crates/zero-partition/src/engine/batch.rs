@@ -1,7 +1,9 @@
 //! Micro-batches on their way into the model, and the loss that comes out.
 
+use zero_device::{Buffer, DType, Device};
+
+use super::{Model, Shaped};
 use crate::finite::overflow_threshold;
-use crate::{Buffer, DType, Device, Model, Shaped};
 
 #[derive(Clone, Debug)]
 struct Input<T> {

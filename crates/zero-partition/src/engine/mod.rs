@@ -1,6 +1,7 @@
 //! Level 2: drives a model's units over a [`Partition`].
 
 mod batch;
+mod building;
 mod model;
 mod residency;
 mod run;
@@ -11,18 +12,20 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use batch::{Loss, MicroBatch};
-pub use model::{Context, GradSink, Model, Shaped, UnitSpec};
+pub use model::{Context, GradSink, Model, Shaped};
 use residency::Residency;
 pub use run::{Direction, Mode, Outcome, Pass, Run};
 pub(crate) use snapshot::Snapshot;
 use units::{Frame, Trail};
-use zero_device::View;
+use zero_device::{DType, View};
 
 use crate::config::Batch;
-use crate::stage::Placement;
-use crate::{DType, Error, Gathered, ParamId, ParamSpec, Partition, Result, Setup, StepReport};
+use crate::error::{Error, Result};
+use crate::param::{ParamId, ParamSpec};
+use crate::partition::{Gathered, Partition, StepReport};
+use crate::topology::Placement;
 
-/// Trains a [`Model`] whose parameters are sharded over the ranks. [`Setup::engine`] builds one.
+/// Trains a [`Model`] whose parameters are sharded over the ranks. [`Setup::engine`](crate::Setup::engine) builds one.
 ///
 /// Every method that takes `&mut self` is collective. If the model or a collective fails in the middle of a
 /// batch, the job is ended on all ranks.
@@ -86,49 +89,6 @@ pub struct Handle<M: Model> {
 }
 
 impl<M: Model> Engine<M> {
-    pub(crate) fn new(setup: Setup<'_>, mut model: M, placement: Placement) -> Result<Self> {
-        let (config, recompute) = (setup.config, setup.recompute || !model.evicts_under_tape());
-        let (units, bounds) = (model.units().len(), placement.bounds());
-        if bounds.last() != Some(&units) {
-            return Err(Error::Layout(format!(
-                "stage bounds {bounds:?} must end at the number of units, {units}"
-            )));
-        }
-        let topology = setup.agree(model.params(), model.units(), &placement)?;
-        let batch = setup.batch(topology.data_ranks())?;
-        model
-            .attach(setup.comm.device())
-            .map_err(Error::callback(|| "attaching the model to the device".into()))?;
-        let initialiser = model.initialiser(setup.job_seed());
-        let setup = Setup { source: setup.source.or(Some(&*initialiser)), ..setup };
-        let mut partition =
-            Partition::new(setup, topology, model.params().to_vec(), model.units(), &placement)?;
-        partition.global_batch = Some(batch.global());
-
-        let own =
-            (0..units).filter(|&unit| placement.stage_of(unit) == partition.topology().stage()).collect();
-        let mut residency = Residency::new(&partition, model.units(), own, config.zero().clone());
-        residency.restore_persistent(&partition, &mut model)?;
-        let trains = |unit: &UnitSpec| unit.params().iter().any(|id| partition.params()[id.0].is_trainable());
-        Ok(Self {
-            first_trainable: model.units().iter().position(trains).unwrap_or(units),
-            batch,
-            half: config.half_dtype(),
-            replay_checked: vec![false; units],
-            gradients_checked: partition.updates() > 0,
-            loss_shape: Vec::new(),
-            forwards: 0,
-            backward_ran: false,
-            batches: 0,
-            identity: Arc::default(),
-            model,
-            partition,
-            residency,
-            placement,
-            recompute,
-        })
-    }
-
     /// The model. Its parameters are sure to be installed only while their units run.
     pub fn model(&self) -> &M {
         &self.model

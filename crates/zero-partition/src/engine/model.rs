@@ -1,33 +1,9 @@
 //! What a framework's adapter gives the engine.
 
-use crate::{Buffer, DType, Device, Initialiser, ParamId, ParamSpec, Source};
+use zero_device::{Buffer, DType, Device};
 
-/// A step of the model's chain, such as an embedding, a block or a head. Its parameters are gathered together.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct UnitSpec {
-    name: String,
-    params: Vec<ParamId>,
-}
-
-impl UnitSpec {
-    /// A unit that computes with `params`. A tied weight is one id in two units.
-    pub fn new(name: impl Into<String>, params: impl IntoIterator<Item = ParamId>) -> Self {
-        let mut params: Vec<_> = params.into_iter().collect();
-        params.sort_unstable();
-        params.dedup();
-        Self { name: name.into(), params }
-    }
-
-    /// The name used in messages.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Its parameters, each once.
-    pub fn params(&self) -> &[ParamId] {
-        &self.params
-    }
-}
+use crate::param::{ParamId, ParamSpec, UnitSpec};
+use crate::source::{Initialiser, Source};
 
 /// A tensor outside any framework.
 #[derive(Debug)]

@@ -5,8 +5,14 @@
 
 use std::collections::VecDeque;
 
+use zero_comm::Pending;
+use zero_device::Buffer;
+
+use super::Model;
 use crate::config::Zero;
-use crate::{Buffer, Error, Model, ParamId, Partition, Pending, Result, UnitSpec};
+use crate::error::{Error, Result};
+use crate::param::{ParamId, ParamSpec, UnitSpec};
+use crate::partition::Partition;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -39,7 +45,7 @@ pub(super) struct Residency {
 
 impl Residency {
     pub fn new(partition: &Partition, units: &[UnitSpec], own_units: Vec<usize>, budgets: Zero) -> Self {
-        let param = |spec: &crate::ParamSpec| Param {
+        let param = |spec: &ParamSpec| Param {
             state: State::Sharded,
             numel: spec.numel(),
             persistent: false,

@@ -3,10 +3,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use zero_device::{Buffer, DType};
+
 use super::units::{Frame, Trail};
 use super::{Engine, Loss, MicroBatch, Model, Shaped};
 use crate::agreement::share;
-use crate::{Buffer, DType, Error, Result, StepReport};
+use crate::error::{Error, Result};
+use crate::partition::StepReport;
 
 /// What a batch is run for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,10 @@
 //! Copies of running statistics, which let a recomputed unit start where the first pass did.
 
-use crate::{Buffer, Error, Model, ParamId, Result};
+use zero_device::Buffer;
+
+use super::Model;
+use crate::error::{Error, Result};
+use crate::param::ParamId;
 
 /// The values that some installed statistics had.
 pub(crate) struct Snapshot(Vec<(ParamId, Buffer)>);

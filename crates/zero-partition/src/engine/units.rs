@@ -6,7 +6,7 @@ use tracing::debug_span;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::{Context, Engine, GradSink, Model, Snapshot};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// What all units of one micro-batch share.
 pub(super) struct Frame<M: Model> {

@@ -8,8 +8,7 @@ pub use read::Safetensors;
 use safetensors::Dtype;
 pub use sync::sync_folder;
 pub(crate) use write::{Writer, widest_first};
-
-use crate::DType;
+use zero_device::DType;
 
 const DTYPES: [(DType, Dtype); 11] = [
     (DType::F32, Dtype::F32),

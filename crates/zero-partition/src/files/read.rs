@@ -10,11 +10,12 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use safetensors::tensor::{Metadata, TensorInfo};
-use zero_device::{Device, SliceMut};
+use zero_device::{DType, Device, SliceMut};
 
 use super::DTYPES;
-use crate::source::fill_converted;
-use crate::{DType, Error, ParamSpec, Result, Source};
+use crate::error::{Error, Result};
+use crate::param::ParamSpec;
+use crate::source::{Source, fill_converted};
 
 /// The format's own limit.
 const MOST_HEADER_BYTES: u64 = 100_000_000;

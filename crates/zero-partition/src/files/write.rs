@@ -6,20 +6,18 @@ use std::path::{Path, PathBuf};
 
 use safetensors::tensor::{Metadata, TensorInfo};
 use tempfile::NamedTempFile;
+use zero_device::DType;
 
 use super::{DTYPES, Safetensors};
-use crate::source::for_each_piece;
-use crate::{DType, Error, ParamSpec, Result, Source, param};
+use crate::error::{Result, unwritable};
+use crate::param::{self, ParamSpec};
+use crate::source::{Source, for_each_piece};
 
 /// A safetensors file being written beside its path. It replaces what is there only once it is whole.
 pub(crate) struct Writer {
     path: PathBuf,
     file: NamedTempFile,
     header: Vec<u8>,
-}
-
-fn failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    |cause| Error::Save { path: path.to_owned(), cause }
 }
 
 fn header(tensors: &[(&str, DType, &[usize])]) -> io::Result<Vec<u8>> {
@@ -43,8 +41,8 @@ impl Writer {
     pub(crate) fn create(path: &Path, tensors: &[(&str, DType, &[usize])]) -> Result<Self> {
         let folder = path.parent().unwrap_or(Path::new(""));
         let file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder);
-        let (file, header) = (file.map_err(failed(path))?, header(tensors).map_err(failed(path))?);
-        file.as_file().write_all(&header).map_err(failed(path))?;
+        let (file, header) = (file.map_err(unwritable(path))?, header(tensors).map_err(unwritable(path))?);
+        file.as_file().write_all(&header).map_err(unwritable(path))?;
         Ok(Self { path: path.to_owned(), file, header })
     }
 
@@ -54,12 +52,12 @@ impl Writer {
     }
 
     pub(crate) fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.as_file().write_all(bytes).map_err(failed(&self.path))
+        self.file.as_file().write_all(bytes).map_err(unwritable(&self.path))
     }
 
     pub(crate) fn commit(self) -> Result<()> {
-        self.file.as_file().sync_all().map_err(failed(&self.path))?;
-        self.file.persist(&self.path).map(drop).map_err(|error| failed(&self.path)(error.error))
+        self.file.as_file().sync_all().map_err(unwritable(&self.path))?;
+        self.file.persist(&self.path).map(drop).map_err(|error| unwritable(&self.path)(error.error))
     }
 }
 

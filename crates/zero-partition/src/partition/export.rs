@@ -4,12 +4,13 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use zero_comm::{Call, Message, shard_range};
-use zero_device::Slice;
+use zero_device::{Buffer, DType, Device, Slice};
 
 use super::Partition;
+use crate::error::{Error, Result};
 use crate::files::{Writer, widest_first};
 use crate::finite::first_non_finite;
-use crate::{Buffer, DType, Device, Error, ParamId, ParamSpec, Result};
+use crate::param::{ParamId, ParamSpec};
 
 /// Which values of a parameter to export.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,11 +2,12 @@
 
 use std::iter::repeat;
 
-use zero_device::CopyJob;
+use zero_device::{Buffer, CopyJob};
 
 use super::{Held, Partition};
+use crate::error::{Error, Result};
+use crate::param::ParamId;
 use crate::storage::{Access, Row};
-use crate::{Buffer, Error, ParamId, Result};
 
 /// Whole parameters in host memory. Edits go back to the shards on [`commit`](Self::commit), or on drop.
 ///

@@ -6,13 +6,15 @@
 
 use std::collections::BTreeMap;
 
-use zero_comm::{Call, Gradient, Message, Reduce, shard_len};
-use zero_device::SumJob;
+use zero_comm::{Call, Gradient, Message, Pending, Reduce, Reduction, shard_len};
+use zero_device::{Buffer, DType, Device, SumJob};
 
 use super::describe;
 use super::replicas::{self, Resharding};
+use crate::error::{Error, Result};
+use crate::param::{ParamId, ParamSpec};
 use crate::storage::{Access, Array, Row, Storage};
-use crate::{Buffer, DType, Device, Error, ParamId, ParamSpec, Pending, Reduction, Result, Topology};
+use crate::topology::Topology;
 
 /// One use of a parameter.
 #[derive(Clone, Copy)]

@@ -3,13 +3,14 @@
 //! A healthy step pays nothing for this. The weights are searched for infinities only when there is a reason: a
 //! gradient that is not finite, rates that could have carried them far, or an optimizer that is not ours.
 
-use zero_device::SquareSum;
+use zero_device::{DType, SquareSum};
 
 use super::Partition;
 use crate::agreement::share;
+use crate::error::{Error, Result};
 use crate::finite::{first_non_finite, overflow_threshold};
+use crate::setup::Setup;
 use crate::storage::{Access, Row};
-use crate::{DType, Error, Result, Setup};
 
 /// Non-finite steps in a row that end a job.
 const PATIENCE: u64 = 10;

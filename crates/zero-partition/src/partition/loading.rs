@@ -2,12 +2,16 @@
 
 use std::cell::Cell;
 
-use zero_device::{CopyJob, ViewMut};
+use zero_device::{CopyJob, DType, Device, ViewMut};
 
 use super::{Held, Partition, Training};
+use crate::checkpoint::Checkpoint;
 use crate::checkpoint::manifest::{MASTER, WEIGHT};
+use crate::error::{Error, Result};
+use crate::param::{ParamId, ParamSpec};
+use crate::setup::Setup;
+use crate::source::{self, Initialiser};
 use crate::storage::{Access, Piece, Row};
-use crate::{Checkpoint, DType, Device, Error, Initialiser, ParamId, ParamSpec, Result, Setup, source};
 
 impl Partition {
     pub(super) fn load(&mut self, setup: &Setup<'_>, ids: &[ParamId]) -> Result<()> {

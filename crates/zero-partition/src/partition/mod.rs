@@ -20,17 +20,19 @@ use gradients::{Gradients, Site};
 use health::Health;
 pub use step::StepReport;
 use xxhash_rust::xxh3::xxh3_64;
-use zero_comm::{Call, Shard, shard_range};
+use zero_comm::{Call, Pending, Reduction, Shard, shard_range};
+use zero_device::{Buffer, Device};
 
 use crate::agreement::together;
+use crate::config::Config;
+use crate::error::{Error, Result};
 use crate::lr::Schedule;
+use crate::optimizer::Optimizer;
+use crate::param::{self, ParamId, ParamSpec, UnitSpec};
 use crate::scaler::LossScaler;
-use crate::stage::Placement;
+use crate::setup::Setup;
 use crate::storage::{Array, Storage};
-use crate::{
-    Buffer, Config, Device, Error, Optimizer, ParamId, ParamSpec, Pending, Reduction, Result, Setup,
-    Topology, UnitSpec, param,
-};
+use crate::topology::{Placement, Topology};
 
 /// One rank's share of a set of parameters. The [crate's example](crate) shows a step.
 ///
@@ -104,6 +106,19 @@ fn sites(params: usize, units: &[UnitSpec], placement: &Placement) -> Result<Vec
         .filter(|sites| sites.is_empty())
         .for_each(|sites| sites.push(Site { unit: units.len(), stage: 0 }));
     Ok(sites)
+}
+
+impl Setup<'_> {
+    /// Collective: shards and loads `params`, for your own loop. Their ids are their positions.
+    ///
+    /// # Errors
+    /// If ranks disagree, a declaration or the layout is impossible, or the weights cannot be loaded.
+    pub fn partition(self, params: Vec<ParamSpec>) -> Result<Partition> {
+        let (units, placement) =
+            ([UnitSpec::new("all", (0..params.len()).map(ParamId))], Placement::new(vec![0, 1], 1)?);
+        let topology = self.agree(&params, &units, &placement)?;
+        Partition::new(self, topology, params, &units, &placement)
+    }
 }
 
 impl Partition {

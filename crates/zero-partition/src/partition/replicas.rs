@@ -6,12 +6,14 @@
 
 use std::ops::Range;
 
-use zero_comm::{Gradient, Message, Reduce, Shard, shard_len, shard_range};
-use zero_device::CopyJob;
+use zero_comm::{Gradient, Message, Reduce, Reduction, Shard, shard_len, shard_range};
+use zero_device::{Buffer, CopyJob, DType};
 
 use super::describe;
+use crate::error::Result;
+use crate::param::{ParamId, ParamSpec};
 use crate::storage::{Array, Storage};
-use crate::{Buffer, DType, ParamId, ParamSpec, Reduction, Result, Topology};
+use crate::topology::Topology;
 
 /// Groups of consecutive `items` that reach `bucket` elements, and the rest.
 fn buckets<T>(items: impl Iterator<Item = T>, bucket: usize, len: impl Fn(&T) -> usize) -> Vec<Vec<T>> {

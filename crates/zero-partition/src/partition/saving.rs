@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use zero_device::CopyJob;
+use zero_device::{Buffer, CopyJob};
 
 use super::{Held, Partition};
 use crate::agreement::share;
 use crate::checkpoint::manifest::{self, Checksum, MASTER, Manifest, WEIGHT};
 use crate::checkpoint::{Item, Sink, fingerprint};
+use crate::error::Result;
 use crate::files::widest_first;
+use crate::param::ParamId;
 use crate::storage::{Access, Array, Row};
-use crate::{Buffer, ParamId, Result};
 
 impl Held {
     /// The arrays that a checkpoint holds, in the order of [`Partition::fields`].

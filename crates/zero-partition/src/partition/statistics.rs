@@ -1,8 +1,11 @@
 //! Running statistics: each step, every rank's shards take the values that one rank's model holds.
 
+use zero_device::{Buffer, Device};
+
 use super::Partition;
+use crate::error::Result;
 use crate::finite::first_non_finite;
-use crate::{Buffer, Device, ParamId, Result};
+use crate::param::ParamId;
 
 impl Partition {
     /// The statistics whose values `rank` supplies: it is the first rank of the first stage that holds them.

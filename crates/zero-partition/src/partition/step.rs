@@ -5,8 +5,10 @@ use zero_device::{CopyJob, SquareSum, View, ViewMut};
 
 use super::{Held, Partition};
 use crate::agreement::share;
+use crate::error::{Error, Result};
+use crate::optimizer::Update;
+use crate::param::ParamId;
 use crate::storage::{Access, Row};
-use crate::{Error, ParamId, Result, Update};
 
 /// What a step did. It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use zero_comm::Shard;
-use zero_device::{CopyJob, Offloaded, Transfer};
+use zero_comm::{Comm, Shard};
+use zero_device::{Buffer, CopyJob, DType, Device, Offloaded, Transfer};
 
 use super::disk::{self, Disk};
 use super::{Behind, Storage, Tier};
-use crate::{Buffer, Comm, DType, Device, Error, Result};
+use crate::error::{Error, Result};
 
 const LOST: Error = Error::Misuse("gradients were lost in an earlier failure; start the job again");
 

@@ -16,9 +16,10 @@ use std::thread;
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, OFlags, fallocate, fcntl_setfl};
 use rustix::io::{Errno, retry_on_intr};
+use zero_device::Buffer;
 
 use super::Behind;
-use crate::{Buffer, Error, Result};
+use crate::error::{Error, Result};
 
 const BLOCK: usize = 4096;
 const BUFFER: usize = 2 << 20;

@@ -15,10 +15,11 @@ pub(crate) use array::Array;
 use disk::Disk;
 use parking_lot::Mutex;
 pub(crate) use stream::{Access, PIECE, Piece, Row};
-use zero_device::Transfer;
+use zero_comm::Comm;
+use zero_device::{DType, Device, Transfer};
 
-use crate::config::Offload;
-use crate::{Comm, Config, DType, Device, Result};
+use crate::config::{Config, Offload};
+use crate::error::Result;
 
 /// How far writes may run behind, in bytes. Their buffers are held that long.
 const WRITE_BEHIND: usize = 16 << 20;

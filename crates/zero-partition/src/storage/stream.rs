@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use zero_device::{View, ViewMut};
+use zero_device::{Buffer, Device, View, ViewMut};
 
 use super::array::Reading;
 use super::{Array, Storage};
-use crate::{Buffer, Device, Result};
+use crate::error::Result;
 
 /// Elements of each array that are brought to the worker at a time. Pieces start at multiples of it.
 pub(crate) const PIECE: usize = 1 << 19;

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use zero_device::{Buffer, DType, Device};
+
 use super::{broken, slopes};
-use crate::engine::Snapshot;
-use crate::{
-    Buffer, Context, DType, Device, Error, GradSink, MicroBatch, Model, ParamId, ParamSpec, Result, Shaped,
-    param, source,
-};
+use crate::engine::{Context, GradSink, MicroBatch, Model, Shaped, Snapshot};
+use crate::error::{Error, Result};
+use crate::param::{self, ParamId, ParamSpec};
+use crate::source;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Drive {

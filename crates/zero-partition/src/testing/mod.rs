@@ -8,8 +8,14 @@ use std::time::Duration;
 
 use by_hand::{Drive, Rig};
 use serde_json::json;
+use zero_comm::{Comm, Job};
 
-use crate::{Comm, Config, Content, Error, Job, MicroBatch, Model, ParamId, Result, Setup, comm};
+use crate::config::Config;
+use crate::engine::{MicroBatch, Model};
+use crate::error::{Error, Result};
+use crate::param::ParamId;
+use crate::partition::Content;
+use crate::setup::Setup;
 
 /// Runs `rank` on `ranks` threads, and returns their results in rank order. A rank that waits two minutes for the
 /// others fails, so a deadlock ends the test.
@@ -25,7 +31,7 @@ use crate::{Comm, Config, Content, Error, Job, MicroBatch, Model, ParamId, Resul
 pub fn on_ranks<T, E>(ranks: usize, rank: impl Fn(Comm) -> Result<T, E> + Sync) -> Result<Vec<T>, E>
 where
     T: Send,
-    E: Send + Display + From<comm::Error>,
+    E: Send + Display + From<zero_comm::Error>,
 {
     Job::new().timeout(Duration::from_secs(120)).threads(ranks, rank)
 }

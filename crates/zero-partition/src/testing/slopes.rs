@@ -4,9 +4,14 @@
 //! parameter's elements move at once, each up or down at random. The mean square of the slopes' errors over such
 //! directions is the squared norm of the gradient's error, wherever in the parameter that lies.
 
+use zero_device::{Buffer, DType, Device};
+
 use super::broken;
 use super::by_hand::{Answer, Drive, Rig};
-use crate::{Buffer, DType, Device, Init, Initialiser, Model, ParamId, ParamSpec, Result, source};
+use crate::engine::Model;
+use crate::error::Result;
+use crate::param::{Init, ParamId, ParamSpec};
+use crate::source::{self, Initialiser};
 
 /// Along the gradient. A long step suffers from kinks and curvature, and a short one from rounding, so any may agree.
 const STEPS: [f64; 3] = [1e-2, 3e-3, 1e-3];

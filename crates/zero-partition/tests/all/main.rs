@@ -6,6 +6,7 @@ mod divergence;
 mod engine;
 mod files;
 mod folders;
+mod layers;
 mod offload;
 mod optimizers;
 mod own_optimizer;

@@ -7,11 +7,12 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use super::folder::{self, Retention};
-use super::manifest::Manifest;
-use super::unwritable;
-use super::write::Written;
-use crate::{Comm, Result};
+use zero_comm::Comm;
+
+use crate::checkpoint::Written;
+use crate::checkpoint::folder::{self, Retention};
+use crate::checkpoint::manifest::Manifest;
+use crate::error::{Result, unwritable};
 
 pub(super) fn finish(
     comm: &Comm,
