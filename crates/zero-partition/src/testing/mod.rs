@@ -50,7 +50,7 @@ where
 ///
 /// Gradients must be finite, and scale with the gradient that the loss is given. Each must also match finite
 /// differences of the loss: to a few percent of its norm, with no element dropped, if all floating-point parameters
-/// are fp32, and otherwise to about a third of it.
+/// are fp32, and otherwise as far as half precision can show.
 ///
 /// # Errors
 /// [`Error::Contract`], which names the rule that was broken, or the adapter's own error.

@@ -32,19 +32,18 @@ const ROUNDING: f64 = 5e-7;
 pub(super) fn check<M: Model>(rig: &mut Rig<M>, mut weights: Vec<Buffer>, answer: &Answer) -> Result<()> {
     let specs = rig.model().params().to_vec();
     let half = specs.iter().any(|spec| matches!(spec.dtype(), DType::F16 | DType::BF16));
+    let (moves, tolerance) = if half { (HALF_MOVES, HALF_TOLERANCE) } else { (MOVES.len(), TOLERANCE) };
     for (id, spec) in specs.iter().enumerate().filter(|(_, spec)| spec.is_trainable() && spec.numel() > 0) {
         let gradient = answer.gradients.get(&ParamId(id)).cloned().unwrap_or_else(|| vec![0.0; spec.numel()]);
         let start = Device::host().cast(&weights[id], DType::F32)?.into_vec()?;
         let mut probe =
             Probe { rig, weights: &mut weights, id, spec, start, gradient, loss: answer.loss.into() };
-        if half {
-            probe.in_random_directions(|_| true, HALF_MOVES, HALF_TOLERANCE)?;
-        } else {
+        if !half {
             probe.along_the_gradient()?;
-            probe.in_random_directions(|_| true, MOVES.len(), TOLERANCE)?;
-            // On their own, so that even one element that was dropped from a large gradient shows.
-            probe.in_random_directions(|claimed| claimed == 0.0, MOVES.len(), TOLERANCE)?;
         }
+        probe.in_random_directions(|_| true, moves, tolerance)?;
+        // On their own, so that even one element that was dropped from a large gradient shows.
+        probe.in_random_directions(|claimed| claimed == 0.0, moves, tolerance)?;
     }
     Ok(())
 }

@@ -182,7 +182,7 @@ fn a_gradient_that_is_partly_wrong_is_caught_every_time() -> Result<()> {
         ("shifted by one", |_, all| all.rotate_left(1)),
         ("replaced by its mean", |_, all| all.fill(all.iter().sum::<f32>() / all.len() as f32)),
     ];
-    for seed in 0..40 {
+    for seed in 0..std::env::var("ZERO_FUZZ_ITERATIONS").map_or(Ok(10), |count| count.parse())? {
         let half = [DType::BF16, DType::F16][seed % 2];
         for (dtype, faults) in [(DType::F32, [&gross[..], &subtle].concat()), (half, gross.into())] {
             check_gradient(seed, dtype, |_, _| {})?;

@@ -7,9 +7,11 @@ use std::path::Path;
 const LAYERS: &str = "config param_id error param finite agreement topology lr scaler optimizer storage source files \
                       checkpoint setup partition checkpoints engine deepspeed testing";
 
-/// The code of a file or a folder's files, without comments.
+/// The code of a file or a folder's files, without comments and folders of tests.
 fn code(path: &Path) -> String {
-    if path.is_dir() {
+    if path.ends_with("tests") {
+        return String::new();
+    } else if path.is_dir() {
         return fs::read_dir(path).unwrap().map(|entry| code(&entry.unwrap().path())).collect();
     }
     let text = fs::read_to_string(path).unwrap();
