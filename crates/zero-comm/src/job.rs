@@ -155,11 +155,12 @@ impl Job {
     /// Runs `ranks` processes made by `command`, each of which should [`join`](Self::join), until all have ended.
     ///
     /// Returns the exit status of the rank that failed first and [said so](Comm::abort), or 0. After a failure
-    /// the other ranks have a second to end before they are killed. They are also killed if this thread dies.
+    /// the other ranks have a second to end before they are killed, and that one has 15. They are also killed if
+    /// this thread dies.
     ///
     /// # Errors
     /// If a process cannot be started, or if the first failure is a rank that ended without saying why,
-    /// or that a signal stopped for the ranks' timeout with no peer to notice.
+    /// that was killed before it could exit, or that a signal stopped for the ranks' timeout with no peer to notice.
     pub fn launch(ranks: usize, command: impl FnMut() -> Command) -> Result<u8> {
         Attempt::start(ranks, command, None)?.finish()
     }

@@ -28,6 +28,8 @@ pub(crate) const RANK_VARIABLE: &str = "ZERO_RANK";
 const POLL: Duration = Duration::from_millis(20);
 /// How long ranks have to notice a failure and end by themselves.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long the rank that failed first has, which may have much to free before it prints the cause.
+const GRACE_OF_FIRST: Duration = Duration::from_secs(15);
 
 /// A rank's process, killed if it still runs when this is dropped.
 struct Process {
@@ -106,7 +108,7 @@ impl Job {
         loop {
             let mut attempt = Attempt::start(ranks, &mut command, Some(stop))?;
             let outcome = attempt.finish();
-            match attempt.loss().filter(|_| used < restarts && !stop.load(Ordering::Relaxed)) {
+            match attempt.loss().filter(|_| used < restarts && !attempt.is_asked_to_stop()) {
                 Some(loss) => {
                     used += 1;
                     tracing::warn!("{loss}; starting the job again (restart {used} of {restarts})");
@@ -145,22 +147,31 @@ impl<'a> Attempt<'a> {
             thread::sleep(POLL);
             (0..self.processes.len()).try_for_each(|rank| self.poll(rank))?;
             self.watch_stopped_ranks();
-            if self.board.failure().is_some()
-                && failed_for.get_or_insert_with(Stopwatch::start).elapsed() >= GRACE
-            {
+            let Some((first, _)) = self.board.failure() else { continue };
+            let waited = failed_for.get_or_insert_with(Stopwatch::start).elapsed();
+            let is_running = |process: &Process| process.status.is_none() && !process.is_stopped();
+            let may_yet_print = matches!(first, Party::Rank(rank) if is_running(&self.processes[rank]));
+            if waited >= if may_yet_print { GRACE_OF_FIRST } else { GRACE } {
                 break;
             }
         }
         let mut statuses = self.processes.iter().filter_map(|process| process.status);
         match (self.unexplained.take(), self.board.failure()) {
             (Some(error), _) => Err(error),
-            (None, Some((Party::Rank(rank), _))) => {
-                let code = self.processes[rank].status.and_then(|status| status.code());
-                Ok(code.filter(|&code| code != 0).map_or(1, |code| code as u8))
+            (None, Some((by @ Party::Rank(rank), cause))) => {
+                match self.processes[rank].status.and_then(|status| status.code()) {
+                    Some(code) => Ok(if code == 0 { 1 } else { code as u8 }),
+                    // It has not ended by itself, and may never have printed the cause.
+                    None => Err(Error::Aborted { by: by.to_string(), cause }),
+                }
             }
             (None, _) if statuses.any(|status| self.is_agreed_stop(status)) => Ok(Job::STOPPED),
             (None, _) => Ok(0),
         }
+    }
+
+    fn is_asked_to_stop(&self) -> bool {
+        self.stop.is_some_and(|stop| stop.load(Ordering::Relaxed))
     }
 
     fn is_agreed_stop(&self, status: ExitStatus) -> bool {
@@ -178,12 +189,11 @@ impl<'a> Attempt<'a> {
     }
 
     fn poll(&mut self, rank: usize) -> Result<()> {
-        let process = &mut self.processes[rank];
+        let (asked, process) = (self.is_asked_to_stop(), &mut self.processes[rank]);
         if process.status.is_some() {
             return Ok(());
         }
         // Before it has joined, a rank may have no handler yet, and would die of the signal.
-        let asked = self.stop.is_some_and(|stop| stop.load(Ordering::Relaxed));
         if asked && !process.told && self.board.has_joined(rank) {
             process.told = kill_process(process.pid(), Signal::USR1).is_ok();
         }
@@ -198,10 +208,10 @@ impl<'a> Attempt<'a> {
     }
 
     /// Peers name a rank that stops between joining and leaving, as long as one of them runs. This names the
-    /// others. While all ranks are stopped, the job is suspended.
+    /// others. While several ranks are all stopped, the job is suspended, unless it has been asked to end.
     fn watch_stopped_ranks(&mut self) {
         let stopped: Vec<_> = self.processes.iter().map(Process::is_stopped).collect();
-        let suspended = !stopped.contains(&false);
+        let suspended = stopped.len() > 1 && !stopped.contains(&false) && !self.is_asked_to_stop();
         let watched = (0..stopped.len()).any(|rank| !stopped[rank] && self.board.has_joined(rank));
         let timeout = self.board.timeout().unwrap_or(Job::new().timeout).max(LEAST_SILENCE);
         for (rank, stopped) in stopped.into_iter().enumerate() {

@@ -174,6 +174,28 @@ fn ranks_that_fail_together_print_one_cause() {
     }
 }
 
+#[test]
+fn the_cause_is_printed_though_its_rank_is_slow_to_end_or_never_does() {
+    if let Some((case, job)) = role() {
+        play(job, |comm| {
+            if comm.rank() == 0 {
+                comm.abort(Error::InFlight);
+                if case == "slow" {
+                    thread::sleep(Duration::from_secs(2))
+                } else {
+                    raise(Signal::STOP)?
+                }
+                return Err(Error::InFlight);
+            }
+            comm.barrier("all")
+        });
+    }
+    for show in ["slow", "stopped"].map(|case| Show::start(Start::Launcher(2), case).unwrap()) {
+        let (status, output) = show.finish();
+        assert!(!status.success() && cause(&output).ends_with(&Error::InFlight.to_string()), "{output}");
+    }
+}
+
 /// The others may still be joining.
 #[test]
 fn a_rank_that_fails_as_soon_as_it_has_joined_is_the_only_cause() {
