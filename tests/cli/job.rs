@@ -27,7 +27,7 @@ fn a_killed_rank_ends_the_job_and_is_named() {
         let job = Endless::start(&train);
         kill_process(job.ranks()[rank], Signal::KILL).unwrap();
         let run = job.ended(&train);
-        run.failed(1, &[&format!("rank {rank} "), "memory", "the machine has"]);
+        run.failed(1, &[&format!("rank {rank} "), "memory", " MiB"]);
         assert!(!run.result().exists());
     }
 }

@@ -5,26 +5,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, getrlimit};
 
-/// What bounds this process's memory, as in "`ulimit -v` is 400000 KiB, and the machine has 15.6 GiB of memory".
-///
-/// It names `ulimit -v`, `ulimit -d` and the limit of the cgroup, where they are set.
-///
-/// ```
-/// assert!(zero_comm::limits::memory().contains("the machine has"));
-/// ```
-pub fn memory() -> String {
-    let ulimit =
-        |flag, resource| Some(format!("`ulimit -{flag}` is {} KiB", getrlimit(resource).current? >> 10));
-    let system = rustix::system::sysinfo();
-    let machine = system.totalram as u64 * u64::from(system.mem_unit);
-    let cgroup = Cgroup::own().and_then(|cgroup| cgroup.limit()).filter(|&limit| limit < machine);
-    let cgroup = cgroup.map(|limit| format!("the cgroup (container or Slurm job) may use {}", size(limit)));
-    let limits = [ulimit('v', Resource::As), ulimit('d', Resource::Data), cgroup];
-    let limits: String = limits.into_iter().flatten().map(|limit| limit + ", and ").collect();
-    format!("{limits}the machine has {} of memory", size(machine))
-}
-
 /// What bounds the size of a file, as in "`ulimit -f` allows 102400 bytes a file", if anything does.
+///
+/// ```
+/// if let Some(limit) = zero_comm::limits::file_size() {
+///     eprintln!("checkpoints may not fit: {limit}");
+/// }
+/// ```
 pub fn file_size() -> Option<String> {
     largest_file().map(|bytes| format!("`ulimit -f` allows {bytes} bytes a file"))
 }
@@ -33,10 +20,15 @@ pub(crate) fn largest_file() -> Option<u64> {
     getrlimit(Resource::Fsize).current
 }
 
-fn size(bytes: u64) -> String {
-    match bytes >> 20 {
-        mebibytes @ ..10_240 => format!("{mebibytes} MiB"),
-        mebibytes => format!("{:.1} GiB", mebibytes as f64 / 1024.0),
+/// The limit past which the kernel kills a process.
+fn memory() -> String {
+    let system = rustix::system::sysinfo();
+    let machine = system.totalram as u64 * u64::from(system.mem_unit);
+    match Cgroup::own().and_then(|cgroup| cgroup.limit()).filter(|&limit| limit < machine) {
+        Some(limit) => {
+            format!("the memory limit of the cgroup (container or Slurm job) is {} MiB", limit >> 20)
+        }
+        None => format!("the machine has {} MiB", machine >> 20),
     }
 }
 

@@ -43,6 +43,6 @@ fn any_allocation_that_fails_is_an_error_that_names_the_limit() {
     let data = scratch.file("data.jsonl", format!("{{\"input_ids\": [{}1]}}\n", "1,".repeat(8 << 20)));
     for flags in ["", "--ranks 2"] {
         let run = under("-d 40000", &scratch.train().set("--data", &data).with(flags));
-        run.failed(1, &["out of memory: cannot allocate", "`ulimit -d` is 40000 KiB"]);
+        run.failed(1, &["out of memory: cannot allocate", "(`ulimit -d`) is 39.1 MiB"]);
     }
 }

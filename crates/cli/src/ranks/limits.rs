@@ -11,13 +11,14 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::io::{self, Write};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock};
 use std::{fmt, panic, thread};
 
 use signal_hook::consts::{SIGABRT, SIGALRM, SIGXFSZ};
 use signal_hook::low_level::{exit, register};
 use zero_partition::comm::{Comm, limits};
+use zero_partition::device::MemoryLimit;
 
 use crate::status::FAILED_RUN;
 
@@ -27,8 +28,6 @@ const RESERVE: usize = 1 << 20;
 const SECONDS_TO_REPORT: u32 = 10;
 
 static RESERVED: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-/// Read while there is memory to read it with.
-static LIMITS: OnceLock<String> = OnceLock::new();
 static JOB: Mutex<Option<Comm>> = Mutex::new(None);
 static REPORTING: AtomicBool = AtomicBool::new(false);
 
@@ -74,7 +73,6 @@ unsafe impl GlobalAlloc for Noting {
 
 /// From now on, running out of memory or past `ulimit -f` ends the command with an error and not a signal.
 pub fn report_breaches() {
-    LIMITS.get_or_init(limits::memory);
     RESERVED.lock().iter_mut().for_each(|reserved| _ = reserved.try_reserve_exact(RESERVE));
     let aborted =
         || REFUSED.take().into_iter().for_each(|bytes| run_out(format_args!("allocate {bytes} bytes")));
@@ -116,12 +114,13 @@ struct OutOfMemory<'a>(fmt::Arguments<'a>);
 
 impl fmt::Display for OutOfMemory<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let limits = LIMITS.get().map_or("", String::as_str);
-        write!(f, "out of memory: cannot {}; {limits}; {MEMORY_ADVICE}", self.0)
+        let (action, limit) = (self.0, MemoryLimit::current());
+        write!(
+            f,
+            "out of memory: cannot {action}, and {limit}; allow more, or see with `zero plan` what needs less"
+        )
     }
 }
-
-const MEMORY_ADVICE: &str = "raise the limit, or see with `zero plan` what needs less";
 
 /// Prints in one write, with no allocation and no lock.
 fn print_and_exit(error: &OutOfMemory<'_>) -> ! {
@@ -162,17 +161,15 @@ extern "C" fn give_up(_: libc::c_int) {
 /// What to add to `error` to name the limit that it ran into. It is empty for any other error.
 pub fn note(error: &anyhow::Error) -> String {
     // By its text, since an error that came from another rank has nothing else.
-    let text = format!("{error:#}");
-    let is =
-        |code| text.contains(&io::Error::from_raw_os_error(code).to_string()) && !text.contains("ulimit");
-    if is(libc::EFBIG) {
-        limits::file_size().map(|limit| format!("; {limit}")).unwrap_or_default()
-    } else if is(libc::ENOMEM)
-        || is(libc::EAGAIN)
-        || (text.contains("out of memory") && REFUSED.get().is_some() && !text.contains("ulimit"))
-    {
-        format!("; {}", limits::memory())
+    let (text, memory) = (format!("{error:#}"), MemoryLimit::current().to_string());
+    let is = |code| text.contains(&io::Error::from_raw_os_error(code).to_string());
+    let limit = if is(libc::EFBIG) {
+        limits::file_size()
     } else {
-        String::new()
-    }
+        // A thread that has no room for its stack gets `EAGAIN`.
+        let is_thread = is(libc::EAGAIN) && text.contains("thread");
+        (is(libc::ENOMEM) || is_thread || text.contains(&format!(": {}", io::ErrorKind::OutOfMemory)))
+            .then_some(memory)
+    };
+    limit.filter(|limit| !text.contains(limit)).map(|limit| format!("; {limit}")).unwrap_or_default()
 }

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
-use zero_device::{Buffer, DType, with_element};
+use zero_device::{Buffer, DType, MemoryLimit, with_element};
 
 use crate::{Error, Result, limits};
 
@@ -51,7 +51,7 @@ fn check_file_limit(len: u64) -> Result<()> {
 fn memory_error(action: &str, bytes: u64) -> impl FnOnce(Errno) -> Error {
     move |errno| {
         let ran_out = matches!(errno, Errno::NOMEM | Errno::NOSPC);
-        let limits = if ran_out { format!(" ({})", limits::memory()) } else { String::new() };
+        let limits = if ran_out { format!(", since {}", MemoryLimit::current()) } else { String::new() };
         Error::system(format!("{action} {bytes} bytes of shared memory{limits}"))(errno)
     }
 }
