@@ -135,6 +135,11 @@ impl Monitor {
         });
     }
 
+    /// Ends the monitor without a last drawing, as when its folder has become another run's.
+    pub fn abandon(mut self) {
+        self.picture = Sink(None);
+    }
+
     fn samples(&self, step: u64) -> u64 {
         step.saturating_mul(self.global_batch)
     }

@@ -10,6 +10,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from accelerate import DistributedType, PartialState
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import safe_get_full_fp32_param
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -27,14 +28,17 @@ ADAM = {"lr": RATE, "betas": [0.85, 0.98], "eps": 1e-6, "weight_decay": 0.2, "to
 RATES = {"warmup_min_lr": RATE / 10, "warmup_max_lr": RATE, "warmup_num_steps": 3}
 DECAY = {"type": "WarmupDecayLR", "params": {**RATES, "total_num_steps": 14}}
 COSINE = {"type": "WarmupCosineLR", "params": {"warmup_num_steps": 3, "total_num_steps": 14}}
+SGD = {"optimizer": {"type": "SGD", "params": {"lr": 0.05, "momentum": 0.9}}, "zero_allow_untested_optimizer": True}
 BF16 = {"bf16": {"enabled": True}}
-# It starts too high, and grows again after the save. Clipping hides that DeepSpeed halves that step's gradients.
+# The scale falls after two forced overflows, and grows after the save. Clipping hides that DeepSpeed halves that
+# step's gradients.
+OVERFLOWS = (2, 3)
 FP16 = {
-    "fp16": {"enabled": True, "initial_scale_power": 18, "loss_scale_window": 4, "hysteresis": 2},
+    "fp16": {"enabled": True, "initial_scale_power": 12, "loss_scale_window": 4, "hysteresis": 2},
     "gradient_clipping": 0.1,
 }
 # Files that nothing reads, or that are not ours to copy.
-UNUSED = ("zero_to_fp32.py", "README.md", "rng_state*", "model.safetensors", "*config.json")
+UNUSED = ("*.py", "README.md", "rng_state*", "model.safetensors", "*config.json")
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ CASES = {
     "zero1-fp32": Case(3, {"stage": 1}, {"scheduler": DECAY}, frozen=("embed_tokens",), groups=True),
     "zero2-fp32": Case(2, {"stage": 2, "round_robin_gradients": True}, model="untied", frozen=("0.mlp",), groups=True),
     "zero3-fp32": Case(3, {"stage": 3, "sub_group_size": 100}, {"scheduler": COSINE}, frozen=("0.mlp",), groups=True),
+    "zero2-elastic": Case(3, {"stage": 2, "elastic_checkpoint": True, "parameter_alignment": True}, SGD),
     "zero1-bf16": Case(2, {"stage": 1}, {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}, model="untied"),
     "zero2-lora-fp32": Case(3, {"stage": 2}, {"scheduler": DECAY}, lora=True),
     "zero3-lora-bf16": Case(2, {"stage": 3}, BF16, lora=True),
@@ -101,10 +106,16 @@ def _load_model(root: Path, case: Case) -> torch.nn.Module:
     return (PeftModel.from_pretrained(model, root / "adapter", is_trainable=True) if case.lora else model).train()
 
 
+def _master(param: torch.nn.Parameter) -> torch.Tensor:
+    # Under `round_robin_gradients` DeepSpeed's accessor returns other parameters' values, so it is used only if needed.
+    is_master = param.dtype == torch.float32 and not hasattr(param, "ds_id")
+    return param if is_master else safe_get_full_fp32_param(param)
+
+
 def _masters(model: torch.nn.Module) -> Tensors:
     """The fp32 weights that train, under the names that they have in the saved files."""
     trained = ((name, param) for name, param in model.named_parameters() if param.requires_grad)
-    return {name.replace(".default", ""): safe_get_full_fp32_param(param).detach().clone() for name, param in trained}
+    return {name.replace(".default", ""): _master(param).detach().clone() for name, param in trained}
 
 
 def _train(root: Path, name: str) -> tuple[list[Json], Tensors, Tensors]:
@@ -139,7 +150,7 @@ def _train(root: Path, name: str) -> tuple[list[Json], Tensors, Tensors]:
         total, skipped = torch.zeros((), dtype=torch.float64), engine.skipped_steps
         for ids in batch[:, dist.get_rank()]:
             loss = engine(input_ids=ids, labels=ids, use_cache=False).loss
-            engine.backward(loss)
+            engine.backward(loss * (1e30 if "fp16" in config and len(steps) + 1 in OVERFLOWS else 1))
             engine.step()
             total += loss.item()
         dist.all_reduce(total)
@@ -154,12 +165,13 @@ def _train(root: Path, name: str) -> tuple[list[Json], Tensors, Tensors]:
 def _train_with_trainer(root: Path, name: str) -> tuple[list[Json], Tensors, Tensors]:
     """As `_train`, with the optimizer, its groups and the scheduler that Trainer makes."""
     case = CASES[name]
+    # Accelerate finds no backend for DeepSpeed without a GPU.
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
     sizes = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     zero = {**case.zero, "reduce_bucket_size": "auto", "allgather_bucket_size": 10000}
     args = TrainingArguments(
         output_dir=name,
         deepspeed={**dict.fromkeys(sizes, "auto"), "zero_optimization": zero},
-        ddp_backend="gloo",
         per_device_train_batch_size=MICRO,
         gradient_accumulation_steps=BATCH // MICRO // case.world,
         train_sampling_strategy="sequential",

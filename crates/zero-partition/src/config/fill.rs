@@ -113,11 +113,6 @@ impl Fill {
         Self { warmup_ratio: Some(share), ..self }
     }
 
-    /// Makes a warm-up linear, unless the config states its type.
-    pub fn linear_warmup(self) -> Self {
-        self.with(WARMUP_TYPE, "linear", Rule::IfOpen)
-    }
-
     /// The weight decay.
     pub fn weight_decay(self, decay: f64) -> Self {
         self.number(WEIGHT_DECAY, decay)

@@ -90,16 +90,7 @@ impl Config {
     /// If the file cannot be read, is over 1 MiB, nests over 32 deep or has a syntax error; and as
     /// [`Config::from_json`].
     pub fn read(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
-        let path = path.as_ref();
-        let read = || {
-            let mut bytes = Vec::new();
-            File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-            if bytes.len() as u64 > MAX_FILE_BYTES {
-                return Err(io::Error::other("it is over 1 MiB, too large for a config"));
-            }
-            Ok(bytes)
-        };
-        syntax::decode(&read().map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?)?.parse()
+        Self::from_json(read_json(path.as_ref())?)
     }
 
     /// Checks a config that is already JSON.
@@ -273,6 +264,21 @@ impl Config {
     pub(crate) fn loss_scale(&self) -> LossScale {
         LossScale::new(&self.resolved)
     }
+}
+
+/// A JSON or Hjson file, with its keys unchecked.
+pub(crate) fn read_json(path: &Path) -> Result<Value, ConfigError> {
+    let read = || {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(io::Error::other("it is over 1 MiB, too large for a config"));
+        }
+        Ok(bytes)
+    };
+    syntax::parse(&syntax::decode(
+        &read().map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?,
+    )?)
 }
 
 impl FromStr for Config {

@@ -443,11 +443,10 @@ fn a_kept_batch_has_each_sample_once_on_any_ranks() {
 
 #[test]
 fn a_warm_up_ratio_waits_for_the_steps() {
-    let fill = |share| Fill::new().scheduler("WarmupLR").warmup_ratio(share).linear_warmup();
+    let fill = |share| Fill::new().scheduler("WarmupLR").warmup_ratio(share);
     let config = Config::default().fill(&fill(0.1)).unwrap();
     assert_eq!(config.left_to_the_run()[0].0, keys::WARMUP_STEPS);
     let config = config.fill(&Fill::new().steps(41)).unwrap();
     assert_entry(&config, keys::WARMUP_STEPS, &json!(5));
-    assert_entry(&config, keys::WARMUP_TYPE, &json!("linear"));
     assert!(Config::default().fill(&fill(10.0)).unwrap_err().to_string().contains("from 0 to 1"));
 }
