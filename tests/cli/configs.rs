@@ -1,12 +1,12 @@
 //! Users' DeepSpeed configs: what `zero config` says of them, and training with them.
 
 use std::fs;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::job::machine;
 use crate::support::*;
 
 /// Runs `zero config`, and returns its standard output too.
@@ -97,6 +97,24 @@ fn the_table_shows_values_what_is_open_and_what_is_ignored() {
 }
 
 #[test]
+fn a_run_says_what_is_left_out_and_what_is_ignored_in_few_lines() {
+    let scratch = Scratch::new();
+    let config = "{wandb: {}, aio: {}, optimizer: {params: {torch_adam: 'torch_impl'}}}";
+    let run = scratch
+        .train()
+        .set("--config", scratch.file("ds.json", config))
+        .with("--steps 1 --seq-len 8")
+        .succeeds();
+    let notes: Vec<_> = run.log.lines().filter(|line| line.starts_with("config: ")).collect();
+    let wanted =
+        ["no effect from aio, wandb", "ZeRO stage 0", "fp32", "is \"torch_impl\", which is read as true"];
+    assert!(
+        notes.len() == 4 && notes.iter().zip(wanted).all(|(note, words)| note.contains(words)),
+        "{notes:?}"
+    );
+}
+
+#[test]
 fn a_bad_config_gets_one_error_and_no_output() {
     let scratch = Scratch::new();
     for (text, flags, words) in [
@@ -175,8 +193,7 @@ fn real_configs_train_or_are_refused_by_name() {
     let beside = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/configs");
     let folder = std::env::var_os("ZERO_REAL_CONFIGS").map_or(beside, PathBuf::from);
     let Ok(entries) = fs::read_dir(&folder) else {
-        // Not `eprintln!`, which the harness hides when a test passes.
-        return writeln!(io::stderr(), "skipped: the real configs are not in {}", folder.display()).unwrap();
+        return machine::lacks(format_args!("the real configs in {}", folder.display()));
     };
     let mut files: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
     files.retain(|file| file.extension().is_some_and(|extension| extension == "json"));

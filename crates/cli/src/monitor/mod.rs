@@ -15,8 +15,8 @@ use zero_partition::{Comm, Config, Topology};
 
 use self::gauge::Gauge;
 use self::progress::Progress;
+use crate::metrics::{EVALUATIONS, Evaluation, METRICS, Metrics};
 use crate::status::bad_input;
-use crate::train::{EVALUATIONS, Evaluation, METRICS, Metrics};
 
 const PICTURE: &str = "loss.svg";
 
@@ -111,6 +111,11 @@ impl Monitor {
         if let Some((_, records)) = &mut self.shown {
             records.record(&of_evaluation(step, Some(loss)));
         }
+    }
+
+    /// Writes nothing more to `--out`, which has become another run's.
+    pub fn abandon(&mut self) {
+        self.shown.take().into_iter().for_each(|(_, records)| records.abandon());
     }
 
     /// Collective: adds what has happened since the last call to the trace.

@@ -3,14 +3,12 @@
 mod fingerprint;
 pub(crate) mod folder;
 mod identify;
-#[allow(dead_code)]
 mod imported;
 pub(crate) mod manifest;
 mod read;
 mod write;
 
 pub(crate) use fingerprint::fingerprint;
-#[allow(unused_imports)]
 pub(crate) use imported::Imported;
 pub use read::Checkpoint;
 pub(crate) use write::{Item, Sink, Written, write};

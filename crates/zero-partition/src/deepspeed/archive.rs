@@ -15,8 +15,8 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{Object, Pickle};
 use super::refusal;
+use crate::error::{Error, Result};
 use crate::source::fill_converted;
-use crate::{Error, Result};
 
 /// The pickle holds no tensor's values, and takes about 200 bytes for each.
 const MOST_PICKLE_BYTES: u64 = 64 << 20;

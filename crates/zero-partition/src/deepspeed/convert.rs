@@ -8,9 +8,12 @@ use zero_device::{DType, SliceMut};
 
 use super::layout::Saved;
 use super::{ZeroCheckpoint, refusal};
-use crate::checkpoint::Imported;
+use crate::checkpoint::{Checkpoint, Imported};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::param::ParamSpec;
+use crate::source::Source;
 use crate::storage::PIECE;
-use crate::{Checkpoint, Config, Error, ParamSpec, Result, Source};
 
 impl ZeroCheckpoint {
     /// Writes the run as `step-N` in the folder of a run's `checkpoints`, for [`Setup::resume`](crate::Setup::resume)

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::refusal;
-use crate::Result;
+use crate::error::Result;
 
 const MODEL_STATES: &str = "_model_states.pt";
 const OPTIMIZER_STATES: &str = "_optim_states.pt";

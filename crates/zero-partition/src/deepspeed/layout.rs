@@ -4,7 +4,7 @@
 //! optimizer's fields. ZeRO-1 and 2 join whole parameters and then cut the array into one part for each rank.
 //! ZeRO-3 cuts each parameter first, and each rank joins its own shards.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +15,8 @@ use super::folder::Tag;
 use super::pickle::Object;
 use super::refusal;
 use crate::checkpoint::manifest::{MASTER, WEIGHT};
-use crate::{ParamSpec, Result};
+use crate::error::{Error, Result};
+use crate::param::ParamSpec;
 
 /// The fields of Adam, Lion and SGD, and the one that AMSGrad adds.
 const FIELDS: [&str; 4] = ["exp_avg", "exp_avg_sq", "momentum_buffer", "max_exp_avg_sq"];
@@ -232,7 +233,7 @@ impl Layout {
     /// The rest of the module's state: buffers, and ZeRO-1's frozen parameters. ZeRO-3 leaves empty tensors there.
     fn read_rest(&mut self, model: &Archive) -> Result<()> {
         let buffers = model.root().get("buffer_names").into_iter().flat_map(Object::items);
-        let buffers: std::collections::BTreeSet<_> = buffers.filter_map(Object::text).collect();
+        let buffers: BTreeSet<_> = buffers.filter_map(Object::text).collect();
         for (name, tensor) in model.root().get("module").into_iter().flat_map(Object::named) {
             let is_known = self.saved.contains_key(name) || self.aliases.contains_key(name);
             if let Some((span, dimensions)) =
@@ -257,7 +258,7 @@ fn sized(object: Object<'_>) -> Option<(Vec<usize>, usize)> {
     Some((dimensions, numel))
 }
 
-fn misfit(folder: &Path, what: String) -> crate::Error {
+fn misfit(folder: &Path, what: String) -> Error {
     let advice = "use the files of one save, made without NVMe offload";
     refusal(folder, format!("the ranks' parts of {what} do not add up to its size; {advice}"))
 }

@@ -45,7 +45,9 @@ use self::folder::Tag;
 use self::layout::{Layout, Saved, Shard};
 use self::progress::Progress;
 pub use self::settings::SavedGroup;
-use crate::{Error, ParamSpec, Result, Source};
+use crate::error::{Error, Result};
+use crate::param::ParamSpec;
+use crate::source::Source;
 
 /// A checkpoint that DeepSpeed's `save_checkpoint` wrote. As a [`Source`] it finds parameters by name, and gives the
 /// master weights of those that trained.

@@ -1,5 +1,7 @@
 //! How far a run had come, and the settings that its state shows.
 
+use std::fs::File;
+use std::io::BufReader;
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -9,9 +11,8 @@ use super::archive::Archive;
 use super::folder::Tag;
 use super::layout::Shard;
 use super::pickle::Object;
-use crate::Result;
-use crate::checkpoint::manifest::MOST_STEPS;
-use crate::scaler::ScalerState;
+use crate::error::Result;
+use crate::scaler::{MOST_STEPS, ScalerState};
 
 #[derive(Debug)]
 pub(super) struct Progress {
@@ -105,8 +106,8 @@ pub(super) fn trainer_scheduler(folder: &Path) -> Option<Value> {
     let arguments = Archive::open(&folder.join("training_args.bin")).ok()?;
     let number = |key| arguments.root().get(key)?.number().filter(|number| *number > 0.0);
     let name = arguments.root().get("lr_scheduler_type")?.unwrapped().text()?.to_ascii_lowercase();
-    let state = std::fs::File::open(folder.join("trainer_state.json")).ok()?;
-    let total = serde_json::from_reader::<_, TrainerState>(std::io::BufReader::new(state)).ok()?.max_steps;
+    let state = File::open(folder.join("trainer_state.json")).ok()?;
+    let total = serde_json::from_reader::<_, TrainerState>(BufReader::new(state)).ok()?.max_steps;
     // Version 5 takes a share in `warmup_steps`, and version 4 in `warmup_ratio`.
     let warmup = match (number("warmup_steps"), number("warmup_ratio")) {
         (Some(steps @ 1.0..), _) => steps,

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::progress::trainer_scheduler;
 use super::{ZeroCheckpoint, refusal};
-use crate::config::read_json;
+use crate::config::{Config, read_json};
+use crate::error::Result;
 use crate::lr::Schedule;
-use crate::{Config, Result};
 
 /// Parameters that trained with another rate or weight decay than the config's.
 #[derive(Clone, Debug, PartialEq)]
@@ -67,8 +67,9 @@ impl ZeroCheckpoint {
         let (steps, ranks) = (self.progress.steps, self.progress.ranks);
         let stated = stated.batch(ranks).ok();
         let counted = self.progress.samples.filter(|&samples| samples > 0 && samples.is_multiple_of(steps));
-        let is_stated =
-            ["train_batch_size", "train_micro_batch_size_per_gpu"].iter().any(|key| json[key].is_number());
+        let is_stated = json["train_batch_size"].is_number()
+            || (json["train_micro_batch_size_per_gpu"].is_number()
+                && json["gradient_accumulation_steps"] != "auto");
         let global = match (stated.filter(|_| is_stated), counted) {
             (Some(batch), _) => batch.global() as u64,
             (None, Some(samples)) => samples / steps,

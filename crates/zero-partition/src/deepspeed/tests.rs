@@ -5,9 +5,11 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use zero_device::DType;
 
 use super::*;
-use crate::{Config, DType, Safetensors};
+use crate::config::Config;
+use crate::files::Safetensors;
 
 const TAG: &str = "global_step6";
 
