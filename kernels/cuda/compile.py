@@ -1,4 +1,4 @@
-"""Compiles each .cu file here to PTX with NVRTC, which needs no GPU and no driver.
+"""Compiles each .cu file here and in ops/ to PTX with NVRTC, which needs no GPU and no driver.
 
 The checked-in PTX comes from the NVRTC that tests/cuda-checks pins; `tests/cuda-checks --write` renews it.
 """
@@ -12,7 +12,9 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 # Without --fmad=false a product could be fused into a sum, and the GPU would round unlike the host.
-OPTIONS = [b"--gpu-architecture=compute_80", b"--std=c++17", b"--fmad=false", b"-I" + bytes(HERE)]
+OPTIONS = [b"--gpu-architecture=compute_80", b"--std=c++17", b"--fmad=false"]
+OPTIONS += [b"--device-as-default-execution-space"]
+OPTIONS += [b"-I" + bytes(folder) for folder in (HERE, HERE / "ops")]
 
 
 def compile_ptx(nvrtc: ctypes.CDLL, source: Path) -> bytes:
@@ -43,7 +45,7 @@ def main() -> None:
         ctypes.CDLL(str(builtins))
     nvrtc = ctypes.CDLL(str(args.nvrtc / "libnvrtc.so.12"))
     args.out.mkdir(parents=True, exist_ok=True)
-    for source in sorted(HERE.glob("*.cu")):
+    for source in sorted(HERE.rglob("*.cu")):
         (args.out / f"{source.stem}.ptx").write_bytes(compile_ptx(nvrtc, source))
 
 

@@ -53,6 +53,8 @@ __device__ __forceinline__ void for_tiles(const Row* __restrict__ rows, u64 coun
 struct Quad {
     i64 first, len;
 
+    __device__ Quad(i64 first, i64 len) : first(first), len(len) {}
+
     // This thread's first quad in `tile`, on the alignment of `anchor`.
     __device__ Quad(Operand anchor, i64 len, u64 tile) : len(len) {
         const u64 skew = (anchor.address >> (anchor.dtype == F32 ? 2 : 1)) % 4;

@@ -1,6 +1,6 @@
 //! The CUDA kernels: their PTX, and the tables of jobs that they read.
 //!
-//! The sources are in `cuda/`, where `tile.cuh` explains how a launch is cut up. Every kernel gives the same
+//! The sources are in `cuda/`, where `tile.cuh` explains how a launch is cut up. Every [`Kernel`] gives the same
 //! bits as its [twin](crate::twin), apart from a NaN's payload. Addresses here are the GPU's.
 
 use bytemuck::{Pod, Zeroable};
@@ -16,8 +16,22 @@ pub const OLDEST_DRIVER: i32 = 12_010;
 /// The lowest compute capability that the PTX runs on.
 pub const OLDEST_GPU: (i32, i32) = (8, 0);
 
+/// The PTX of the training ops in `cuda/ops/`, which `zero-ops` launches.
+pub const OPS: [&str; 10] = [
+    include_str!("../cuda/ptx/attention.ptx"),
+    include_str!("../cuda/ptx/conv.ptx"),
+    include_str!("../cuda/ptx/elementwise.ptx"),
+    include_str!("../cuda/ptx/embedding.ptx"),
+    include_str!("../cuda/ptx/flash.ptx"),
+    include_str!("../cuda/ptx/layer_norm.ptx"),
+    include_str!("../cuda/ptx/lora.ptx"),
+    include_str!("../cuda/ptx/matrix.ptx"),
+    include_str!("../cuda/ptx/rope.ptx"),
+    include_str!("../cuda/ptx/softmax.ptx"),
+];
+
 /// Elements in a tile. A tile of [`Pack`] has four times as many bytes.
-const TILE: usize = 4096;
+pub const TILE: usize = 4096;
 
 /// One of the kernels. Its arguments are a [`Table`]'s address, rows and tiles, each of 64 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,13 +85,20 @@ impl Operand {
     /// # Panics
     /// If the dtype is not [trainable](DType::is_trainable).
     pub fn new(address: u64, dtype: DType) -> Self {
-        let dtype = match dtype {
+        Self { address, dtype: Self::code(dtype) }
+    }
+
+    /// The number by which kernels know a dtype.
+    ///
+    /// # Panics
+    /// If the dtype is not [trainable](DType::is_trainable).
+    pub fn code(dtype: DType) -> u64 {
+        match dtype {
             DType::F32 => 0,
             DType::F16 => 1,
             DType::BF16 => 2,
             other => panic!("kernels do not compute on {other}"),
-        };
-        Self { address, dtype }
+        }
     }
 }
 

@@ -1,0 +1,249 @@
+//! Attention, in memory that grows linearly with the length. `attention.cuh` explains its three passes.
+
+use bytemuck::{Pod, Zeroable};
+use zero_kernels::DType;
+use zero_kernels::cuda::Operand;
+
+use super::check::{Check, Documents};
+use super::kernels::{Grid, WARP_COLUMNS, WARPS, launch};
+use super::{Array, Kernels, Result, View};
+
+/// `softmax(q · kᵀ / sqrt(head_dim)) · v`, with fp32 scores. It applies no rope.
+///
+/// bf16 and fp16 heads of 64 and 128 run on tensor cores. All others are computed without them, far more slowly.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention<'a> {
+    qkv: [View<'a>; 3],
+    len: usize,
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    causal: bool,
+    window: Option<usize>,
+    documents: Option<View<'a>>,
+}
+
+impl<'a> Attention<'a> {
+    /// Causal attention. `q` is `[batch, len, heads, head_dim]`, and `k` and `v` have `kv_heads` heads, each of which
+    /// serves consecutive query heads. All share a dtype.
+    pub fn new(
+        q: View<'a>,
+        k: View<'a>,
+        v: View<'a>,
+        len: usize,
+        heads: usize,
+        kv_heads: usize,
+        head_dim: usize,
+    ) -> Self {
+        Self { qkv: [q, k, v], len, heads, kv_heads, head_dim, causal: true, window: None, documents: None }
+    }
+
+    /// Whether a position sees only itself and those before it.
+    #[must_use]
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// A position sees only those that are less than `window` away. The others cost no time.
+    #[must_use]
+    pub fn window(self, window: Option<usize>) -> Self {
+        Self { window, ..self }
+    }
+
+    /// A position sees only its own document. `documents` is `[batch, len, 2]` in u32: where each position's document
+    /// starts in its sequence, and where the next one does. Other documents cost no time.
+    #[must_use]
+    pub fn documents(self, documents: Option<View<'a>>) -> Self {
+        Self { documents, ..self }
+    }
+
+    /// The kernels' argument, with no tensors yet.
+    fn job(&self, check: Check<'_>) -> Result<Job> {
+        let Self { qkv: [q, k, v], len, heads, kv_heads, head_dim, .. } = *self;
+        let batch = check.rows("q", q, &[len, heads, head_dim])?;
+        check.exactly("k", k, q.dtype(), &[batch, len, kv_heads, head_dim])?;
+        check.exactly("v", v, q.dtype(), &[batch, len, kv_heads, head_dim])?;
+        check.that(heads.is_multiple_of(kv_heads), || {
+            format!("{heads} heads cannot share {kv_heads} key heads")
+        })?;
+        check.that(self.window != Some(0), || "the window must hold at least one position".into())?;
+        check.narrow("the number of queries", batch * len * heads)?;
+        Ok(Job {
+            dtype: Operand::code(q.dtype()),
+            documents: check.documents(self.documents, batch, len)?,
+            batch: batch as u32,
+            heads: heads as u32,
+            group: (heads / kv_heads) as u32,
+            dim: check.narrow("the head size", head_dim)?,
+            window: self.window.map_or(len, |window| window.min(len)) as u32,
+            causal: self.causal.into(),
+            scale: (head_dim as f32).sqrt().recip(),
+            ..Zeroable::zeroed()
+        })
+    }
+
+    /// The kernel that makes `pass`, and its grid.
+    fn kernel(&self, pass: Pass, batch: usize) -> (&'static str, Grid) {
+        let heads = if pass == Pass::Keys { self.kv_heads } else { self.heads };
+        let flash = FLASH.iter().find(|flash| (flash.pass, flash.dim) == (pass, self.head_dim));
+        match (flash, self.qkv[0].dtype()) {
+            (Some(flash), dtype @ (DType::BF16 | DType::F16)) => {
+                let grid = Grid::of(batch * heads * self.len.div_ceil(flash.rows));
+                (
+                    flash.names[usize::from(dtype == DType::F16)],
+                    Grid { shared: flash.shared_memory(), ..grid },
+                )
+            }
+            _ => {
+                let name = ["attention_forward", "attention_queries", "attention_keys"][pass as usize];
+                (
+                    name,
+                    Grid::matrix(
+                        (batch * self.len * heads).div_ceil(WARPS),
+                        self.head_dim.div_ceil(WARP_COLUMNS),
+                    ),
+                )
+            }
+        }
+    }
+}
+
+/// `Attention` in `attention.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Job {
+    qkv: [u64; 3],
+    y: u64,
+    dy: u64,
+    gradients: [u64; 3],
+    offsets_and_factors: [u64; 2],
+    deltas: u64,
+    dtype: u64,
+    documents: Documents,
+    batch: u32,
+    heads: u32,
+    group: u32,
+    dim: u32,
+    window: u32,
+    causal: u32,
+    scale: f32,
+    unused: u32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    Forward,
+    Queries,
+    Keys,
+}
+
+/// A pair of kernels at the end of `flash.cu`.
+struct Flash {
+    pass: Pass,
+    dim: usize,
+    /// The positions that a block owns, and those in each tile that passes by.
+    rows: usize,
+    cols: usize,
+    /// For bf16 and for fp16.
+    names: [&'static str; 2],
+}
+
+macro_rules! flash {
+    ($pass:ident $name:literal, $dim:literal, $strips:literal, $cols:literal) => {
+        Flash {
+            pass: Pass::$pass,
+            dim: $dim,
+            rows: 16 * WARPS * $strips,
+            cols: $cols,
+            names: [concat!("flash_", $name, "_bf16_", $dim), concat!("flash_", $name, "_f16_", $dim)],
+        }
+    };
+}
+
+const FLASH: [Flash; 6] = [
+    flash!(Forward "forward", 64, 2, 64),
+    flash!(Forward "forward", 128, 2, 64),
+    flash!(Queries "queries", 64, 2, 64),
+    flash!(Queries "queries", 128, 2, 32),
+    flash!(Keys "keys", 64, 2, 32),
+    flash!(Keys "keys", 128, 1, 64),
+];
+
+impl Flash {
+    fn shared_memory(&self) -> u32 {
+        let owned = if self.pass == Pass::Forward { self.rows } else { 2 * self.rows };
+        let statistics = if self.pass == Pass::Keys { 4 * self.cols * size_of::<f32>() } else { 0 };
+        ((owned + 4 * self.cols) * self.dim * 2 + statistics) as u32
+    }
+}
+
+/// The kernels that take dynamic shared memory, and its bytes.
+pub(super) fn shared_memory() -> impl Iterator<Item = (&'static str, u32)> {
+    FLASH.iter().flat_map(|flash| flash.names.map(|name| (name, flash.shared_memory())))
+}
+
+impl Kernels {
+    /// The result, in `q`'s shape, and the softmax's statistics, which backward needs.
+    ///
+    /// # Errors
+    /// If lengths or dtypes do not fit, or the GPU fails.
+    pub fn attention(&self, op: &Attention<'_>) -> Result<(Array, Array)> {
+        let (mut job, mut copies, q) = (op.job(self.check("attention"))?, Vec::new(), op.qkv[0]);
+        let y = self.unwritten(q.dtype(), &[q.len()])?;
+        let statistics = self.unwritten(DType::F32, &[2, q.len() / op.head_dim])?;
+        job.qkv = self.aligned(op.qkv, &mut copies)?;
+        (job.y, job.offsets_and_factors) = (y.address(), halves(statistics.view()));
+        let (name, grid) = op.kernel(Pass::Forward, job.batch as usize);
+        // SAFETY: `job` checked the inputs, which are aligned, and the outputs were made for them.
+        unsafe { launch!(self, name, grid, job) }?;
+        Ok((y, statistics))
+    }
+
+    /// The gradients of `q`, `k` and `v`, from both results of [`attention`](Self::attention).
+    ///
+    /// # Errors
+    /// If lengths or dtypes do not fit, or the GPU fails.
+    pub fn attention_backward(
+        &self,
+        op: &Attention<'_>,
+        y: View<'_>,
+        statistics: View<'_>,
+        dy: View<'_>,
+    ) -> Result<[Array; 3]> {
+        let check = self.check("attention_backward");
+        let (mut job, mut copies, [q, k, v]) = (op.job(check)?, Vec::new(), op.qkv);
+        let queries = q.len() / op.head_dim;
+        check.exactly("y", y, q.dtype(), &[q.len()])?;
+        check.exactly("dy", dy, q.dtype(), &[q.len()])?;
+        check.exactly("statistics", statistics, DType::F32, &[2, queries])?;
+        let like = |view: View<'_>| self.unwritten(view.dtype(), &[view.len()]);
+        let (gradients, deltas) = ([like(q)?, like(k)?, like(v)?], self.unwritten(DType::F32, &[queries])?);
+        job.qkv = self.aligned(op.qkv, &mut copies)?;
+        [job.y, job.dy] = self.aligned([y, dy], &mut copies)?;
+        job.gradients = gradients.each_ref().map(Array::address);
+        (job.offsets_and_factors, job.deltas) = (halves(statistics), deltas.address());
+        for pass in [Pass::Queries, Pass::Keys] {
+            let (name, grid) = op.kernel(pass, job.batch as usize);
+            // SAFETY: the inputs are checked and aligned, and the outputs were made for them.
+            unsafe { launch!(self, name, grid, job) }?;
+        }
+        Ok(gradients)
+    }
+
+    /// The views' addresses. One that does not start on 16 bytes is first copied into `copies`.
+    fn aligned<const N: usize>(&self, views: [View<'_>; N], copies: &mut Vec<Array>) -> Result<[u64; N]> {
+        let mut addresses = views.map(|view| view.address);
+        for (address, view) in
+            addresses.iter_mut().zip(views).filter(|(address, _)| !address.is_multiple_of(16))
+        {
+            let copy = self.cast(view, view.dtype())?;
+            *address = copy.address();
+            copies.push(copy);
+        }
+        Ok(addresses)
+    }
+}
+
+fn halves(view: View<'_>) -> [u64; 2] {
+    [view.address, view.range(view.len() / 2..view.len()).address]
+}
