@@ -32,7 +32,9 @@ def compile_ptx(nvrtc: ctypes.CDLL, source: Path) -> bytes:
     log = fetch("ProgramLog").decode().strip()
     if failed or log:
         sys.exit(log or f"NVRTC failed on {source.name} with status {failed}")
-    return fetch("PTX").rstrip() + b"\n"
+    # Blank lines and the marks around inline assembly would be a third of the file.
+    lines = fetch("PTX").splitlines(keepends=True)
+    return b"".join(line for line in lines if line.strip() and not line.rstrip().endswith(b" inline asm"))
 
 
 def main() -> None:

@@ -32,6 +32,8 @@ struct Operand {
 
 // Says that the address is in global memory, which the compiler cannot know of one read from a table.
 template <typename T> __device__ __forceinline__ T* at(u64 address) {
+    // Unless each use hides its address from the others, NVRTC 12.0 to 12.4 never finish compiling some of the ops.
+    asm("" : "+l"(address));
     return static_cast<T*>(__cvta_global_to_generic(address));
 }
 

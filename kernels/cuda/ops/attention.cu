@@ -52,7 +52,7 @@ template <typename Work> INLINE void with_task(const Attention& a, u32 heads, Wo
     if (task.sequence < a.batch) specialised({0, a.dtype}, a.dim, a.dim % 4 == 0, [&](auto like) { work(task, like); });
 }
 
-KERNEL(THREADS) attention_forward(Attention a) {
+KERNEL(THREADS) attention_forward(const Attention a) {
     with_task(a, a.heads, [&](Task task, auto like) {
         const auto own = [&](u64 address) { return head_of(like, address, a, task.sequence, task.head, a.heads); };
         const auto shared = [&](u64 address) {
@@ -84,7 +84,7 @@ INLINE float probability(const Attention& a, u32 sequence, u32 head, u32 query, 
     return expf(product * a.scale - offset) * a.statistics(a.factors, sequence, head)[query];
 }
 
-KERNEL(THREADS) attention_queries(Attention a) {
+KERNEL(THREADS) attention_queries(const Attention a) {
     with_task(a, a.heads, [&](Task task, auto like) {
         const auto own = [&](u64 address) { return head_of(like, address, a, task.sequence, task.head, a.heads); };
         const auto shared = [&](u64 address) {
@@ -105,7 +105,7 @@ KERNEL(THREADS) attention_queries(Attention a) {
     });
 }
 
-KERNEL(THREADS) attention_keys(Attention a) {
+KERNEL(THREADS) attention_keys(const Attention a) {
     with_task(a, a.kv_heads(), [&](Task task, auto like) {
         const auto own = [&](u64 address) { return head_of(like, address, a, task.sequence, task.head, a.kv_heads()); };
         const u32 key = task.position;

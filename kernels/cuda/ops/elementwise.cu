@@ -34,7 +34,7 @@ template <int INPUTS, int OUTPUTS, typename Function> INLINE void map(const Map&
 }
 
 #define MAP(name, inputs, outputs, ...)                                                             \
-    KERNEL(THREADS) name(Map job) {                                                                 \
+    KERNEL(THREADS) name(const Map job) {                                                           \
         map<inputs, outputs>(job, [](float a, float b, float c, float scalar) -> float2 __VA_ARGS__); \
     }
 

@@ -225,8 +225,8 @@ template <DType D, int DIM, int STRIPS, int COLS> INLINE void keys(const Attenti
 
 // The largest tiles whose accumulators fit the registers, and whose buffers fit the 99 KiB that every GPU allows a block.
 #define FLASH(pass, dim, strips, cols)                                                                      \
-    KERNEL(THREADS) flash_##pass##_bf16_##dim(Attention a) { pass<BF16, dim, strips, cols>(a); } \
-    KERNEL(THREADS) flash_##pass##_f16_##dim(Attention a) { pass<F16, dim, strips, cols>(a); }
+    KERNEL(THREADS) flash_##pass##_bf16_##dim(const Attention a) { pass<BF16, dim, strips, cols>(a); } \
+    KERNEL(THREADS) flash_##pass##_f16_##dim(const Attention a) { pass<F16, dim, strips, cols>(a); }
 
 FLASH(forward, 64, 2, 64)
 FLASH(forward, 128, 2, 64)
