@@ -1,5 +1,7 @@
 //! What a data file's lines mean.
 
+mod sources;
+
 use std::fs;
 use std::path::Path;
 use std::time::Instant;

@@ -212,7 +212,7 @@ impl Encoder {
                     tokens.extend(self.tokenize(text, Some(learned), at == 0)?);
                     // By its id, because some tokenizers spell its text out in pieces. Others have just added it.
                     if let Some(end) = self.tokenizer()?.end().map(|(_, id)| i64::from(id)) {
-                        tokens.pop_if(|last| last.0 == end && !learned[0].is_empty());
+                        tokens.pop_if(|last| last.0 == end);
                         tokens.push((end, end));
                     }
                 }

@@ -6,6 +6,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from . import tokens
 from .common import Json, write_json
 
 TEMPLATES = Path(__file__).parent.parent / "chat"
@@ -57,14 +58,15 @@ def generate(out: Path, _variant: int) -> None:
     for path in sorted(TEMPLATES.glob("*.jinja")):
         answers[path.stem] = []
         for case in CONVERSATIONS:
-            tokens = tokenizer.apply_chat_template(
+            chat = tokenizer.apply_chat_template(
                 case["messages"],
                 tools=case.get("tools"),
                 chat_template=path.read_text(encoding="utf-8"),
                 return_assistant_tokens_mask=True,
             )
-            ids, mask = tokens["input_ids"], tokens["assistant_masks"]
+            ids, mask = chat["input_ids"], chat["assistant_masks"]
             labels = [token if kept else -100 for token, kept in zip(ids, mask, strict=True)]
             answers[path.stem].append({"input_ids": ids, "labels": labels})
     write_json(out / "chat" / "answers.json", {"conversations": CONVERSATIONS, "answers": answers})
     tokenizer.backend_tokenizer.save(str(out / "chat" / "tokenizer.json"), pretty=False)
+    tokens.generate(out / "chat")

@@ -52,11 +52,7 @@ struct Counts {
 pub fn run(args: &Args) -> Result<()> {
     args.sources.check()?;
     let folder = match hub::id_of(&args.model, args.revision.as_deref())? {
-        Some(id) => {
-            let mut repository = Repository::new(&id);
-            let snapshot = repository.pin(args.revision.as_deref().unwrap_or("main"))?;
-            repository.fetch(&snapshot)?
-        }
+        Some(id) => Repository::new(&id).fetch_tokenizer(args.revision.as_deref().unwrap_or("main"))?,
         None => args.model.clone(),
     };
     let model = LlamaConfig::read(&folder).map_err(bad_input)?;

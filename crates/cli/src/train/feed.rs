@@ -1,14 +1,14 @@
 //! From dealt samples to micro-batches, and counts of what the model was fed.
 
-use std::ops::Add;
+use std::ops::{Add, RangeInclusive};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use candle_core::{Device, Tensor};
 use serde::{Deserialize, Serialize};
+use zero_data::{Dataset, Dealer, Loader, Sample};
 use zero_partition::{MicroBatch, Topology};
 
 use super::start::gather;
-use crate::data::{Dataset, Encoded};
 use crate::status::bad_input;
 use crate::stop::Reason;
 
@@ -59,38 +59,17 @@ impl Fed {
     }
 }
 
-/// A micro-batch for each list of samples that this rank was `dealt`.
-pub fn feed(
-    data: &Dataset,
-    dealt: Vec<Vec<usize>>,
-    device: &Device,
-) -> Result<(Vec<MicroBatch<Tensor>>, Fed)> {
-    let _span = tracing::debug_span!("read data").entered();
-    let (mut batches, mut fed) = (Vec::new(), Fed::default());
-    for indices in dealt {
-        let mut samples = Vec::new();
-        for index in indices {
-            let Encoded { sample, cut } = data.sample(index).map_err(bad_input)?;
-            let emptied = (cut && sample.predictions() == 0).into();
-            fed = fed + Fed { samples: 1, cut: cut.into(), emptied, tokens: sample.ids().len() as u64 };
-            samples.push(sample);
-        }
-        batches.push(zero_models::micro_batch(&samples, device)?);
-    }
-    Ok((batches, fed))
-}
-
 /// This rank's micro-batches for each step, tokenized ahead of it.
-pub struct Feed(zero_data::Loader);
+pub struct Feed(Loader);
 
 impl Feed {
     pub fn start(
-        data: &zero_data::Dataset,
-        dealer: &zero_data::Dealer,
+        data: &Dataset,
+        dealer: &Dealer,
         topology: &Topology,
-        steps: std::ops::RangeInclusive<u64>,
+        steps: RangeInclusive<u64>,
     ) -> Result<Self> {
-        Ok(Self(zero_data::Loader::start(data, dealer, topology.data_rank(), topology.data_ranks(), steps)?))
+        Ok(Self(Loader::start(data, dealer, topology.data_rank(), topology.data_ranks(), steps)?))
     }
 
     pub fn next(&mut self, device: &Device) -> Result<(Vec<MicroBatch<Tensor>>, Fed)> {
@@ -99,9 +78,9 @@ impl Feed {
             // The file was sound when it was checked, so the same command may well work again.
             Some(Err(error @ zero_data::Error::Io { .. })) => return Err(error.into()),
             Some(dealt) => dealt.map_err(bad_input)?,
-            None => anyhow::bail!("a step past the last was asked for"),
+            None => bail!("a step past the last was asked for"),
         };
-        let count = |sample: &zero_data::Sample| Fed {
+        let count = |sample: &Sample| Fed {
             samples: 1,
             cut: sample.is_cut().into(),
             emptied: (sample.is_cut() && sample.predictions() == 0).into(),
@@ -113,8 +92,8 @@ impl Feed {
     }
 }
 
-fn micro_batch(samples: &[zero_data::Sample], device: &Device) -> Result<MicroBatch<Tensor>> {
-    let convert = |sample: &zero_data::Sample| {
+fn micro_batch(samples: &[Sample], device: &Device) -> Result<MicroBatch<Tensor>> {
+    let convert = |sample: &Sample| {
         let ids = sample.ids().iter().map(|&id| id.into()).collect();
         // The encoder has checked them against the vocabulary.
         zero_models::Sample::new(ids, Some(sample.labels().to_vec()), usize::MAX)

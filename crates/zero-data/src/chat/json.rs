@@ -1,14 +1,15 @@
 //! Python's `json.dumps`, whose spaces and numbers the model was trained on. Jinja's own `tojson` also escapes HTML.
 
 use minijinja::Error;
+use minijinja::value::{Rest, ValueOrKwargs};
 use serde_json::Value;
 
 use super::jinja::failure;
 use super::strings::{MAX_PADDING, arguments};
 
-pub fn dumps(value: &minijinja::Value, args: &[minijinja::Value]) -> Result<String, Error> {
+pub fn dumps(value: &minijinja::Value, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
     let [ensure_ascii, indent, separators, sort_keys] =
-        arguments(args, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+        arguments(&args.into_values(), ["ensure_ascii", "indent", "separators", "sort_keys"])?;
     let mut value = serde_json::to_value(value).map_err(failure)?;
     if sort_keys.is_some_and(|value| value.is_true()) {
         value.sort_all_objects();

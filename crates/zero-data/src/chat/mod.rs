@@ -20,7 +20,8 @@ use crate::findings::{Flaw, Verdict};
 use crate::model::tokenizer::{END, Tokenizer};
 use crate::sample::conversation::{Conversation, message};
 
-const PLACEHOLDER: &str = "\u{fdd0}answer\u{fdd0}";
+/// Digits survive escaping and changes of case.
+const PLACEHOLDER: &str = "58201746390517284463";
 const UNCLOSED: &str = "the chat template gives an answer no end token that is learned; write `eos_token` after it, \
                         inside any generation tags";
 const SPELLED_OUT: &str =
@@ -36,7 +37,9 @@ pub struct ChatTemplate {
     jinja: Jinja,
     /// The tokens that may end a turn, with their ids.
     closers: Vec<(String, u32)>,
-    /// Those of them whose text the tokenizer does not recognise after a word.
+    /// What it writes between a plain answer and the token that ends the turn. Usually nothing.
+    before_closer: String,
+    /// The closers whose text the tokenizer does not recognise after a word.
     spelled_out: Vec<u32>,
     /// Whether it writes an end-of-text token that the model does not name.
     lacks_end_token: bool,
@@ -51,26 +54,23 @@ impl ChatTemplate {
         let answered =
             |answer| jinja.render(&[message("user", "?"), answer], &variables, false).unwrap_or_default();
 
-        // A token that follows every answer ends a turn, even if it is not marked as special.
         let plain = answered(message("assistant", PLACEHOLDER)).replace(GENERATION_MARK, "");
-        let after = plain.split_once(PLACEHOLDER).map_or("", |(_, after)| after.trim_start());
+        let after = plain.split_once(PLACEHOLDER).map_or("", |(_, after)| after);
         let (mut closers, mut spelled_out) = (Vec::new(), Vec::new());
         for (&id, token) in tokenizer.added() {
-            let is_end = tokenizer.end().is_some_and(|end| end.1 == id);
-            if token.special || is_end || after.starts_with(&token.content) {
-                closers.push((token.content.clone(), id));
-                let space =
-                    if plain.contains(&format!("{PLACEHOLDER} {}", token.content)) { " " } else { "" };
-                if (is_end || source.contains(&token.content))
-                    && !tokenizer
-                        .encode(&format!("a{space}{}", token.content), false)?
-                        .get_ids()
-                        .contains(&id)
-                {
-                    spelled_out.push(id);
-                }
+            let (text, is_end) = (&token.content, tokenizer.end().is_some_and(|end| end.1 == id));
+            // A token with which every answer ends need not be marked as special.
+            if token.special || is_end || after.trim_end().ends_with(text) {
+                closers.push((text.clone(), id));
             }
         }
+        let first_closer = closers.iter().filter_map(|(text, _)| after.find(text)).min();
+        let before_closer = &after[..first_closer.unwrap_or(0)];
+        for (text, id) in closers.iter().filter(|(text, _)| plain.contains(text) || source.contains(text)) {
+            let tokens = tokenizer.encode(&format!("a{before_closer}{text}"), false)?;
+            spelled_out.extend((!tokens.get_ids().contains(id)).then_some(*id));
+        }
+        let before_closer = before_closer.to_owned();
 
         let called = |arguments: Value| {
             let call = json!({"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": arguments}});
@@ -80,7 +80,7 @@ impl ChatTemplate {
         let takes_text_arguments = as_text.contains(r#"{"key": "value"}"#)
             && (as_object.is_empty() || as_object.contains("{'key': 'value'}"));
         let lacks_end_token = source.contains(END) && tokenizer.end().is_none();
-        Ok(Self { jinja, closers, spelled_out, lacks_end_token, takes_text_arguments })
+        Ok(Self { jinja, closers, before_closer, spelled_out, lacks_end_token, takes_text_arguments })
     }
 
     /// With a `verdict`, it also notes what the template leaves out, and how the answers end.
@@ -157,7 +157,7 @@ impl ChatTemplate {
             let is_this_turn =
                 |&cued: &usize| self.longest_closer(|token| text[cued..start].contains(token)).is_none();
             // And it must learn to end its turn.
-            let rest = text[end..].trim_start();
+            let rest = text[end..].strip_prefix(&self.before_closer).unwrap_or(&text[end..]).trim_start();
             let closing = self.longest_closer(|token| rest.starts_with(token));
             let end = closing.map_or(end, |(token, _)| text.len() - rest.len() + token.len());
             Ok(cued.filter(is_this_turn).unwrap_or(start)..self.whole_tokens(text, end))

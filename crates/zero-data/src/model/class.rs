@@ -77,7 +77,9 @@ impl Class {
         let ModelWrapper::BPE(mut bpe) = stored.get_model().clone() else { return Ok(stored) };
         (bpe.dropout, bpe.continuing_subword_prefix, bpe.end_of_word_suffix) = (None, None, None);
         (bpe.fuse_unk, bpe.byte_fallback, bpe.ignore_merges) = (is_pieces, is_pieces, false);
-        bpe.unk_token.take_if(|_| self != Self::CodeLlama);
+        let unknown =
+            settings.get("unk_token").and_then(|token| token.as_str().or(token["content"].as_str()));
+        bpe.unk_token = unknown.filter(|_| self == Self::CodeLlama).map(str::to_owned);
         let mut tokenizer = Tokenizer::new(bpe);
         tokenizer
             .with_normalizer(normalizer.as_ref().map(part::<NormalizerWrapper>).transpose()?)?

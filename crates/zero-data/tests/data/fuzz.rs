@@ -1,13 +1,14 @@
 //! Damaged files are read or refused with their name, and never panic. `ZERO_FUZZ_ITERATIONS` tries more of them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::{env, fs};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
+use zero_data::{Dataset, Encoder, Options};
 
-use super::tests::{model, recorded, unmarked};
-use super::*;
+use crate::support::*;
 
 const SEQ_LEN: usize = 64;
 
@@ -19,8 +20,10 @@ fn originals() -> Vec<Value> {
         json!({"prompt": "q:", "completion": " x"}),
         json!({"prompt": [{"from": "human", "value": [{"text": "q"}]}], "completion": "x", "tools": "[]"}),
         json!({"instruction": "q", "input": "i", "output": 42, "system": "s", "history": [["a", "b"]]}),
+        json!({"messages": [turn("user", "q"), turn("tool_call", r#"{"name": "f", "arguments": "{}"}"#)],
+               "tools": [{"name": "f"}], "documents": [{"text": "d"}], "chat_template_kwargs": {"a": 1}}),
     ];
-    let reference: Value = serde_json::from_str(&recorded("answers.json")).unwrap();
+    let reference = recorded_json("answers.json");
     all.extend(reference["conversations"].as_array().unwrap().iter().cloned());
     all
 }
@@ -65,7 +68,10 @@ fn mutate_value(value: &mut Value, rng: &mut Rng) {
                 "</think>",
                 "</s>",
                 "<|im_start|>assistant\n",
-                jinja::GENERATION_MARK
+                "\u{fdd0}generation\u{fdd0}",
+                "<think>",
+                "tool_call",
+                "< >"
             ]);
             *value = rng.choice(others.as_array().unwrap()).unwrap().clone();
         }
@@ -88,22 +94,23 @@ fn mutate_bytes(bytes: &mut Vec<u8>, rng: &mut Rng) {
 fn damaged(originals: &[Value], rng: &mut Rng) -> (&'static str, Vec<u8>) {
     let mut samples: Vec<_> = (0..rng.usize(1..3)).map(|_| rng.choice(originals).unwrap().clone()).collect();
     (0..rng.usize(..3)).for_each(|_| mutate_value(&mut samples[0], rng));
-    let (name, text) = match rng.u8(..5) {
-        0 => ("data.json", format!("{:#}", Value::from(samples))),
-        1 => ("data.txt", "one\r\n\n梯度 two\n".to_owned()),
-        _ => ("data.jsonl", samples.iter().map(|sample| format!("{sample}\n")).collect()),
+    let lines: String = samples.iter().map(|sample| format!("{sample}\n")).collect();
+    let (name, mut bytes) = match rng.u8(..9) {
+        0 => ("data.json", format!("{:#}", Value::from(samples)).into()),
+        1 => ("data.txt", "one\r\n\n梯度 two\n".into()),
+        2 => ("data.csv", "prompt,completion\r\n\"a,\n\"\"b\",梯度\r\nq,x".into()),
+        3 => ("data.parquet", fs::read(reference("rows.parquet")).unwrap()),
+        4 => ("data.jsonl.zst", zstd::encode_all(lines.as_bytes(), 1).unwrap()),
+        _ => ("data.jsonl", lines.into_bytes()),
     };
-    let mut bytes = text.into_bytes();
     (0..rng.usize(..4).saturating_sub(1)).for_each(|_| mutate_bytes(&mut bytes, rng));
     (name, bytes)
 }
 
 /// Whether the file is accepted. If it is, no sample may fail later, in the middle of a run.
-fn read(path: &Path, encoder: &Arc<Encoder>) -> bool {
-    match Dataset::open(path, Arc::clone(encoder)) {
-        Ok(data) => {
-            (0..data.len()).for_each(|at| assert!(data.sample(at).unwrap().sample.ids().len() <= SEQ_LEN))
-        }
+fn read(path: &Path, encoder: &Encoder) -> bool {
+    match Dataset::open(&[path], &Options::new(), encoder) {
+        Ok(data) => (0..data.len()).for_each(|at| assert!(data.sample(at).unwrap().ids().len() <= SEQ_LEN)),
         Err(error) => {
             assert!(error.to_string().starts_with(path.to_str().unwrap()), "{error:#}");
             return false;
@@ -115,9 +122,10 @@ fn read(path: &Path, encoder: &Arc<Encoder>) -> bool {
 #[test]
 fn damaged_files_are_read_or_refused() {
     let cases: u64 = env::var("ZERO_FUZZ_ITERATIONS").map_or(500, |cases| cases.parse().unwrap());
-    let templates = [Value::Null, recorded("smollm2.jinja").into(), unmarked("qwen3"), unmarked("mistral")];
-    let (models, originals) = (templates.map(model), originals());
-    let encoders = models.each_ref().map(|model| Arc::new(Encoder::new(model.path(), 1000, SEQ_LEN)));
+    let templates =
+        [Value::Null, recorded("smollm2.jinja").into(), unmarked("qwen3").into(), unmarked("mistral").into()];
+    let (models, originals) = (templates.map(Model::new), originals());
+    let encoders = models.each_ref().map(|model| Encoder::new(model.path(), 1000, SEQ_LEN));
     let is_accepted = |&seed: &u64| {
         let mut rng = Rng::with_seed(seed);
         let (name, bytes) = damaged(&originals, &mut rng);
