@@ -14,6 +14,7 @@ mod endless;
 mod export;
 mod flags;
 mod hub;
+mod import;
 mod job;
 mod layouts;
 mod manual;

@@ -5,6 +5,7 @@ mod data;
 mod doctor;
 mod export;
 mod hub;
+mod import;
 mod kernels;
 mod metrics;
 mod monitor;
@@ -37,6 +38,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Turn a checkpoint into a Hugging Face model or a PEFT adapter
     Export(export::Args),
+    /// Turn a DeepSpeed checkpoint into a run that `zero train --resume` continues
+    Import(Box<import::Args>),
 }
 
 fn main() -> ExitCode {
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
         Command::Config(args) => report::exit(config::run(&args).map(|()| 0)),
         Command::Plan(args) => report::exit(plan::run(&args).map(|()| 0)),
         Command::Doctor(args) => args.ranks.run(|comm| doctor::run(&args, comm)),
+        Command::Import(args) => report::exit(import::run(&args).map(|()| 0)),
         Command::Export(args) => report::exit(export::run(&args).map(|()| 0)),
     }
 }
