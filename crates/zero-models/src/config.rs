@@ -4,11 +4,12 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 use zero_candle::Chain;
-use zero_partition::DType;
+use zero_partition::{DType, ParamSpec};
 
 use crate::family::Family;
 use crate::files::CONFIG;
 use crate::json::{self, JsonFile, is_off};
+use crate::names::{EMBEDDING, HEAD};
 use crate::{Lora, Result, rope, units};
 
 const DTYPES: [(DType, &str); 3] =
@@ -39,6 +40,7 @@ pub struct LlamaConfig {
     pub(crate) tied_head: bool,
     /// The embedding row that gets no gradient from look-ups.
     pub(crate) padding_token: Option<u32>,
+    unread: Vec<String>,
     /// The whole file, which is written out again beside trained weights.
     pub(crate) entries: Map<String, Value>,
 }
@@ -49,9 +51,14 @@ impl LlamaConfig {
     /// # Errors
     /// If it is missing or malformed, is of another architecture, or has a setting that is not implemented.
     pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
-        let file = JsonFile::read(folder.as_ref().join(CONFIG))?;
+        Self::parse(JsonFile::read(folder.as_ref().join(CONFIG))?)
+    }
+
+    pub(crate) fn parse(file: JsonFile) -> Result<Self> {
         let family = Family::read(&file)?;
-        refuse_unsupported(&file)?;
+        refuse_unsupported(&file, family)?;
+        let is_on = |key: &&str| file.value(key).is_some_and(|value| !is_off(value));
+        let mut unread: Vec<_> = family.unread_keys().filter(is_on).map(str::to_owned).collect();
 
         let hidden_size = file.size("hidden_size", None)?;
         let heads = file.size("num_attention_heads", None)?;
@@ -72,6 +79,7 @@ impl LlamaConfig {
         }
         let vocab_size = file.size("vocab_size", None)?;
         let layers = file.size("num_hidden_layers", None)?;
+        let max_positions = file.optional("max_position_embeddings")?.unwrap_or(family.max_positions());
         // PyTorch counts a negative row from the end.
         let padding_row = |id: i64| u32::try_from(if id < 0 { id + vocab_size as i64 } else { id }).ok();
         Ok(Self {
@@ -83,12 +91,13 @@ impl LlamaConfig {
             heads,
             kv_heads,
             head_dim,
-            max_positions: file.optional("max_position_embeddings")?.unwrap_or(family.max_positions()),
+            max_positions,
             norm_eps: file.positive("rms_norm_eps")?.unwrap_or(1e-6),
-            rope_frequencies: rope::frequencies(&file, head_dim)?,
+            rope_frequencies: rope::frequencies(&file, head_dim, max_positions, &mut unread)?,
             window: family.window(&file, layers)?,
             tied_head: file.optional("tie_word_embeddings")?.unwrap_or(false),
             padding_token: file.optional("pad_token_id")?.and_then(padding_row),
+            unread,
             entries: file.entries,
         })
     }
@@ -119,6 +128,12 @@ impl LlamaConfig {
         self.window
     }
 
+    /// Keys that are set and look as if they changed the model, but that transformers does not read for this
+    /// architecture. They have no effect here either.
+    pub fn unread_keys(&self) -> &[String] {
+        &self.unread
+    }
+
     /// The dtype that the file says the weights have.
     pub fn dtype(&self) -> Option<DType> {
         let name = ["dtype", "torch_dtype"].iter().find_map(|key| self.entries.get(*key)?.as_str())?;
@@ -128,14 +143,14 @@ impl LlamaConfig {
     /// The model's units with no weights behind them, from which to count parameters.
     ///
     /// # Errors
-    /// If the units cannot be built on `device`.
+    /// If the adapter does not fit the model, or the units cannot be built on `device`.
     pub fn chain(
         &self,
         lora: Option<&Lora>,
         dtype: candle_core::DType,
         device: &candle_core::Device,
     ) -> Result<Chain> {
-        Ok(units::chain(self, lora.map(Lora::config).as_ref(), dtype, device)?)
+        units::chain(self, lora.map(|lora| lora.config(self)).as_ref(), |spec| spec, dtype, device)
     }
 
     /// The elements that a block keeps for each token, from its forward pass until its backward pass.
@@ -146,28 +161,35 @@ impl LlamaConfig {
         4 * self.hidden_size + 2 * (queries + keys) + head_norms + 3 * self.intermediate_size
     }
 
-    /// Writes `config.json` into `folder` as it was read, but for weights of `dtype`.
-    pub(crate) fn write(&self, folder: &Path, dtype: DType) -> Result<()> {
+    /// Writes `config.json` into `folder` as it was read, but for these weights: their dtype, their vocabulary, and
+    /// a head that training has taken apart from the embedding.
+    pub(crate) fn write(&self, folder: &Path, weights: &[ParamSpec]) -> Result<()> {
+        let find = |name| weights.iter().find(|spec| spec.name() == name);
+        let dtype = find(EMBEDDING).map_or(DType::F32, ParamSpec::dtype);
         let name = DTYPES.into_iter().find(|known| known.0 == dtype).map_or("float32", |known| known.1);
         let mut entries = self.entries.clone();
         // The key was renamed in transformers 5; readers of either age find theirs.
         entries.extend(["dtype", "torch_dtype"].map(|key| (key.to_owned(), json!(name))));
+        entries.extend(find(EMBEDDING).map(|table| ("vocab_size".to_owned(), json!(table.shape()[0]))));
+        if self.tied_head && find(HEAD).is_some() {
+            entries.insert("tie_word_embeddings".to_owned(), json!(false));
+        }
         json::write(&folder.join(CONFIG), &entries)
     }
 }
 
-fn refuse_unsupported(file: &JsonFile) -> Result<()> {
+fn refuse_unsupported(file: &JsonFile, family: Family) -> Result<()> {
     const BIASES: &str = "the only biases that are implemented are Qwen2's";
     file.require("hidden_act", |name| name == "silu" || name == "swish", "only silu is implemented")?;
     file.require("is_causal", |causal| causal == true, "only causal attention is implemented")?;
     [
-        ("rope_interleaved", rope::SUPPORTED),
         ("attention_bias", BIASES),
         ("mlp_bias", BIASES),
         ("attention_dropout", "set it to 0 to train without dropout"),
-        ("dual_chunk_attention_config", "only plain causal attention is implemented"),
+        ("per_layer_config", "every layer must have the same settings"),
         ("quantization_config", "use the model's unquantised weights"),
     ]
     .into_iter()
+    .filter(|(key, _)| family.unread_keys().all(|unread| unread != *key))
     .try_for_each(|(key, supported)| file.require(key, is_off, supported))
 }

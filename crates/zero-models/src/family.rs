@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::Result;
-use crate::json::{JsonFile, is_off};
+use crate::json::JsonFile;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Family {
@@ -55,20 +55,29 @@ impl Family {
         }
     }
 
+    /// Keys that mean something to other architectures or programs, but that transformers does not read for this one.
+    pub(crate) fn unread_keys(self) -> impl Iterator<Item = &'static str> {
+        let own: &[_] = match self {
+            Self::Llama => &["sliding_window"],
+            Self::Mistral | Self::Qwen2 => &["attention_bias", "mlp_bias"],
+            Self::Qwen3 => &["mlp_bias"],
+        };
+        own.iter().copied().chain(["rope_interleaved", "dual_chunk_attention_config"])
+    }
+
     /// The sliding window, if any of the `layers` has one.
     pub(crate) fn window(self, file: &JsonFile, layers: usize) -> Result<Option<usize>> {
         let is_known = |kind: &Value| kind == "full_attention" || kind == "sliding_attention";
         let all_known = |kinds: &Value| kinds.as_array().is_some_and(|kinds| kinds.iter().all(is_known));
         file.require("layer_types", all_known, "only full_attention and sliding_attention are known")?;
+        let kinds = file.optional::<Vec<String>>("layer_types")?;
+        let some_layer = kinds.map(|kinds| kinds.iter().any(|kind| kind == "sliding_attention"));
         let slides = match self {
-            Self::Llama => file.value("sliding_window").is_some_and(|window| !is_off(window)),
-            Self::Mistral => true,
+            Self::Llama => false,
+            Self::Mistral => some_layer.unwrap_or(true),
             Self::Qwen2 | Self::Qwen3 => {
-                let some_layer = match file.optional::<Vec<String>>("layer_types")? {
-                    Some(kinds) => kinds.iter().any(|kind| kind == "sliding_attention"),
-                    None => file.optional("max_window_layers")?.unwrap_or(28) < layers,
-                };
-                some_layer && file.optional("use_sliding_window")?.unwrap_or(false)
+                some_layer.unwrap_or(file.optional("max_window_layers")?.unwrap_or(28) < layers)
+                    && file.optional("use_sliding_window")?.unwrap_or(false)
             }
         };
         // Null means no window, but a missing key means the default one.

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use crate::json::JsonFile;
+pub use crate::lora::base_of;
 use crate::{Error, Result};
 
 /// A model's settings.
@@ -24,10 +25,14 @@ pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// The folder of further chat templates, each in a file `NAME.jinja`.
 pub const CHAT_TEMPLATES: &str = "additional_chat_templates";
+/// How the model generates, which names the tokens that end an answer.
+pub const GENERATION_CONFIG: &str = "generation_config.json";
 /// An adapter's settings.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// An adapter's weights.
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+/// Beside an adapter that was trained here: what identifies its base.
+pub const ADAPTER_BASE: &str = "base_model.json";
 /// The files that training leaves as they are, and that a trained model needs beside it. Each is optional.
 pub const COMPANIONS: &[&str] = &[
     TOKENIZER,
@@ -39,7 +44,7 @@ pub const COMPANIONS: &[&str] = &[
     "merges.txt",
     CHAT_TEMPLATE,
     "chat_template.json",
-    "generation_config.json",
+    GENERATION_CONFIG,
 ];
 
 /// The names of the files in which the model in `folder` keeps its weights.

@@ -8,12 +8,21 @@ use serde_json::{Map, Value};
 
 use crate::{Error, Result};
 
+/// The largest dimension: products of three do not overflow.
+pub(crate) const LARGEST_SIZE: usize = 1 << 21;
+
+#[derive(Clone, Debug)]
 pub(crate) struct JsonFile {
     path: PathBuf,
     pub(crate) entries: Map<String, Value>,
 }
 
 impl JsonFile {
+    /// Settings that are in no file yet. Errors call them `name`.
+    pub(crate) fn new(name: impl Into<PathBuf>, entries: Map<String, Value>) -> Self {
+        Self { path: name.into(), entries }
+    }
+
     pub(crate) fn read(path: PathBuf) -> Result<Self> {
         let text = fs::read_to_string(&path).map_err(Error::io("read", &path))?;
         match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
@@ -35,12 +44,13 @@ impl JsonFile {
         self.value(key).map(convert).transpose()
     }
 
-    /// A dimension: `default` if absent, and small enough that products of three do not overflow.
+    /// A dimension: `default` if absent.
     pub(crate) fn size(&self, key: &str, default: Option<usize>) -> Result<usize> {
-        const LARGEST: usize = 1 << 21;
         match self.optional(key)?.or(default) {
-            Some(size @ 1..=LARGEST) => Ok(size),
-            Some(size) => Err(self.invalid(format!("`{key}` is {size}, but must be from 1 to {LARGEST}"))),
+            Some(size @ 1..=LARGEST_SIZE) => Ok(size),
+            Some(size) => {
+                Err(self.invalid(format!("`{key}` is {size}, but must be from 1 to {LARGEST_SIZE}")))
+            }
             None => Err(self.invalid(format!("`{key}` is missing"))),
         }
     }

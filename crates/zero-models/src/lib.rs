@@ -25,6 +25,7 @@
 //! # Ok::<(), anyhow::Error>(())
 //! ```
 
+mod base;
 mod batch;
 mod config;
 mod error;
@@ -36,12 +37,17 @@ pub mod files;
 mod json;
 mod llama;
 mod lora;
+mod names;
+mod recipe;
 mod rope;
+mod shards;
+mod stored;
 mod units;
 
 pub use batch::{Sample, micro_batch};
 pub use config::LlamaConfig;
 pub use error::{Error, Result};
-pub use export::{Export, Recipe};
+pub use export::Export;
 pub use llama::Llama;
 pub use lora::Lora;
+pub use recipe::Recipe;

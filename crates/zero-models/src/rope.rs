@@ -7,40 +7,53 @@ use serde_json::Value;
 use crate::Result;
 use crate::json::{JsonFile, is_off};
 
-pub(crate) const SUPPORTED: &str =
+const SUPPORTED: &str =
     "only default, linear and llama3 rotary embeddings over the whole head are implemented";
-const LLAMA3: [&str; 4] =
-    ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"];
+const SHARE: &str = "partial_rotary_factor";
+/// At the top level of the file, this wins over the section's.
+const CONTEXT: &str = "original_max_position_embeddings";
+const LLAMA3: [&str; 4] = ["factor", "low_freq_factor", "high_freq_factor", CONTEXT];
 
 /// One frequency for each pair of a head's elements. They are computed in fp32, as when the models were trained.
-pub(crate) fn frequencies(file: &JsonFile, head_dim: usize) -> Result<Vec<f32>> {
+/// Keys of the section that its kind does not read are added to `unread`.
+pub(crate) fn frequencies(
+    file: &JsonFile,
+    head_dim: usize,
+    max_positions: usize,
+    unread: &mut Vec<String>,
+) -> Result<Vec<f32>> {
     // Where a file has both sections, transformers reads the older.
     let section =
         if file.value("rope_scaling").is_none_or(is_off) { "rope_parameters" } else { "rope_scaling" };
     let key = |name: &str| format!("{section}.{name}");
     let kind_key = key(if file.value(&key("rope_type")).is_some() { "rope_type" } else { "type" });
-    file.require(section, Value::is_object, SUPPORTED)?;
+    file.require(section, |given| given.is_object() || is_off(given), SUPPORTED)?;
     file.require(&kind_key, |kind| kind == "default" || kind == "linear" || kind == "llama3", SUPPORTED)?;
-    let kind = file.value(&kind_key).and_then(Value::as_str).unwrap_or("default");
-    let read = match kind {
-        "linear" => &LLAMA3[..1],
-        "llama3" => &LLAMA3[..],
+    let read = match file.value(&kind_key).and_then(Value::as_str) {
+        Some("linear") => &LLAMA3[..1],
+        Some("llama3") => &LLAMA3[..],
         _ => &[],
     };
-    let is_whole = |share: &Value| share.as_f64() == Some(1.0);
-    file.require("partial_rotary_factor", is_whole, SUPPORTED)?;
-    for (name, _) in file.value(section).and_then(Value::as_object).into_iter().flatten() {
-        let is_read = read.iter().chain(&["rope_type", "type", "rope_theta"]).any(|known| known == name);
-        file.require(
-            &key(name),
-            |value| is_read || name == "partial_rotary_factor" && is_whole(value),
-            SUPPORTED,
-        )?;
+    // The default kind turns the whole head whatever this says.
+    let share = if file.value(&key(SHARE)).is_some() { key(SHARE) } else { SHARE.to_owned() };
+    if file.value(&share).is_some_and(|share| share.as_f64() != Some(1.0)) {
+        file.require(&share, |_| read.is_empty(), SUPPORTED)?;
+        unread.push(share);
+    }
+    for (name, value) in file.value(section).and_then(Value::as_object).into_iter().flatten() {
+        // A section for each kind of layer, and positions on several axes, belong to other architectures.
+        file.require(&key(name), |value| !value.is_object() && name != "mrope_section", SUPPORTED)?;
+        let is_read =
+            read.iter().chain(&["rope_type", "type", "rope_theta", SHARE]).any(|known| known == name);
+        unread.extend((!is_read && !is_off(value)).then(|| key(name)));
     }
 
-    let number = |name: &&str| match file.positive(&key(name))? {
-        Some(number) => Ok(number as f32),
-        None => Err(file.invalid(format!("`{}` is missing", key(name)))),
+    let number = |name: &&str| {
+        let number = match *name {
+            CONTEXT => file.positive(CONTEXT)?.or(file.positive(&key(name))?).or(Some(max_positions as f64)),
+            _ => file.positive(&key(name))?,
+        };
+        number.map(|number| number as f32).ok_or_else(|| file.invalid(format!("`{}` is missing", key(name))))
     };
     let theta = file.positive(&key("rope_theta"))?.or(file.positive("rope_theta")?).unwrap_or(1e4) as f32;
     let plain = (0..head_dim / 2).map(|pair| theta.powf((2 * pair) as f32 / head_dim as f32).recip());

@@ -4,29 +4,33 @@ use candle_core::{D, DType, Device, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 use zero_candle::ops::{self, Lora, Rope};
 use zero_candle::{Chain, Context};
+use zero_partition::ParamSpec;
 
 use crate::LlamaConfig;
 use crate::family::Family;
-use crate::lora::LoraConfig;
+use crate::lora::{Adaptation, LoraConfig};
+use crate::names::{EMBEDDING, HEAD, LORA_A, LORA_B, is_factor};
 
-pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
-pub(crate) const HEAD: &str = "lm_head.weight";
-
-/// Whether a parameter with this name belongs to an adapter.
-pub(crate) fn is_adapter(name: &str) -> bool {
-    name.ends_with(".lora_A.weight") || name.ends_with(".lora_B.weight")
-}
-
+/// The units. With an adapter, only what it names trains. `declare` then has the last word on each parameter.
 pub(crate) fn chain(
     config: &LlamaConfig,
     lora: Option<&LoraConfig>,
+    declare: impl Fn(ParamSpec) -> ParamSpec + Send + Sync + 'static,
     dtype: DType,
     device: &Device,
-) -> Result<Chain> {
+) -> crate::Result<Chain> {
+    lora.iter().try_for_each(|lora| lora.check(config))?;
     let mut chain = Chain::new(dtype, device);
-    if lora.is_some() {
-        chain.declare(|spec| if is_adapter(spec.name()) { spec } else { spec.frozen() });
-    }
+    let (adapter, model) = (lora.cloned(), config.clone());
+    chain.declare(move |spec| {
+        declare(match &adapter {
+            // Not frozen, so that checkpoints hold it.
+            Some(lora) if lora.fixes_b() && spec.name().ends_with(LORA_B) => spec.optional(),
+            Some(lora) if !is_factor(spec.name()) && !lora.trains(spec.name(), &model) => spec.frozen(),
+            _ => spec,
+        })
+    });
+    let tied_head = lora.map_or(config.tied_head, |lora| lora.ties_head(config));
     let table_shape = (config.vocab_size, config.hidden_size);
 
     chain.unit("embedding", |vb| {
@@ -54,7 +58,7 @@ pub(crate) fn chain(
 
     chain.unit("head", |vb| {
         let (norm, eps) = (vb.root().get(config.hidden_size, "model.norm.weight")?, config.norm_eps);
-        let head = vb.root().get(table_shape, if config.tied_head { EMBEDDING } else { HEAD })?;
+        let head = vb.root().get(table_shape, if tied_head { EMBEDDING } else { HEAD })?;
         Ok(move |inputs: &[Tensor], context: &Context<'_>| {
             let x = ops::rms_norm(only(inputs)?, &norm, eps)?;
             Ok(vec![match context.labels().first() {
@@ -163,6 +167,7 @@ struct Linear {
 struct Adapter {
     a: Tensor,
     b: Tensor,
+    fixes_b: bool,
     scale: f64,
     dropout: f64,
     /// Sets this adapter's dropout mask apart from the others' in its block.
@@ -178,15 +183,20 @@ impl Linear {
         stream: u64,
         vb: &VarBuilder<'_>,
     ) -> Result<Self> {
-        let adapter = |lora: &LoraConfig| -> Result<_> {
+        let adapter = |(lora, Adaptation { rank, scale }): (&LoraConfig, _)| -> Result<_> {
             // PEFT's start: A as any PyTorch linear's, and B zero, so that the adapter adds nothing yet.
             let bound = (from as f64).sqrt().recip();
+            let start = match lora.init.as_deref() {
+                Some("gaussian") => Init::Randn { mean: 0.0, stdev: (rank as f64).recip() },
+                _ => Init::Uniform { lo: -bound, up: bound },
+            };
             let fp32 =
                 |shape: (usize, usize), name, init| vb.get_with_hints_dtype(shape, name, init, DType::F32);
             Ok(Adapter {
-                a: fp32((lora.rank, from), "lora_A.weight", Init::Uniform { lo: -bound, up: bound })?,
-                b: fp32((to, lora.rank), "lora_B.weight", Init::Const(0.0))?,
-                scale: lora.scale,
+                a: fp32((rank, from), LORA_A, start)?,
+                b: fp32((to, rank), LORA_B, Init::Const(0.0))?,
+                fixes_b: lora.fixes_b(),
+                scale,
                 dropout: lora.dropout,
                 stream,
             })
@@ -196,14 +206,16 @@ impl Linear {
         Ok(Self {
             weight,
             bias,
-            adapter: lora.filter(|lora| lora.adapts(&vb.prefix())).map(adapter).transpose()?,
+            adapter: lora.and_then(|lora| Some((lora, lora.of(&vb.prefix())?))).map(adapter).transpose()?,
         })
     }
 
     fn forward(&self, x: &Tensor, context: &Context<'_>) -> Result<Tensor> {
-        let lora = self.adapter.as_ref().map(|Adapter { a, b, scale, dropout, stream }| {
+        let fixed = self.adapter.as_ref().filter(|adapter| adapter.fixes_b).map(|adapter| adapter.b.detach());
+        let lora = self.adapter.as_ref().map(|Adapter { a, b, scale, dropout, stream, .. }| {
             let dropout = if context.is_training() { *dropout } else { 0.0 };
-            Lora::new(a, b, *scale).dropout(dropout, context.seed().wrapping_add(*stream))
+            Lora::new(a, fixed.as_ref().unwrap_or(b), *scale)
+                .dropout(dropout, context.seed().wrapping_add(*stream))
         });
         ops::linear(x, &self.weight, self.bias.as_ref(), lora)
     }

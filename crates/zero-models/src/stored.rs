@@ -1,0 +1,87 @@
+//! Weights in a folder, checked against the settings beside them.
+
+use std::path::{Path, PathBuf};
+
+use zero_partition::device::SliceMut;
+use zero_partition::{DType, ParamSpec, Safetensors};
+
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub(crate) struct Stored {
+    /// The file that describes the weights.
+    pub(crate) settings: PathBuf,
+    pub(crate) paths: Vec<PathBuf>,
+    pub(crate) tensors: Safetensors,
+}
+
+impl Stored {
+    pub(crate) fn open(folder: &Path, settings: &str, names: &[impl AsRef<Path>]) -> Result<Self> {
+        let paths: Vec<_> = names.iter().map(|name| folder.join(name)).collect();
+        Ok(Self { settings: folder.join(settings), tensors: Safetensors::open(&paths)?, paths })
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        self.settings.parent().unwrap_or(Path::new(""))
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.tensors.shape(name).is_some()
+    }
+
+    pub(crate) fn mismatch(&self, problem: String) -> Error {
+        Error::invalid(
+            &self.settings,
+            format!("{problem}; use the settings that the weights were saved with"),
+        )
+    }
+
+    pub(crate) fn expect(&self, name: &str, shape: &[usize]) -> Result<()> {
+        match self.tensors.shape(name) {
+            Some(stored) if stored == shape => Ok(()),
+            Some(stored) => {
+                Err(self.mismatch(format!("it makes `{name}` {shape:?}, but the weights have {stored:?}")))
+            }
+            None => Err(self.mismatch(format!("it calls for `{name}`, which the weights lack"))),
+        }
+    }
+
+    /// Refuses a tensor that `has_place` rejects.
+    pub(crate) fn holds_only(&self, has_place: impl Fn(&str) -> bool) -> Result<()> {
+        match self.tensors.names().find(|name| !has_place(name)) {
+            Some(name) => Err(self.mismatch(format!("it has no place for `{name}`, which the weights hold"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Up to `most` elements of a tensor from `start` on, widened to fp32.
+    pub(crate) fn read(&self, name: &str, start: usize, most: usize) -> Result<Vec<f32>> {
+        let spec = ParamSpec::new(name, self.tensors.shape(name).unwrap_or_default(), DType::F32);
+        let mut values = vec![0f32; spec.numel().saturating_sub(start).min(most)];
+        let read = self.tensors.fill_from(name, &spec, start, SliceMut::new(&mut values));
+        read.map_err(|error| Error::invalid(self.folder(), format!("{error:#}")))?;
+        Ok(values)
+    }
+
+    /// Whether the tensor `name` has the shape and every value of `other`'s tensor `other_name`.
+    pub(crate) fn equals(&self, name: &str, other: &Self, other_name: &str) -> Result<bool> {
+        const PIECE: usize = 1 << 18;
+        let Some(shape) =
+            self.tensors.shape(name).filter(|&shape| other.tensors.shape(other_name) == Some(shape))
+        else {
+            return Ok(false);
+        };
+        for start in (0..shape.iter().product()).step_by(PIECE) {
+            let (ours, theirs) = (self.read(name, start, PIECE)?, other.read(other_name, start, PIECE)?);
+            // Loading refuses a NaN, with a better message.
+            if !ours
+                .iter()
+                .zip(&theirs)
+                .all(|(ours, theirs)| ours == theirs || ours.is_nan() && theirs.is_nan())
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
