@@ -104,6 +104,10 @@ fn what_cannot_be_exported_is_refused() {
     let (saved, unsaved) = (short(&scratch).with("--resume").succeeds(), short(&scratch).succeeds());
     export(&scratch, &saved.out, &["--merge".as_ref()]).failed(2, &["no adapter to merge"]);
     export(&scratch, &unsaved.out, &[]).failed(2, &["has no checkpoint"]);
+    export(&scratch, &tiny("adapter"), &[]).failed(2, &["is a PEFT adapter", "--merge"]);
+    let model = export(&scratch, &tiny("model"), &["--merge".as_ref()]);
+    model.failed(2, &["model"]);
+    assert!(!model.log.contains("damaged"), "{}", model.log);
     export(&scratch, &scratch.fresh("absent"), &[]).failed(2, &["not a folder"]);
     let library =
         Path::new(env!("CARGO_MANIFEST_DIR")).join("crates/zero-partition/tests/fixtures/checkpoint-v1");
@@ -113,4 +117,94 @@ fn what_cannot_be_exported_is_refused() {
     command.arg("export").arg(&saved.out).arg("--out").arg(unsaved.result());
     scratch.train().run_as(&mut command).failed(2, &["not an empty folder"]);
     assert!(unsaved.weights_file().exists());
+}
+
+fn merge_into(scratch: &Scratch, adapter: &Path, base: &Path, flags: &[&str]) -> Run {
+    let flags = flags.iter().map(OsStr::new);
+    export(
+        scratch,
+        adapter,
+        &Vec::from_iter(["--merge".as_ref(), "--model".as_ref(), base.as_ref()].into_iter().chain(flags)),
+    )
+}
+
+#[test]
+fn a_run_without_checkpoints_merges_from_its_adapter_and_only_into_its_own_base() {
+    let scratch = Scratch::new();
+    let train = || short(&scratch).with("--lora 2 --lr 0.01");
+    let (plain, saved) = (train().succeeds(), train().with("--resume").succeeds());
+    let merge = |source: &Path| export(&scratch, source, &["--merge".as_ref()]).succeeded().out;
+    let want = fs::read(merge(&saved.out).join("model.safetensors")).unwrap();
+    for source in [plain.out.clone(), plain.result()] {
+        let merged = merge(&source);
+        assert_eq!(names(&merged), names(tiny("model")));
+        assert!(fs::read(merged.join("model.safetensors")).unwrap() == want);
+    }
+
+    let other = merge(&plain.out);
+    merge_into(&scratch, &plain.result(), &other, &[]).failed(2, &["other weights", "--any-base"]);
+    merge_into(&scratch, &plain.result(), &other, &["--any-base"]).succeeded();
+    let same = scratch.copy("model");
+    assert!(!merge_into(&scratch, &plain.result(), &same, &[]).succeeded().log.contains("warning"));
+    edit_json(&same.join("config.json"), json!({"rms_norm_eps": 0.5}));
+    merge_into(&scratch, &plain.result(), &same, &[]).failed(2, &["`rms_norm_eps` was"]);
+    merge_into(&scratch, &tiny("adapter"), &other, &[]).succeeded().said("does not record enough");
+}
+
+#[test]
+fn a_large_result_is_split_with_an_index() {
+    let scratch = Scratch::new();
+    let merge = |flags| merge_into(&scratch, &tiny("adapter"), &tiny("model"), flags).succeeded().out;
+    let (whole, split) = (load(merge(&[]).join("model.safetensors")), merge(&["--max-shard-size", "50KB"]));
+    let index = read_json(split.join("model.safetensors.index.json"));
+    let mut all = Weights::new();
+    for file in names(&split).iter().filter(|name| name.ends_with(".safetensors")) {
+        let shard = load(split.join(file));
+        assert!(shard.values().map(|weight| 4 * weight.elem_count()).sum::<usize>() <= 50_000, "{file}");
+        assert!(shard.keys().all(|name| index["weight_map"][name] == **file));
+        all.extend(shard);
+    }
+    assert_eq!(distance(&all, &whole), 0.0);
+    short(&scratch).set("--model", split).succeeds();
+}
+
+#[test]
+fn a_failed_export_leaves_nothing_and_the_next_one_clears_what_a_kill_left() {
+    let scratch = Scratch::new();
+    let adapter = scratch.copy("adapter");
+    let mut weights = load(adapter.join("adapter_model.safetensors"));
+    let last = weights.get_mut("base_model.model.model.layers.2.mlp.down_proj.lora_B.weight").unwrap();
+    *last = (&*last * 1e9).unwrap();
+    candle_core::safetensors::save(&weights, adapter.join("adapter_model.safetensors")).unwrap();
+
+    let parent = scratch.fresh("parent");
+    let (new, empty) = (parent.join("new"), parent.join("empty"));
+    fs::create_dir_all(&empty).unwrap();
+    let merge = |out: &Path, precision| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_zero"));
+        command.arg("export").arg(&adapter).arg("--model").arg(tiny("model")).arg("--out").arg(out);
+        scratch.train().run_as(command.args([
+            "--merge",
+            "--max-shard-size",
+            "50KB",
+            "--precision",
+            precision,
+        ]))
+    };
+    for out in [&new, &empty] {
+        let overflowed = merge(out, "fp16");
+        assert!(
+            overflowed.status != Some(0) && overflowed.log.contains("2.mlp.down_proj"),
+            "{}",
+            overflowed.log
+        );
+        assert!(names(&parent) == ["empty"] && names(&empty).is_empty());
+    }
+    for (out, left) in [(&new, parent.join(".new.export.partial")), (&empty, empty.join(".export.partial"))] {
+        fs::create_dir(&left).unwrap();
+        fs::write(left.join("model.safetensors"), "half").unwrap();
+        merge(out, "fp32").succeeded();
+        assert!(!left.exists() && !out.join("model.safetensors").exists());
+    }
+    assert_eq!(names(&new), names(&empty));
 }

@@ -56,7 +56,6 @@ pub fn id_of(model: &Path, revision: Option<&str>) -> Result<Option<String>> {
 }
 
 /// For a process on its own: the folder of `--model`, downloaded if need be, and its name for others.
-#[allow(dead_code, reason = "for `zero import`")]
 pub fn folder(model: &Path, revision: Option<&str>) -> Result<(PathBuf, String)> {
     match id_of(model, revision)? {
         Some(id) => Ok((Repository::new(&id).fetch_part(revision.unwrap_or("main"), Part::Whole)?, id)),

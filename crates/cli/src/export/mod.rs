@@ -1,0 +1,224 @@
+//! `zero export`: a checkpoint as a Hugging Face model or a PEFT adapter, or an adapter merged into its base.
+
+mod staging;
+
+use std::fs;
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use zero_models::files::{self, ADAPTER_CONFIG, GENERATION_CONFIG, TOKENIZER};
+use zero_models::{Export, Llama};
+use zero_partition::Checkpoint;
+
+use self::staging::Staging;
+use crate::hub;
+use crate::settings::Precision;
+use crate::status::{bad_input, refuse};
+use crate::train::{self, State};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A checkpoint, such as run/checkpoints/step-100; a run's folder, for its newest; or an adapter to merge
+    #[arg(value_name = "RUN|CHECKPOINT|ADAPTER")]
+    source: PathBuf,
+    /// A new or empty folder for the result
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Add the adapter to its base model, and write a whole model
+    #[arg(long)]
+    merge: bool,
+    /// The model that the run started from [default: where it was then]
+    #[arg(long, value_name = "HUB_ID|DIR")]
+    model: Option<PathBuf>,
+    /// Merge an adapter's folder into --model even if it trained on another
+    #[arg(long, requires_all = ["merge", "model"])]
+    any_base: bool,
+    /// The result's dtype; fp32 gives the master weights [default: as it trained, or as the base is stored]
+    #[arg(long, value_enum)]
+    precision: Option<Precision>,
+    /// Split a larger model into files of this size, with an index [default: 5GB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    max_shard_size: Option<NonZeroU64>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    Staging::check(&args.out)?;
+    let source = find(&args.source, args.merge)?;
+    if !source.join(ADAPTER_CONFIG).exists() {
+        export_checkpoint(args, &Checkpoint::open(source)?)
+    } else if args.merge {
+        merge_adapter(args, &source)
+    } else {
+        refuse!("{} is a PEFT adapter already; pass --merge to add it to its base model", source.display())
+    }
+}
+
+/// The newest checkpoint of a run, or else its adapter if that is to be merged, or `path` itself.
+fn find(path: &Path, merges: bool) -> Result<PathBuf> {
+    if !path.is_dir() {
+        refuse!("{} is not a folder; name a run, a checkpoint or an adapter", path.display());
+    }
+    let newest =
+        [path.join(train::CHECKPOINTS), path.to_owned()].iter().find_map(|all| train::checkpoints(all).pop());
+    if newest.is_some() || !path.join(train::METRICS).exists() {
+        return Ok(newest.unwrap_or_else(|| path.to_owned()));
+    }
+    let (run, result) = (path.display(), path.join("final"));
+    match (result.join(ADAPTER_CONFIG).exists(), result.is_dir()) {
+        (true, _) if merges => Ok(result),
+        (true, _) => refuse!(
+            "the run in {run} has no checkpoint; --merge would merge its adapter, {}",
+            result.display()
+        ),
+        (_, true) => {
+            refuse!("the run in {run} has no checkpoint, but {} is a whole model already", result.display())
+        }
+        _ => refuse!("the run in {run} has no checkpoint; train with --save-every"),
+    }
+}
+
+fn export_checkpoint(args: &Args, checkpoint: &Checkpoint) -> Result<()> {
+    let (state, path) = (State::of(checkpoint)?, checkpoint.path().display());
+    let has_adapter = state.recipe.has_adapter();
+    if args.merge && !has_adapter {
+        refuse!("{path} has no adapter to merge: the model's own weights trained; leave --merge out");
+    }
+    if args.any_base {
+        refuse!("--any-base is for an adapter's folder; export {path} without --merge first");
+    }
+    let lacks_weights = checkpoint.params().iter().any(|spec| !checkpoint.holds(spec.name()));
+    let needs_base = args.merge || lacks_weights && !has_adapter;
+    let folder = find_base(args, &state, needs_base)?;
+    let checks = needs_base || args.model.is_some();
+    let base = folder.as_deref().filter(|_| checks).map(|folder| open_base(folder, &state)).transpose()?;
+    // An adapter names its base: by its Hub id, or else by where it is now.
+    let moved = args.model.as_ref().filter(|_| hub_commit(&state).is_none());
+    let name = moved.map_or_else(|| state.model_name.clone(), |folder| folder.display().to_string());
+
+    let mut export = Export::new(checkpoint, &state.recipe);
+    if let Some(base) = base.as_ref().filter(|_| needs_base) {
+        export = export.merge_into(base);
+    }
+    if let Some(folder) = &folder {
+        export = export.tokenizer_from(folder);
+    }
+    let staging = Staging::create(&args.out)?;
+    write(args, export, &staging, &name)?;
+    staging.publish()?;
+    tracing::info!("exported step {} to {}", checkpoint.step(), args.out.display());
+    Ok(())
+}
+
+fn merge_adapter(args: &Args, adapter: &Path) -> Result<()> {
+    let (recorded, revision) = files::base_of(adapter).map_err(bad_input)?;
+    let Some(model) = args.model.clone().or(recorded.as_ref().map(PathBuf::from)) else {
+        refuse!("{} does not name its base model; name it with --model", adapter.display());
+    };
+    let is_on_hub = !model.exists() && model.to_str().is_some_and(hub::is_id);
+    if !is_on_hub && !model.is_dir() && args.model.is_none() {
+        refuse!("the base model is no longer in {}; name its folder with --model", model.display());
+    }
+    let is_recorded = |name: &str| recorded.as_deref().is_some_and(|recorded| recorded == name);
+    let revision = revision.filter(|_| is_on_hub && model.to_str().is_some_and(is_recorded));
+    let (folder, name) = hub::folder(&model, revision.as_deref())?;
+
+    let llama = Llama::open(&folder).and_then(|base| base.with_adapter(adapter)).map_err(bad_input)?;
+    if !args.any_base {
+        let remedy = "name the right one with --model, or add --any-base to merge into this one";
+        let is_checked = llama.check_base().map_err(|error| bad_input(anyhow!("{error}; {remedy}")))?;
+        let is_named = is_recorded(&name) || model.to_str().is_some_and(is_recorded);
+        if let Some(recorded) = recorded.as_ref().filter(|_| !is_checked && !is_named) {
+            tracing::warn!(
+                "the adapter was made for {recorded}, and does not record enough to tell whether {name} is that"
+            );
+        }
+    }
+
+    // The adapter's files have what training added: a chat template, an end token, new tokens.
+    let staging = Staging::create(&args.out)?;
+    let tokenizer = if adapter.join(TOKENIZER).exists() { adapter } else { &folder };
+    write(args, Export::merged(&llama).tokenizer_from(tokenizer), &staging, &name)?;
+    // PEFT saves no generation settings.
+    let [from, to] = [&folder, staging.path()].map(|folder| folder.join(GENERATION_CONFIG));
+    if from.exists() && !to.exists() {
+        let copied = fs::read(&from).and_then(|settings| fs::write(to, settings));
+        copied.with_context(|| format!("cannot copy {}", from.display()))?;
+    }
+    staging.publish()?;
+    tracing::info!("merged {} into {name}, as {}", adapter.display(), args.out.display());
+    Ok(())
+}
+
+fn write(args: &Args, mut export: Export<'_>, staging: &Staging, name: &str) -> Result<()> {
+    if let Some(precision) = args.precision {
+        export = export.dtype(precision.into());
+    }
+    if let Some(size) = args.max_shard_size {
+        export = export.shard_size(size);
+    }
+    export.write(staging.path(), name).map_err(|error| match error {
+        zero_models::Error::Partition(error) => error.into(),
+        zero_models::Error::Io { .. } => error.into(),
+        _ => bad_input(error),
+    })
+}
+
+/// The commit that the run trained on, if its model came from the Hub, whose cache names folders after commits.
+fn hub_commit(state: &State) -> Option<&str> {
+    let (name, folder) = (&state.model_name, Path::new(&state.model_folder));
+    folder.file_name()?.to_str().filter(|_| hub::is_id(name) && !folder.ends_with(name))
+}
+
+/// The base model's folder, which need not be there unless its weights are.
+fn find_base(args: &Args, state: &State, needs_weights: bool) -> Result<Option<PathBuf>> {
+    let (name, saved) = (Path::new(&state.model_name), Path::new(&state.model_folder));
+    match (&args.model, hub_commit(state)) {
+        (Some(given), commit) => {
+            let commit = commit.filter(|_| given == name && !given.exists());
+            hub::folder(given, commit).map(|(folder, _)| Some(folder))
+        }
+        _ if saved.is_dir() => Ok(Some(saved.to_owned())),
+        (None, Some(commit)) if needs_weights => {
+            hub::folder(name, Some(commit)).map(|(folder, _)| Some(folder))
+        }
+        _ if needs_weights => {
+            refuse!("the base model is no longer in {}; name its folder with --model", saved.display())
+        }
+        _ => {
+            tracing::warn!(
+                "no tokenizer is copied: the model is no longer in {}; name it with --model",
+                saved.display()
+            );
+            Ok(None)
+        }
+    }
+}
+
+fn open_base(folder: &Path, state: &State) -> Result<Llama> {
+    let base = Llama::open(folder).map_err(bad_input)?;
+    if let Some(change) = train::changes(&state.recipe.base().settings(), &base.recipe().settings()).first() {
+        refuse!(
+            "{} is not the run's base model: {change}; name the right folder with --model",
+            folder.display()
+        );
+    }
+    Ok(base)
+}
+
+/// A number of bytes, with a unit as in transformers' `max_shard_size`.
+fn size(text: &str) -> Result<NonZeroU64, &'static str> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &*text[number.len()..].to_ascii_uppercase() {
+        "" | "B" => 1,
+        "KB" => 1_000,
+        "MB" => 1_000_000,
+        "GB" => 1_000_000_000,
+        "KIB" => 1 << 10,
+        "MIB" => 1 << 20,
+        "GIB" => 1 << 30,
+        _ => 0,
+    };
+    let bytes = number.trim().parse().map_or(0.0, |number: f64| number * f64::from(unit));
+    NonZeroU64::new(bytes as u64).ok_or("give a size such as 500MB or 2GiB")
+}
