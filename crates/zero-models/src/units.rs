@@ -42,7 +42,8 @@ pub(crate) fn chain(
             if len > window {
                 bail!("{len} tokens exceed the model's `sliding_window` of {window}; cut them, as sliding is not implemented");
             }
-            Ok(vec![embed(&table, ids, padding)?])
+            // The padding token's row gets no gradient from a look-up, as in PyTorch.
+            Ok(vec![ops::embedding_with_padding(&table, ids, padding)?])
         })
     })?;
 
@@ -73,19 +74,6 @@ pub(crate) fn chain(
 fn only(inputs: &[Tensor]) -> Result<&Tensor> {
     let [input] = inputs else { bail!("Llama takes one input, the tokens, but was given {}", inputs.len()) };
     Ok(input)
-}
-
-/// Looks tokens up. The padding token's row gets no gradient from this, as in PyTorch.
-fn embed(table: &Tensor, ids: &Tensor, padding: Option<u32>) -> Result<Tensor> {
-    let rows = ops::embedding(table, ids)?;
-    match padding.filter(|_| rows.track_op()) {
-        Some(padding) => ids
-            .eq(padding)?
-            .unsqueeze(ids.rank())?
-            .broadcast_as(rows.shape())?
-            .where_cond(&rows.detach(), &rows),
-        None => Ok(rows),
-    }
 }
 
 struct Block {
@@ -154,7 +142,8 @@ impl Block {
     }
 
     fn norm_heads(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-        ops::rms_norm(&x.reshape(((), self.rope.head_dim()))?, weight, self.eps)?.reshape(x.shape())
+        let heads = ops::reshape(x, ((), self.rope.head_dim()))?;
+        ops::reshape(&ops::rms_norm(&heads, weight, self.eps)?, x.shape())
     }
 }
 
