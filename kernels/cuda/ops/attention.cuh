@@ -9,7 +9,8 @@
 #include "documents.cuh"
 
 struct Attention {
-    // q, y, dy and dq are [batch, len, heads, dim]. The others are [batch, len, heads / group, dim]. All start on 16 bytes.
+    // q, y, dy and dq are [batch, len, heads, dim]. The others are [batch, len, heads / group, dim].
+    // All start on 16 bytes.
     u64 q, k, v, y, dy, dq, dk, dv;
     // [batch, heads, len] in fp32. A probability is e^(score - offset) * factor. On tensor cores the offset is to base 2
     // and takes in the factor.

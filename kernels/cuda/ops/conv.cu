@@ -24,7 +24,8 @@ KERNEL(THREADS) conv_patches(Operand x, Operand patches, u64 len, const Geometry
     const int left = split(image, g.cols) * g.stride - g.padding, top = split(image, g.rows) * g.stride - g.padding;
     const u32 col = left + across, row = top + down;
     const bool inside = row < u32(g.height) && col < u32(g.width);
-    set_element(patches, index, inside ? element(x, ((image * g.channels + channel) * g.height + row) * g.width + col) : 0);
+    set_element(patches, index,
+                inside ? element(x, ((image * g.channels + channel) * g.height + row) * g.width + col) : 0);
 }
 
 // Each pixel adds the gradients of the patches that cover it.

@@ -86,7 +86,8 @@ INLINE void for_keys(const Attention& a, const Task<STRIPS, false>& task, Tile<D
     NO_UNROLL for (u32 start = task.block.first, buffer = 0; start < task.block.end; start += COLS, buffer ^= 1) {
         finish_copies();
         if (start + COLS < task.block.end) fill(buffer ^ 1, start + COLS);
-        if (task.sees(start, COLS)) work(buffers.after(buffer * 2 * COLS), buffers.after(buffer * 2 * COLS + COLS), start);
+        if (task.sees(start, COLS))
+            work(buffers.after(buffer * 2 * COLS), buffers.after(buffer * 2 * COLS + COLS), start);
     }
 }
 
@@ -113,7 +114,11 @@ template <DType D, int DIM, int STRIPS, int COLS> INLINE void forward(const Atte
             value = power_of_two(fmaf(value, scale, -offsets[row]));
             totals[row] += value;
         });
-        y.each([&](float& value, int row, int, int) { value *= corrections[row]; });
+        // After the first few tiles, a row's largest score seldom grows.
+        bool has_grown = false;
+        for (const float correction : corrections) has_grown |= correction != 1.0f;
+        if (__any_sync(ALL_LANES, has_grown))
+            y.each([&](float& value, int row, int, int) { value *= corrections[row]; });
         add_product<D>(y, p, v);
     });
 
@@ -131,7 +136,8 @@ template <DType D, int DIM, int STRIPS, int COLS> INLINE void forward(const Atte
 template <DType D, int DIM> INLINE float dot(u64 left, u64 right) {
     float sum = 0.0f;
     UNROLL for (u32 start = 0; start < 2 * DIM; start += 64) {
-        const uint4 l = *at<uint4>(left + start + lane_index() % 4 * 16), r = *at<uint4>(right + start + lane_index() % 4 * 16);
+        const uint4 l = *at<uint4>(left + start + lane_index() % 4 * 16);
+        const uint4 r = *at<uint4>(right + start + lane_index() % 4 * 16);
         const Values a[2] = {widen(D, l), widen(D, {l.z, l.w})}, b[2] = {widen(D, r), widen(D, {r.z, r.w})};
         UNROLL for (int i = 0; i < 8; i++) sum = fmaf(a[i / 4].lane[i % 4], b[i / 4].lane[i % 4], sum);
     }
@@ -202,7 +208,8 @@ template <DType D, int DIM, int STRIPS, int COLS> INLINE void keys(const Attenti
         if (!task.sees(start, COLS)) continue;
 
         const Tile<DIM> q = buffers.after(buffer * 2 * COLS), dy = q.after(COLS);
-        const float2* statistics = reinterpret_cast<const float2*>(shared + STATISTICS) + buffer * COLS + lane_index() % 4;
+        const float2* statistics =
+            reinterpret_cast<const float2*>(shared + STATISTICS) + buffer * COLS + lane_index() % 4;
         const auto statistic = [&](int table, int pair, int side) {
             const float2 both = statistics[table * COLS / 2 + 4 * pair];
             return side ? both.y : both.x;
@@ -223,14 +230,14 @@ template <DType D, int DIM, int STRIPS, int COLS> INLINE void keys(const Attenti
     task.template store<D>(a, own(a.dv), dv, [](int) { return 1.0f; });
 }
 
-// The largest tiles whose accumulators fit the registers, and whose buffers fit the 99 KiB that every GPU allows a block.
+// Tiles as large as ptxas can hold in registers with no spill. The buffers fit the 99 KiB that every GPU allows a block.
 #define FLASH(pass, dim, strips, cols)                                                                      \
     KERNEL(THREADS) flash_##pass##_bf16_##dim(const Attention a) { pass<BF16, dim, strips, cols>(a); } \
     KERNEL(THREADS) flash_##pass##_f16_##dim(const Attention a) { pass<F16, dim, strips, cols>(a); }
 
 FLASH(forward, 64, 2, 64)
-FLASH(forward, 128, 2, 64)
-FLASH(queries, 64, 2, 64)
+FLASH(forward, 128, 2, 32)
+FLASH(queries, 64, 2, 48)
 FLASH(queries, 128, 2, 32)
 FLASH(keys, 64, 2, 32)
-FLASH(keys, 128, 1, 64)
+FLASH(keys, 128, 1, 48)

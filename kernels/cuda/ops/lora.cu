@@ -50,7 +50,8 @@ KERNEL(THREADS) lora_project(Operand x, u64 factor, float2* inner, u64 rows, i64
     }
     const u64 row = first_row + lane / 4;
     const u32 r = first_rank + lane % 4 * 2;
-    if (row < rows) inner[(row * padded + r) / 2] = {r < rank ? sums[0] * scale : 0, r + 1 < rank ? sums[1] * scale : 0};
+    if (row < rows)
+        inner[(row * padded + r) / 2] = {r < rank ? sums[0] * scale : 0, r + 1 < rank ? sums[1] * scale : 0};
 }
 
 // y = dropout(inner * factor) + bias, to which cuBLAS then adds the base product. The rank may be zero, and the bias

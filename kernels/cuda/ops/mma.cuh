@@ -36,8 +36,10 @@ struct Head {
 // Copies BYTES to shared memory in the background, or clears them unless `present`.
 template <int BYTES> INLINE void copy_async(u32 to, u64 from, bool present) {
     const u32 size = present ? BYTES : 0;
-    if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
-    else asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+    if (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }
 
 // Makes every copy that the block has started visible to all of it.
@@ -99,7 +101,8 @@ template <DType D, int STRIPS, int COLS, int DIM>
 INLINE void add_row_products(Accumulators<STRIPS, COLS>& c, Tile<DIM> a, Tile<DIM> b) {
     UNROLL for (int k = 0; k < DIM / 16; k++) {
         uint4 left[STRIPS];
-        UNROLL for (int strip = 0; strip < STRIPS; strip++) left[strip] = a.template square<false>(a.by_columns(), strip, k);
+        UNROLL for (int strip = 0; strip < STRIPS; strip++)
+            left[strip] = a.template square<false>(a.by_columns(), strip, k);
         UNROLL for (int n = 0; n < COLS / 16; n++) {
             const uint4 right = b.template square<false>(b.by_rows(), n, k);
             UNROLL for (int strip = 0; strip < STRIPS; strip++) {

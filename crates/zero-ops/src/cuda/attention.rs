@@ -162,11 +162,11 @@ macro_rules! flash {
 
 const FLASH: [Flash; 6] = [
     flash!(Forward "forward", 64, 2, 64),
-    flash!(Forward "forward", 128, 2, 64),
-    flash!(Queries "queries", 64, 2, 64),
+    flash!(Forward "forward", 128, 2, 32),
+    flash!(Queries "queries", 64, 2, 48),
     flash!(Queries "queries", 128, 2, 32),
     flash!(Keys "keys", 64, 2, 32),
-    flash!(Keys "keys", 128, 1, 64),
+    flash!(Keys "keys", 128, 1, 48),
 ];
 
 impl Flash {
