@@ -368,11 +368,28 @@ fn races_are_found_to_the_byte_in_any_mix_of_widths() {
                 ("st.SPACE.u32 [BASE], 1", "st.SPACE.u8 [BASE+2], 1"),
                 ("ld.SPACE.u8 %h, [BASE+7]", "st.SPACE.u64 [BASE], 1"),
                 ("red.SPACE.add.u32 [BASE], 1", "ld.SPACE.u16 %h, [BASE+2]"),
-                // The writer is one of several readers.
+                // The writer is the first of many readers.
                 ("mov.u32 %r, 0; ld.SPACE.u32 %r, [BASE]", "st.SPACE.u32 [BASE], 1"),
             ] {
                 Simulator::new().expect(Finding::ThreadRace, || run(one, other));
             }
+        }
+    }
+}
+
+#[test]
+fn a_load_by_a_whole_warp_races_with_a_store_by_any_of_its_lanes() {
+    for space in ["shared", "global"] {
+        let base = if space == "shared" { "pad" } else { "%d1" };
+        for lane in [0, 1, 31] {
+            twins(Finding::ThreadRace, |planted| {
+                let barrier = if planted { "" } else { "bar.warp.sync -1;" };
+                let body = format!(
+                    "ld.param.u64 %d1, [out]; setp.eq.u32 %p0, %t, {lane}; @%p0 st.shared.u32 [pad], 0; bar.sync 0;
+                    ld.{space}.u32 %r, [{base}]; {barrier} @%p0 st.{space}.u32 [{base}], 0; bar.sync 0"
+                );
+                assert_eq!(evaluate(32, &body), [0; 32]);
+            });
         }
     }
 }

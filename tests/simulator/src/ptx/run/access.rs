@@ -73,8 +73,19 @@ impl Warp {
         around: &mut Surroundings<'_>,
     ) -> Result {
         let (addresses, mut data) = (&self.addresses(op, place), Data::default());
-        let transfer = Transfer { group, space: place.space, addresses, kind, stores: false };
+        let mut transfer = Transfer { group, space: place.space, addresses, kind, stores: false };
+        // Parameters, shapes and tables of jobs are read by all lanes at once. Two of those stand for the rest,
+        // since a write by any lane races with one of the two.
+        let (first, others) = (group.lanes.trailing_zeros() as usize % WARP, group.lanes & (group.lanes - 1));
+        let uniform = matches!(place.space, Space::Param | Space::Global | Space::Shared)
+            && addresses.mask(|address| address != addresses[first]) & others == 0;
+        if uniform {
+            transfer.group.lanes &= !(others & others.wrapping_sub(1));
+        }
         self.transfer(transfer, place.length(), &mut data, around)?;
+        if uniform {
+            data.0 = [Lanes::splat(data.0[0][first]), Lanes::splat(data.0[1][first])];
+        }
         let bits = usize::from(place.width) * 8;
         let (kept, sign) = (u64::MAX >> (64 - bits), u64::from(signed) << (bits - 1));
         for (index, &to) in op.to.iter().enumerate().take(place.count.into()) {

@@ -110,6 +110,18 @@ impl Warp {
         while group.pc < next_group {
             let op = &ops[group.pc];
             match op.action {
+                // Most ops can write their register directly.
+                Action::Compute(function)
+                    if lanes == Mask::MAX && op.from[..3].iter().all(|&from| from != op.to[0]) =>
+                {
+                    let (below, rest) = self.registers.split_at_mut(op.to[0] as usize);
+                    let (to, above) = rest.split_first_mut().expect("the register exists");
+                    let source = |index: usize| {
+                        let from = op.from[index] as usize;
+                        below.get(from).unwrap_or_else(|| &above[from - below.len() - 1])
+                    };
+                    function.all(to, [source(0), source(1), source(2)]);
+                }
                 Action::Compute(function) => {
                     function.all(
                         &mut results,
