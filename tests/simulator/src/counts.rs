@@ -24,21 +24,9 @@ pub struct Counts {
     pub bytes_written: u64,
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn zero_simulator_counts() -> Counts {
-    let mut machine = crate::gpu::machine();
-    machine.step_all();
-    Counts {
-        bytes_read: machine.memory.bytes_read,
-        bytes_written: machine.memory.bytes_written,
-        ..machine.counts
-    }
-}
-
 impl Counts {
-    /// Asks the library that this process loads as `libcuda`. The copy of this crate that is linked into
-    /// a test has state of its own, which nothing uses. Bytes are known only once a task has run, so this runs
-    /// the tasks that are ready; that is no host wait, and orders nothing.
+    /// Asks the library that this process loads as `libcuda`. Bytes are known only once a task has run, so this
+    /// runs the tasks that are ready; that is no host wait, and orders nothing.
     ///
     /// # Panics
     /// If the process does not run on the simulator.
@@ -50,7 +38,7 @@ impl Counts {
             libc::dlsym(library, c"zero_simulator_counts".as_ptr())
         };
         assert!(!symbol.is_null(), "this process's libcuda is not the simulator");
-        // SAFETY: the symbol is the function above, from the same build.
+        // SAFETY: the symbol is the library's function of this type, from the same build.
         let counts = unsafe { std::mem::transmute::<*mut libc::c_void, extern "C" fn() -> Self>(symbol) };
         counts()
     }

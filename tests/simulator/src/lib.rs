@@ -1,32 +1,18 @@
-//! A stand-in `libcuda`, `libcublas` and `libnccl` for tests: it runs PTX on the CPU, and reports what a GPU would
-//! get wrong only now and then. The README lists the checks.
+//! The shared library that stands in for `libcuda`, `libcublas` and `libnccl`. The README lists its checks.
 //!
-//! Name this crate as a dev-dependency, and start whatever should use it through [`Simulator`]:
-//!
-//! ```no_run
-//! use std::process::Command;
-//! use zero_simulator::Simulator;
-//!
-//! // Inside a #[test]: runs the closure in a child process, and fails on any finding.
-//! Simulator::new().seed(7).run(|| { /* load libcuda as usual */ });
-//!
-//! // Any other program, with the processes that it starts.
-//! let status = Simulator::new().gpus(2).apply(&mut Command::new("zero")).arg("doctor").status()?;
-//! assert!(status.success());
-//! # Ok::<(), std::io::Error>(())
-//! ```
+//! Tests use the crate `zero-simulator`, in `harness/`. The two are apart because candle links to CUDA's symbols,
+//! and a test that held their definitions would run on a second simulated machine of its own.
 
 mod counts;
 mod cublas;
 mod driver;
 mod finding;
 mod gpu;
-mod harness;
 mod nccl;
 mod ptx;
+#[allow(dead_code, reason = "only the harness exports the settings")]
 mod settings;
 mod simd;
 
 pub use counts::Counts;
 pub use finding::{EXIT_STATUS, Finding};
-pub use harness::Simulator;

@@ -13,6 +13,7 @@ use std::collections::HashMap;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::MutexGuard;
 
+use crate::Counts;
 use crate::finding::{self, Fault, Result, found};
 use crate::gpu::{self, Machine, StreamKind};
 
@@ -106,4 +107,16 @@ fn entry(name: &str, body: impl FnOnce() -> Result) -> i32 {
 /// Runs a call that never waits.
 fn call(name: &str, body: impl FnOnce(&mut Machine) -> Result) -> i32 {
     entry(name, || body(&mut *driver()?))
+}
+
+/// What [`Counts::now`] calls.
+#[unsafe(no_mangle)]
+extern "C" fn zero_simulator_counts() -> Counts {
+    let mut machine = gpu::machine();
+    machine.step_all();
+    Counts {
+        bytes_read: machine.memory.bytes_read,
+        bytes_written: machine.memory.bytes_written,
+        ..machine.counts
+    }
 }

@@ -198,11 +198,11 @@ impl Simulator {
 /// A folder in which `names` lead to the simulator. If it is not to be `present` they are empty files,
 /// which stop the loader from going on to a real library.
 fn folder_of(names: &[&str], present: bool) -> PathBuf {
-    let file = format!("{}zero_simulator{}", consts::DLL_PREFIX, consts::DLL_SUFFIX);
+    let file = format!("{}zero_simulator_library{}", consts::DLL_PREFIX, consts::DLL_SUFFIX);
     let library = env::current_exe().expect("the test has a path").with_file_name(&file);
     assert!(library.exists(), "{} is missing: make zero-simulator a dev-dependency", library.display());
     let folder =
-        library.with_file_name(format!("{}-{}", if present { "simulated" } else { "missing" }, names[0]));
+        library.with_file_name(format!("{}-{}", if present { "simulator" } else { "missing" }, names[0]));
     fs::create_dir_all(&folder).expect("the target folder is writable");
     for path in names.iter().map(|name| folder.join(name)) {
         let made = if present {
