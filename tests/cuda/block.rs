@@ -35,26 +35,6 @@ const LONG: Block = Block { tokens: 131, hidden: 16, heads: 1, ..SMALL };
 const LLAMA_3_8B: Block =
     Block { tokens: 4096, hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128, inner: 14336, lora: None };
 
-#[derive(Clone, Copy, Debug, Default)]
-struct Cost {
-    launches: u64,
-    bytes: u64,
-    pageable_uploads: u64,
-    host_waits: u64,
-}
-
-impl Cost {
-    fn plus(self, before: Counts, after: Counts) -> Self {
-        let bytes = |counts: Counts| counts.bytes_read + counts.bytes_written;
-        Self {
-            launches: self.launches + after.launches - before.launches,
-            bytes: self.bytes + bytes(after) - bytes(before),
-            pageable_uploads: self.pageable_uploads + after.pageable_uploads - before.pageable_uploads,
-            host_waits: self.host_waits + after.host_waits - before.host_waits,
-        }
-    }
-}
-
 impl Block {
     /// The bytes that are read and written in bf16, each counted once a launch.
     fn bytes(self) -> u64 {
@@ -94,8 +74,9 @@ impl Block {
         linears.sum::<u64>() + 2 * norm + rope + flash + statistics + swiglu + sums
     }
 
-    /// The cost of the second of two blocks, whose input needs a gradient under LoRA too, in the first step.
-    fn measure(self, family: &str) -> Result<Cost> {
+    /// Checks the launches, uploads and waits of the second of two blocks, whose input needs a gradient under LoRA
+    /// too, and returns its bytes.
+    fn measure(self, family: &str) -> Result<u64> {
         let folder = Scratch::new();
         let model = folder.copy("model");
         let shape = json!({
@@ -127,16 +108,16 @@ impl Block {
             Setup::new(&comm, &config).engine(spy)?.train_batch(&[micro_batch(&[sample], &device)?])?;
             // The embedding, two blocks and the head go forward, and then the head goes backward first.
             let marks = marks.borrow();
-            let passes = [2, 5].map(|pass| marks.as_chunks::<2>().0[pass]);
-            anyhow::Ok(
-                passes.into_iter().fold(Cost::default(), |cost, [before, after]| cost.plus(before, after)),
-            )
+            anyhow::Ok([2, 5].map(|pass| marks[2 * pass + 1].since(marks[2 * pass])))
         })?;
-        let cost = costs[0];
-        println!("{family} {self:?}: {cost:?}");
-        assert!(cost.launches <= if self.lora.is_some() { 130 } else { 60 });
-        assert_eq!((cost.pageable_uploads, cost.host_waits), (0, 0));
-        Ok(cost)
+        let total = |of: fn(Counts) -> u64| costs[0].into_iter().map(of).sum::<u64>();
+        let launches = total(|cost| cost.launches);
+        println!("{family} {self:?}: {launches} launches, {:?}", costs[0]);
+        assert!(launches <= if self.lora.is_some() { 130 } else { 60 });
+        assert_eq!([total(|cost| cost.pageable_uploads), total(|cost| cost.host_waits)], [0, 0]);
+        // The only copy is the one that makes the output the next unit's input.
+        assert_eq!(total(|cost| cost.copies), 1);
+        Ok(total(|cost| cost.bytes_moved()))
     }
 }
 
@@ -150,7 +131,7 @@ fn a_block_takes_few_launches_no_upload_no_wait_and_the_formulas_bytes() {
             Block { lora: Some((8, 0.0)), ..LONG },
             Block { lora: Some((16, 0.1)), ..LONG },
         ] {
-            assert_eq!(block.measure("Llama").unwrap().bytes, block.bytes(), "{block:?}");
+            assert_eq!(block.measure("Llama").unwrap(), block.bytes(), "{block:?}");
         }
     });
 }

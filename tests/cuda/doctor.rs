@@ -31,6 +31,8 @@ fn it_checks_and_times_everything_on_one_gpu_and_on_two() {
     }
 }
 
+// With candle's CUDA back end, the program links to the driver and does not start without one.
+#[cfg(not(feature = "candle-cuda"))]
 #[test]
 fn it_says_what_a_machine_lacks() {
     let Output { status, stderr, .. } = doctor(Simulator::new().without_driver(), &[]);

@@ -101,12 +101,7 @@ fn recording_an_op_costs_the_device_nothing() {
         let cost = |case: &Case, inputs: &[Tensor]| {
             let before = Counts::now();
             let _output = (case.op)(inputs).unwrap();
-            let after = Counts::now();
-            [
-                after.launches - before.launches,
-                after.allocations - before.allocations,
-                after.copies - before.copies,
-            ]
+            Counts::now().since(before)
         };
         // Five arguments need two tokens.
         for case in [op::rms_norm(&[3, 8]), op::lora(&[3, 8], 8, 2, 0.0), op::attention(1, 3, 2, 1, 4)] {

@@ -3,6 +3,8 @@
 
 #[cfg(feature = "candle-cuda")]
 mod block;
+#[cfg(feature = "candle-cuda")]
+mod candle_kernels;
 #[cfg(feature = "mpi")]
 #[path = "../../crates/zero-comm/tests/jobs/cluster.rs"]
 #[allow(dead_code, reason = "only `mpirun` is needed")]

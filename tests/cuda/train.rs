@@ -150,6 +150,10 @@ fn a_machine_that_will_not_do_gives_one_clear_error() {
         (Simulator::new().without_nccl(), "--transport nccl", 2, "libnccl.so.2"),
         (Simulator::new().memory(200_000), "", 1, "`train_micro_batch_size_per_gpu`"),
     ] {
+        // A program with candle's CUDA back end links to the driver, and does not start without one.
+        if LAYERS_ON_GPU && words.contains("no usable") {
+            continue;
+        }
         let train = lora_bf16(&scratch).with("--ranks 2").with(flags);
         on_gpus(simulator, &train, train.command()).failed(status, &[words]);
     }
