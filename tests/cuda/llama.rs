@@ -49,7 +49,9 @@ fn wide_heads(scratch: &Scratch) -> Train {
 }
 
 /// Within the limits that `tests/reference/README.md` gives for bf16.
-fn assert_like_the_cpus(run: &Run, cpu: &Run) {
+fn assert_like_the_cpus(run: &Run, train: &Train) {
+    // This build needs CUDA's libraries even to start.
+    let cpu = train.run_as(Simulator::new().apply(&mut train.command())).succeeded();
     assert_close(&run.column("loss"), &cpu.column("loss"), |_| 5e-3, "loss");
     assert_close(&run.column("grad_norm"), &cpu.column("grad_norm"), |norm| 1e-2 * norm, "gradient norm");
 }
@@ -66,7 +68,7 @@ fn two_stages_of_two_ranks_under_mpirun_train_like_the_cpu_and_repeat_bit_for_bi
     // The simulator's seed reorders streams, blocks and threads.
     let (first, second) = (run(1), run(2));
     assert!(!first.log.contains("through host memory"), "{}", first.log);
-    assert_like_the_cpus(&first, &wide_heads(&scratch).succeeds());
+    assert_like_the_cpus(&first, &wide_heads(&scratch));
     assert_eq!(
         (first.column("loss"), first.column("grad_norm")),
         (second.column("loss"), second.column("grad_norm"))
@@ -77,12 +79,12 @@ fn two_stages_of_two_ranks_under_mpirun_train_like_the_cpu_and_repeat_bit_for_bi
 #[test]
 fn portable_kernels_train_like_the_cpu() {
     let scratch = Scratch::new();
-    let short = || wide_heads(&scratch).with("--batch-size 1 --steps 2 --seq-len 12");
+    let short = || wide_heads(&scratch).with("--batch-size 1 --steps 2");
     let [portable, fused] = ["portable", "fused"].map(|kernels| {
         let train = short().set("--kernels", kernels);
         on_gpus(Simulator::new(), &train, train.command()).succeeded()
     });
-    assert_like_the_cpus(&portable, &short().succeeds());
+    assert_like_the_cpus(&portable, &short());
     assert_ne!(portable.column("loss"), fused.column("loss"));
 }
 

@@ -16,7 +16,7 @@ fn sgd_and_lion_give_one_ranks_bits() {
     ] {
         let train = || {
             let train = scratch.train().set("--data", &data).with(flags);
-            train.with("--lora 1 --lr 0.01 --batch-size 2 --micro-batch 1 --seq-len 8 --reduction ordered")
+            train.with("--lora 1 --lr 0.01 --batch-size 2 --micro-batch 1 --reduction ordered")
         };
         let on_gpus = train().with("--device cuda --ranks 2");
         let run = on_gpus.run_as(Simulator::new().apply(&mut on_gpus.command())).succeeded();
