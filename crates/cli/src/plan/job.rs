@@ -14,7 +14,6 @@ use zero_pipe::{ScheduleKind, Split};
 use super::Args;
 use crate::hub::{self, Repository};
 use crate::ranks::Device;
-use crate::settings;
 use crate::status::{bad_input, refuse};
 use crate::train::{Reduction, seq_len};
 
@@ -58,7 +57,7 @@ impl Job {
         let (ranks, on_gpus, lora) = (args.ranks.get(), args.device == Device::Cuda, lora(args)?);
         let (config, batch) =
             args.settings.read(args.config.as_deref(), args.stages, lora.is_some(), ranks)?;
-        settings::note_unused_keys(&config);
+        crate::config::note(&config);
         let stages = config.pipeline_stages().unwrap_or(1);
         let data_ranks = ranks / stages;
         let shard_ranks = args.shard_ranks.map_or(data_ranks, NonZeroUsize::get);
