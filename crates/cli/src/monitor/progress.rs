@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::metrics::Metrics;
 use crate::report::{self, Bytes};
-use crate::train::Metrics;
 
 /// Plain lines are at least this far apart, but for the first and the last.
 const LINE_INTERVAL: Duration = Duration::from_secs(1);
