@@ -1,5 +1,6 @@
 //! The `zero` command.
 
+mod adapter;
 mod config;
 mod data;
 mod doctor;

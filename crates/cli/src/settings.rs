@@ -156,9 +156,28 @@ impl Settings {
         self.lr_scheduler.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(CONSTANT))
     }
 
+    /// Refuses flags that want a scheduler and have none, or want none and have the config's.
+    fn check_schedule(&self, config: &Config) -> Result<()> {
+        let stated = config.entries().into_iter().find(|entry| entry.0 == "scheduler.type");
+        let warms_up = self.warmup_steps > Some(0) || self.warmup_ratio.is_some_and(|ratio| ratio != 0.0);
+        match stated {
+            Some((key, name)) if self.is_constant() => {
+                refuse!("`{key}` is {name} in the config, but a constant rate was asked for; drop one of them")
+            }
+            None if warms_up && self.scheduler().is_none() => refuse!(
+                "a warm-up (`scheduler.params.warmup_num_steps`) was asked for, but there is no scheduler; add \
+                 --lr-scheduler linear, cosine or constant_with_warmup"
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn scheduler(&self) -> Option<&str> {
+        self.lr_scheduler.as_deref().filter(|_| !self.is_constant())
+    }
+
     fn fill_schedule(&self, fill: Fill) -> Fill {
-        let scheduler = self.lr_scheduler.as_deref().filter(|_| !self.is_constant());
-        let fill = scheduler.into_iter().fold(fill, Fill::scheduler);
+        let fill = self.scheduler().into_iter().fold(fill, Fill::scheduler);
         // A constant rate has no warm-up, and scripts often say so.
         let steps = self.warmup_steps.filter(|&steps| steps > 0 || !self.is_constant());
         let ratio = self.warmup_ratio.filter(|&ratio| ratio != 0.0 || !self.is_constant());
@@ -202,12 +221,8 @@ impl Settings {
         };
         let fill = stages.map(NonZeroUsize::get).into_iter().fold(self.fill(), Fill::pipeline_stages);
         let fill = if adapts { fill.default_lr(LORA_LR) } else { fill };
+        self.check_schedule(&config)?;
         let config = config.fill(&fill).map_err(bad_input)?;
-        if let Some((key, name)) = config.entries().iter().find(|entry| entry.0 == "scheduler.type")
-            && self.is_constant()
-        {
-            refuse!("`{key}` is {name} in the config, but a constant rate was asked for; drop one of them");
-        }
         if let Some(stages) = stages.filter(|stages| !ranks.is_multiple_of(stages.get())) {
             refuse!("{stages} stages cannot share {ranks} rank(s); make --ranks a multiple of {stages}");
         }

@@ -8,7 +8,6 @@ use std::time::Duration;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
-use zero_models::Lora;
 use zero_pipe::ScheduleKind;
 
 use super::{IMPORTED_CONFIG, State};
@@ -41,22 +40,8 @@ pub struct Args {
     /// A DeepSpeed ds_config.json [default: ZeRO-3 with AdamW]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Train a new LoRA adapter of this rank, and freeze the model
-    #[arg(long, value_name = "RANK", conflicts_with = "adapter", value_parser = value_parser!(u16).range(1..=4096))]
-    pub lora: Option<u16>,
-    /// Scale the new adapter's output by this over its rank [default: twice the rank]
-    #[arg(long, value_name = "ALPHA", requires = "lora", conflicts_with = "adapter")]
-    lora_alpha: Option<f64>,
-    /// The share of the new adapter's inputs that training drops [default: 0]
-    #[arg(long, value_name = "SHARE", requires = "lora", conflicts_with = "adapter")]
-    lora_dropout: Option<f64>,
-    /// The linears that the new adapter covers, such as q_proj,v_proj [default: all-linear]
-    #[arg(long, value_name = "NAMES", requires = "lora", conflicts_with = "adapter", value_delimiter = ',', num_args = 1..)]
-    lora_targets: Option<Vec<String>>,
-    /// Go on training the PEFT adapter in this folder, and freeze the model
-    #[arg(long, value_name = "DIR")]
-    pub adapter: Option<PathBuf>,
-
+    #[command(flatten)]
+    pub adapter: crate::adapter::Args,
     #[command(flatten)]
     pub data: Sources,
 
@@ -169,23 +154,11 @@ impl Args {
         self.seed.unwrap_or(0)
     }
 
-    pub fn adapts(&self) -> bool {
-        self.lora.is_some() || self.adapter.is_some()
-    }
-
     /// The run's last step.
     pub fn last_step(&self, steps_per_epoch: u64) -> u64 {
         // Less a hair, because 0.07 × 100 comes out just above 7.
         let steps = self.epochs.unwrap_or(1.0) * steps_per_epoch as f64 * (1.0 - 1e-15);
         self.steps.unwrap_or(steps.ceil() as u64)
-    }
-
-    /// The settings of the adapter that `--lora` asks for.
-    pub fn new_adapter(&self) -> zero_models::Result<Option<Lora>> {
-        let Some(rank) = self.lora.and_then(|rank| NonZeroUsize::new(rank.into())) else { return Ok(None) };
-        let lora = self.lora_alpha.into_iter().try_fold(Lora::new(rank), Lora::alpha)?;
-        let lora = self.lora_dropout.into_iter().try_fold(lora, Lora::dropout)?;
-        self.lora_targets.iter().try_fold(lora, |lora, names| lora.targets(names)).map(Some)
     }
 
     /// These flags for a run that goes on from a checkpoint.

@@ -7,7 +7,7 @@ use zero_data::Dealer;
 use zero_models::files::{self, ADAPTER_WEIGHTS};
 use zero_models::{Llama, LlamaConfig};
 use zero_partition::config::Batch;
-use zero_partition::{Checkpoint, Comm, Config, Group, agree};
+use zero_partition::{Checkpoint, Comm, Config, Group, ParamSpec, agree};
 
 use super::result::FINAL;
 use super::start::{gather, off_the_clock, same_files};
@@ -42,10 +42,10 @@ impl Inputs {
     pub fn read(args: &Args, comm: &Comm, imported: Option<(&Imported, &Checkpoint)>) -> Result<Self> {
         let leads = comm.rank() == 0;
         let imported_adapter = Some(args.out.join(IMPORTED_ADAPTER))
-            .filter(|folder| imported.is_some() && !args.adapts() && folder.exists());
-        let adapts = args.adapts() || imported_adapter.is_some();
+            .filter(|folder| imported.is_some() && !args.adapter.adapts() && folder.exists());
+        let adapts = args.adapter.adapts() || imported_adapter.is_some();
         let (config, batch) = args.settings.read(args.config.as_deref(), args.stages, adapts, comm.size())?;
-        args.new_adapter().map_err(bad_input)?;
+        args.adapter.lora()?;
         args.data.check()?;
 
         let (folder, model_name) = find_model(args, comm)?;
@@ -60,16 +60,20 @@ impl Inputs {
             );
         }
         let llama = open_model(args, &folder, imported_adapter.as_deref()).map_err(bad_input)?;
-        let first_weights = match args.adapter.as_deref().or(imported_adapter.as_deref()) {
+        let first_weights = match args.adapter.folder().or(imported_adapter.as_deref()) {
             Some(adapter) => vec![adapter.join(ADAPTER_WEIGHTS)],
             None if adapts => Vec::new(),
             None => files::weight_names(&folder)?.iter().map(|name| folder.join(name)).collect(),
         };
+        let llama = match imported {
+            Some((_, checkpoint)) if !adapts => {
+                let frozen = checkpoint.params().iter().filter(|spec| !spec.is_trainable());
+                llama.with_frozen(frozen.map(ParamSpec::name))
+            }
+            _ => llama,
+        };
         let no_decay = groups::exempt_words(args.no_decay.as_deref());
-        if !no_decay.is_empty() || imported.is_some_and(|(run, _)| !run.groups.is_empty()) {
-            refuse!("parameter groups are not supported yet");
-        }
-        let groups = Vec::new();
+        let (llama, groups) = groups::assign(llama, &no_decay, imported.map_or(&[], |(run, _)| &run.groups));
 
         let shape = llama.config();
         let seq_len = seq_len(args.seq_len, shape, leads)?;
@@ -98,6 +102,7 @@ impl Inputs {
         let config = config.fill(&fill).map_err(bad_input)?;
         if leads {
             crate::config::note(&config);
+            crate::adapter::note_unread_keys(&llama);
             data.warn();
         }
         same_files(
@@ -162,9 +167,8 @@ fn find_model(args: &Args, comm: &Comm) -> Result<(PathBuf, String)> {
 
 fn open_model(args: &Args, folder: &Path, imported_adapter: Option<&Path>) -> Result<Llama> {
     let llama = args.revision.as_deref().into_iter().fold(Llama::open(folder)?, Llama::with_revision);
-    match (args.adapter.as_deref().or(imported_adapter), args.new_adapter()?) {
-        (Some(adapter), _) => Ok(llama.with_adapter(adapter)?),
-        (None, Some(lora)) => Ok(llama.with_lora(&lora, args.seed())),
-        (None, None) => Ok(llama),
+    match imported_adapter {
+        Some(adapter) => Ok(llama.with_adapter(adapter)?),
+        None => args.adapter.apply(llama, args.seed()),
     }
 }

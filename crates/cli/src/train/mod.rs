@@ -40,7 +40,7 @@ use self::saving::Saver;
 pub use self::state::{IMPORTED_ADAPTER, IMPORTED_CONFIG, Imported, ParamGroup, State};
 use self::steps::Steps;
 pub use self::trainer::translate;
-pub use crate::metrics::{EVALUATIONS, Evaluation, METRICS, Metrics};
+pub use crate::metrics::{METRICS, Metrics};
 use crate::monitor::{self, Monitor, Trace};
 use crate::ranks::restart;
 use crate::report;
@@ -174,7 +174,7 @@ fn publish(
     let (world, staging) = (partition.topology().world(), result::staging(out));
     let staged = lead.map(|(output, _)| Staged::create(output)).transpose()?;
     world.barrier(Call::new("making room for the result").patient())?;
-    inputs.llama.save(partition, &staging, &inputs.model_name)?;
+    inputs.llama.save_weights(partition, &staging, &inputs.model_name)?;
     if let Some((staged, (_, tokenizer))) = staged.zip(lead) {
         tokenizer.write(&staging)?;
         state.write_beside(&staging)?;

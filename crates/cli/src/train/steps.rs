@@ -37,9 +37,11 @@ pub struct Steps<'a> {
 impl Steps<'_> {
     /// Collective: runs the steps that are left, or fails with [`Stopped`]. Returns whether the last was finite.
     pub fn run(mut self) -> Result<bool> {
-        self.catch_up()?;
-        self.train()?;
-        Ok(self.is_finite)
+        let outcome = self.catch_up().and_then(|()| self.train());
+        if self.output.is_some_and(|output| !output.is_ours()) {
+            self.monitor.abandon();
+        }
+        outcome.map(|()| self.is_finite)
     }
 
     /// Collective: finds the best checkpoint so far, and evaluates if that is due before the first step.

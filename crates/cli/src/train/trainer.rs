@@ -130,26 +130,44 @@ pub struct Translated {
 
 /// Rewrites the `words` that follow `zero train`.
 pub fn translate(words: &[OsString]) -> Result<Translated> {
-    let names: Vec<_> = words.iter().filter_map(Flag::parse).map(|flag| flag.our_name().to_owned()).collect();
-    let (mut translated, mut words) = (Translated::default(), words.iter().peekable());
-    while let Some(word) = words.next() {
-        let Some(mut flag) = Flag::parse(word) else {
-            translated.words.push(word.clone());
-            continue;
-        };
-        if !flag.joined {
-            flag.value = words.next_if(|word| !word.as_encoded_bytes().starts_with(b"--")).cloned();
+    let flags: Vec<_> = (0..words.len()).filter_map(|at| Flag::parse(&words[at..])).collect();
+    let (mut translated, mut rest) = (Translated::default(), words);
+    while let Some(word) = rest.first() {
+        let flag = Flag::parse(rest);
+        rest = &rest[1 + usize::from(flag.as_ref().is_some_and(|flag| flag.value.is_some() && !flag.joined))..];
+        match flag {
+            Some(flag) if flag.is_overridden(&flags) => translated.ignore(&flag),
+            Some(flag) => translated.add(flag, |name| flags.iter().any(|given| given.our_name() == name))?,
+            None => translated.push(word),
         }
-        translated.add(flag, |name| names.iter().any(|given| given == name))?;
     }
     Ok(translated)
 }
 
 impl Flag {
-    fn parse(word: &OsString) -> Option<Self> {
-        let word = word.to_str()?.strip_prefix("--")?;
-        let (name, value) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
-        Some(Self { name: name.replace('_', "-"), value: value.map(OsString::from), joined: value.is_some() })
+    /// The flag that `words` begin with, if they do.
+    fn parse(words: &[OsString]) -> Option<Self> {
+        let word = words[0].to_str()?.strip_prefix("--")?;
+        let next = words.get(1).filter(|next| !next.as_encoded_bytes().starts_with(b"--"));
+        let (name, value, joined) = match word.split_once('=') {
+            Some((name, value)) => (name, Some(value.into()), true),
+            None => (word, next.cloned(), false),
+        };
+        Some(Self { name: name.replace('_', "-"), value, joined })
+    }
+
+    /// Whether Trainer would ignore it, given `all` the flags. Scripts often keep such a flag.
+    fn is_overridden(&self, all: &[Self]) -> bool {
+        let has = |names: &[&str], test: fn(&str) -> bool| {
+            all.iter().any(|flag| names.contains(&flag.name.as_str()) && test(&flag.text()))
+        };
+        match self.name.as_str() {
+            "save-steps" => has(&["save-strategy"], |strategy| strategy != "steps"),
+            "eval-steps" => has(&["eval-strategy", "evaluation-strategy"], |strategy| strategy != "steps"),
+            "num-train-epochs" => has(&["max-steps"], |steps| steps != "-1"),
+            "warmup-steps" => self.text() == "0" && has(&["warmup-ratio"], |_| true),
+            _ => false,
+        }
     }
 
     fn our_name(&self) -> &str {
@@ -178,7 +196,7 @@ impl Translated {
         let is_share = text.parse().is_ok_and(|number: f64| number > 0.0 && number < 1.0);
         match (name, text.as_str()) {
             ("max-steps", "-1") | ("save-strategy" | "eval-strategy" | "evaluation-strategy", "no") => {
-                self.inert.push(format!("--{name}"));
+                self.ignore(&flag);
             }
             ("report-to", "tensorboard") if has("tensorboard") => {}
             ("use-peft", "true") if has("lora") || has("lora-r") => {}
@@ -220,12 +238,12 @@ impl Translated {
                 None => refuse!("--{name} takes True, False or nothing, but is followed by {text}"),
             }
         } else if INERT.contains(&name) {
-            self.inert.push(format!("--{name}"));
+            self.ignore(&flag);
         } else if let Some((_, harmless, advice)) = LIMITED.iter().find(|row| row.0 == name) {
             if !harmless.contains(&text.as_str()) {
                 refuse!("--{name} is not supported as given; {advice}");
             }
-            self.inert.push(format!("--{name}"));
+            self.ignore(&flag);
         } else {
             let mut word = OsString::from(format!("--{}", flag.our_name()));
             match flag.value {
@@ -237,6 +255,10 @@ impl Translated {
             }
         }
         Ok(())
+    }
+
+    fn ignore(&mut self, flag: &Flag) {
+        self.inert.push(format!("--{}", flag.name));
     }
 
     fn push(&mut self, word: impl Into<OsString>) {
@@ -266,6 +288,8 @@ mod tests {
             ("--warmup_steps 0.1 --warmup_steps 1", "--warmup-ratio=0.1 --warmup-steps 1"),
             ("--save_strategy steps --eval_strategy epoch", "--save-every=500 --eval-every=epoch"),
             ("--save_strategy steps --save_steps 7", "--save-every 7"),
+            ("--save_steps 7 --save_strategy epoch --eval_steps 7 --eval_strategy no", "--save-every=epoch"),
+            ("--num_train_epochs 3 --max_steps 9 --warmup_steps 0 --warmup_ratio 0.1", "--steps 9 --warmup-ratio 0.1"),
             ("--report_to tensorboard --logging_dir logs", "--tensorboard logs"),
         ] {
             assert_eq!(translated(theirs).unwrap(), ours);
