@@ -162,7 +162,9 @@ impl Settings {
         let warms_up = self.warmup_steps > Some(0) || self.warmup_ratio.is_some_and(|ratio| ratio != 0.0);
         match stated {
             Some((key, name)) if self.is_constant() => {
-                refuse!("`{key}` is {name} in the config, but a constant rate was asked for; drop one of them")
+                refuse!(
+                    "`{key}` is {name} in the config, but a constant rate was asked for; drop one of them"
+                )
             }
             None if warms_up && self.scheduler().is_none() => refuse!(
                 "a warm-up (`scheduler.params.warmup_num_steps`) was asked for, but there is no scheduler; add \
@@ -231,5 +233,3 @@ impl Settings {
         Ok((config, data_ranks))
     }
 }
-
-pub use crate::config::note as note_unused_keys;

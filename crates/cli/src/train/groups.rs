@@ -27,7 +27,8 @@ pub fn assign(mut llama: Llama, exempt: &[String], imported: &[ParamGroup]) -> (
         groups.push((name.to_owned(), Group::new().weight_decay(0.0)));
     }
     for (number, ParamGroup { params, lr, weight_decay }) in imported.iter().enumerate() {
-        let (name, members) = (format!("imported {number}"), HashSet::<&str>::from_iter(params.iter().map(String::as_str)));
+        let (name, members) =
+            (format!("imported {number}"), HashSet::<&str>::from_iter(params.iter().map(String::as_str)));
         llama = llama.with_group(&name, |spec| members.contains(spec.name()));
         let group = lr.iter().copied().fold(Group::new(), Group::lr);
         groups.push((name, weight_decay.iter().copied().fold(group, Group::weight_decay)));

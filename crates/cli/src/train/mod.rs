@@ -40,7 +40,7 @@ use self::saving::Saver;
 pub use self::state::{IMPORTED_ADAPTER, IMPORTED_CONFIG, Imported, ParamGroup, State};
 use self::steps::Steps;
 pub use self::trainer::translate;
-pub use crate::metrics::{METRICS, Metrics};
+pub use crate::metrics::METRICS;
 use crate::monitor::{self, Monitor, Trace};
 use crate::ranks::restart;
 use crate::report;

@@ -134,7 +134,8 @@ pub fn translate(words: &[OsString]) -> Result<Translated> {
     let (mut translated, mut rest) = (Translated::default(), words);
     while let Some(word) = rest.first() {
         let flag = Flag::parse(rest);
-        rest = &rest[1 + usize::from(flag.as_ref().is_some_and(|flag| flag.value.is_some() && !flag.joined))..];
+        rest =
+            &rest[1 + usize::from(flag.as_ref().is_some_and(|flag| flag.value.is_some() && !flag.joined))..];
         match flag {
             Some(flag) if flag.is_overridden(&flags) => translated.ignore(&flag),
             Some(flag) => translated.add(flag, |name| flags.iter().any(|given| given.our_name() == name))?,
@@ -289,7 +290,10 @@ mod tests {
             ("--save_strategy steps --eval_strategy epoch", "--save-every=500 --eval-every=epoch"),
             ("--save_strategy steps --save_steps 7", "--save-every 7"),
             ("--save_steps 7 --save_strategy epoch --eval_steps 7 --eval_strategy no", "--save-every=epoch"),
-            ("--num_train_epochs 3 --max_steps 9 --warmup_steps 0 --warmup_ratio 0.1", "--steps 9 --warmup-ratio 0.1"),
+            (
+                "--num_train_epochs 3 --max_steps 9 --warmup_steps 0 --warmup_ratio 0.1",
+                "--steps 9 --warmup-ratio 0.1",
+            ),
             ("--report_to tensorboard --logging_dir logs", "--tensorboard logs"),
         ] {
             assert_eq!(translated(theirs).unwrap(), ours);
