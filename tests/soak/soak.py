@@ -34,7 +34,7 @@ STOPPED_AND_SAVED = 75
 def contents(folder: Path) -> dict[str, bytes]:
     """A result's files, but for the bytes of those that record the layout."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    return {name: b"" if name in ["training_settings.json"] else data for name, data in files.items()}
+    return {name: b"" if name == "training_settings.json" else data for name, data in files.items()}
 
 
 def metrics(out: Path) -> list[dict[str, object]]:
@@ -84,8 +84,12 @@ class Run:
         # One process has no rank to stop, and no signal to handle.
         for fault in [self.draw("export", ["kill", "io-error", "full-disk"]), None]:
             shutil.rmtree(self.exported, ignore_errors=True)
-            if self.launch(self.export(), fault) == 0 or self.exported.exists():
+            before = set(self.folder.iterdir())
+            status = self.launch(self.export(), fault)
+            if status == 0 or list(self.exported.glob("[!.]*")):
                 expect(contents(self.exported) == export, "the export differs from the unbroken run's")
+            elif status > 0:
+                expect(set(self.folder.iterdir()) <= before, "a failed export left a folder")
 
     def draw(self, phase: str, kinds: list[str]) -> Fault:
         kind = self.random.choice(kinds)
