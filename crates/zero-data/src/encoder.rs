@@ -127,10 +127,10 @@ impl Encoder {
                 Folder(&self.model).more_templates()?,
             ),
         };
-        Ok([(first, Vec::new()), (second, more)].map(|(names, more): (&[&str], _)| {
-            let paths = names.iter().map(PathBuf::from).chain(more).map(|name| self.model.join(name));
-            paths.filter(|path| path.exists()).collect()
-        }))
+        let present = |names: &[&str], more| {
+            Folder(&self.model).present(names.iter().map(PathBuf::from).chain::<Vec<_>>(more))
+        };
+        Ok([present(first, Vec::new())?, present(second, more)?])
     }
 
     /// For samples whose answers end in the tokens `ends`.
@@ -196,7 +196,7 @@ impl Encoder {
     fn completion(&self, prompt: String, answer: &str) -> Checked<Marked> {
         let end = self.tokenizer()?.end().map_or("", |(text, _)| text);
         let (start, text) = (prompt.len(), prompt + answer.strip_suffix(end).unwrap_or(answer));
-        Ok(Marked { learned: Vec::from([start..text.len()]), text })
+        Ok(Marked { learned: std::iter::once(start..text.len()).collect(), text })
     }
 
     fn finish(&self, prepared: Prepared) -> Checked<Sample> {

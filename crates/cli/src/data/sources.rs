@@ -53,10 +53,6 @@ impl Sources {
             .map_err(bad_input)
     }
 
-    pub fn evaluates(&self) -> bool {
-        !self.eval_data.is_empty() || self.eval_fraction.is_some()
-    }
-
     /// What the ranks must agree on. Paths may differ between machines, so the files' contents are compared instead.
     pub fn flags(&self) -> Vec<(String, String)> {
         let given = |is_given| if is_given { "given" } else { "not given" }.to_owned();

@@ -142,27 +142,51 @@ impl ChatTemplate {
         let Conversation { messages, variables, answers } = conversation;
         let (cue, mut messages) = (self.cue(conversation), messages.clone());
         let find = |&at: &usize| {
-            let answer = std::mem::replace(&mut messages[at], message("assistant", PLACEHOLDER));
-            let other = self.render(&messages, variables, false);
-            messages[at] = answer;
-            let Ok(other) = other else { return self.find_by_removal(conversation, at, text) };
-            let Some((before, after)) = other.split_once(PLACEHOLDER) else {
-                bail!("the model's chat template leaves out message {}", at + 1)
-            };
-            let start = shared(text.chars(), before.chars());
-            let end = text.len() - shared(text[start..].chars().rev(), after.chars().rev());
-
-            // What the template writes between the cue and the answer, such as `<think>`, the model must write.
-            let cued = text[..start].rfind(&cue).map(|found| found + cue.len());
-            let is_this_turn =
-                |&cued: &usize| self.longest_closer(|token| text[cued..start].contains(token)).is_none();
-            // And it must learn to end its turn.
-            let rest = text[end..].strip_prefix(&self.before_closer).unwrap_or(&text[end..]).trim_start();
-            let closing = self.longest_closer(|token| rest.starts_with(token));
-            let end = closing.map_or(end, |(token, _)| text.len() - rest.len() + token.len());
-            Ok(cued.filter(is_this_turn).unwrap_or(start)..self.whole_tokens(text, end))
+            // A plain answer in a call's place may take the call's result with it, or be rejected for that result. So a
+            // call is sought in the conversation up to it, if that renders as the whole does.
+            if messages[at].get("tool_calls").is_some()
+                && let Ok(start) = self.render(&messages[..=at], variables, false)
+                && let Ok(Some(call)) = self.find_answer(&mut messages[..=at], at, variables, &cue, &start)
+                && text.starts_with(&start[..call.end])
+            {
+                return Ok(call);
+            }
+            match self.find_answer(&mut messages, at, variables, &cue, text)? {
+                Some(answer) => Ok(answer),
+                None => self.find_by_removal(conversation, at, text),
+            }
         };
         answers.iter().map(find).collect()
+    }
+
+    /// Where message `at` is in `text`, which `messages` render as. None if no plain answer may take its place.
+    fn find_answer(
+        &self,
+        messages: &mut [Value],
+        at: usize,
+        variables: &Map<String, Value>,
+        cue: &str,
+        text: &str,
+    ) -> Checked<Option<Range<usize>>> {
+        let answer = std::mem::replace(&mut messages[at], message("assistant", PLACEHOLDER));
+        let other = self.render(messages, variables, false);
+        messages[at] = answer;
+        let Ok(other) = other else { return Ok(None) };
+        let Some((before, after)) = other.split_once(PLACEHOLDER) else {
+            bail!("the model's chat template leaves out message {}", at + 1)
+        };
+        let start = shared(text.chars(), before.chars());
+        let end = text.len() - shared(text[start..].chars().rev(), after.chars().rev());
+
+        // What the template writes between the cue and the answer, such as `<think>`, the model must write.
+        let cued = text[..start].rfind(cue).map(|found| found + cue.len());
+        let is_this_turn =
+            |&cued: &usize| self.longest_closer(|token| text[cued..start].contains(token)).is_none();
+        // And it must learn to end its turn.
+        let rest = text[end..].strip_prefix(&self.before_closer).unwrap_or(&text[end..]).trim_start();
+        let closing = self.longest_closer(|token| rest.starts_with(token));
+        let end = closing.map_or(end, |(token, _)| text.len() - rest.len() + token.len());
+        Ok(Some(cued.filter(is_this_turn).unwrap_or(start)..self.whole_tokens(text, end)))
     }
 
     /// Moves `end` out of a closing token. Texts that end in different tokens, such as `<|eom_id|>` and `<|eot_id|>`,

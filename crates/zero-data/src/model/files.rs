@@ -27,6 +27,19 @@ const END_IDS: &str = "eos_token_id";
 pub struct Folder<'a>(pub &'a Path);
 
 impl Folder<'_> {
+    /// An I/O error is not taken for absence.
+    fn has(self, name: impl AsRef<Path>) -> Result<bool> {
+        let path = self.0.join(name);
+        path.try_exists().map_err(Error::io("read", &path))
+    }
+
+    /// The paths of those of the files that it has.
+    pub fn present(self, names: impl Iterator<Item = PathBuf>) -> Result<Vec<PathBuf>> {
+        names
+            .filter_map(|name| self.has(&name).map(|has| has.then(|| self.0.join(name))).transpose())
+            .collect()
+    }
+
     fn bytes(self, name: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
         let path = self.0.join(name);
         match fs::read(&path) {
@@ -49,7 +62,7 @@ impl Folder<'_> {
     /// The files in [`MORE_TEMPLATES`], relative to the folder and sorted.
     pub fn more_templates(self) -> Result<Vec<PathBuf>> {
         let folder = self.0.join(MORE_TEMPLATES);
-        if !folder.is_dir() {
+        if !self.has(MORE_TEMPLATES)? {
             return Ok(Vec::new());
         }
         let names = |entries: fs::ReadDir| entries.map(|entry| Ok(entry?.file_name())).collect();
@@ -60,7 +73,7 @@ impl Folder<'_> {
 
     /// What transformers generates with: `generation_config.json`, or else the tokens that `config.json` names.
     pub fn generation(self) -> Result<Map<String, Value>> {
-        if self.0.join(GENERATION_CONFIG).exists() {
+        if self.has(GENERATION_CONFIG)? {
             return self.object(GENERATION_CONFIG);
         }
         let mut config = self.object(CONFIG)?;

@@ -17,6 +17,8 @@ const UNCLOSED: &str = "a quote is not closed, or the file was cut short";
 pub struct Csv<'a, R> {
     reader: Chain<R, &'static [u8]>,
     parser: csv_core::Reader,
+    /// Whether a space follows each delimiter of the header, and so belongs to the delimiter.
+    is_spaced: bool,
     options: &'a Options,
     /// The header as it is written, and the names that it stands for.
     header: Option<(Vec<String>, Vec<String>)>,
@@ -31,8 +33,17 @@ impl<'a, R: BufRead> Csv<'a, R> {
         let header = start.trim_ascii_start().split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
         let count = |delimiter: &u8| header.iter().filter(|&byte| byte == delimiter).count();
         let delimiter = (*b"|;\t,").into_iter().max_by_key(count).unwrap_or(b',');
+        let is_spaced = header.split(|&byte| byte == delimiter).skip(1).all(|name| name.starts_with(b" "));
         let parser = ReaderBuilder::new().delimiter(delimiter).build();
-        Self { reader: reader.chain(END.as_bytes()), parser, options, header: None, line: 1, began: 1 }
+        Self {
+            reader: reader.chain(END.as_bytes()),
+            parser,
+            is_spaced,
+            options,
+            header: None,
+            line: 1,
+            began: 1,
+        }
     }
 
     pub fn began(&self) -> u32 {
@@ -104,6 +115,9 @@ impl<'a, R: BufRead> Csv<'a, R> {
                 cells.push(text);
                 if record_end {
                     break;
+                }
+                if self.is_spaced && self.reader.fill_buf()?.starts_with(b" ") {
+                    self.reader.consume(1);
                 }
             }
         }

@@ -92,6 +92,7 @@ pub struct Fields {
     values: Map<String, Value>,
     /// Every field's name, as the file has it.
     names: Vec<String>,
+    is_csv: bool,
 }
 
 impl Fields {
@@ -99,7 +100,7 @@ impl Fields {
         let Ok(sample) = str::from_utf8(bytes) else { bail!("{NOT_UTF8}") };
         ensure!(!sample.contains('\0'), "has a zero byte, so it is {NOT_UTF8}");
         if form == Form::Text {
-            return Ok(Self { values: Map::from_iter([("text".into(), sample.into())]), names: Vec::new() });
+            return Ok(Self { values: Map::from_iter([("text".into(), sample.into())]), ..Self::default() });
         }
         let parse = |json: &str| serde_json::Deserializer::from_str(json).deserialize_map(Select(options));
         let mut fields = parse(sample).or_else(|_| parse(&non_finite_as_null(sample))).map_err(|error| {
@@ -111,6 +112,7 @@ impl Fields {
                 later => format!("{problem} at column {}, {later} line(s) further on", error.column()),
             })
         })?;
+        fields.is_csv = form == Form::Csv;
         fields.rename(&options.columns);
         fields.values.retain(|_, value| !value.is_null());
         Ok(fields)
@@ -164,7 +166,9 @@ impl Fields {
     pub fn unknown_format(&self) -> Problem {
         let is_null = |name: &&String| FORMATS.concat().contains(&name.as_str()) && self.get(name).is_none();
         let null = self.names.iter().find(is_null).map(|name| format!(" (`{name}` has no value here)"));
-        Problem(unknown_format(&self.names) + &null.unwrap_or_default())
+        let header =
+            if self.is_csv { "; the first row must name the columns, with no title above it" } else { "" };
+        Problem(unknown_format(&self.names) + &null.unwrap_or_default() + header)
     }
 }
 

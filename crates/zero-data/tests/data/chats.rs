@@ -197,6 +197,16 @@ fn an_answer_is_learned_through_the_token_that_ends_its_turn() {
 }
 
 #[test]
+fn a_call_is_found_where_its_result_depends_on_it() {
+    let chat =
+        json!({"messages": [turn("user", "q"), call(json!({})), turn("tool", "r"), turn("assistant", "x")]});
+    for orphan in ["raise_exception('no call')", "''"] {
+        let content = format!("{orphan} if m.role == 'tool' and not loop.previtem.tool_calls else m.content");
+        Model::new(PLAIN.replace("m.content", &content)).trains(&chat, "u:q</s>a:«f{}</s>»t:r</s>a:«x</s>»");
+    }
+}
+
+#[test]
 fn a_conversation_that_cannot_be_used_is_named() {
     let (mistral, answer) = (|| Value::from(unmarked("mistral")), turn("assistant", "x"));
     let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";

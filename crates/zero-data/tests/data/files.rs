@@ -34,8 +34,9 @@ fn tables_and_compressed_files_give_the_same_samples() {
     let lines = rows.map(|row| format!("{row}\n").into_bytes());
     let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let excel = "\u{feff}sep=;\r\n;;\r\n Prompt ;COMPLETION;\r\n\"a, \"\"b\"\"\nc\"; é;\r\n\r\n Prompt ;COMPLETION;\r\nq;";
-    let files: [(_, Vec<u8>); 9] = [
+    let files: [(_, Vec<u8>); 10] = [
         ("a.csv", TABLE.into()),
+        ("a.csv", "id, prompt, completion\n1, \"a, \"\"b\"\"\nc\",  é\n2, q, \n".into()),
         ("a.CSV", excel.into()),
         ("a.tsv", utf16("prompt\tcompletion\n\"a, \"\"b\"\"\nc\"\t é\nq\t\n")),
         ("a.csv.gz", gzip(TABLE.as_bytes())),
@@ -91,6 +92,7 @@ fn a_damaged_or_misshapen_file_is_refused_with_its_place() {
         ("a.csv", format!("{TABLE}q,x").into(), "line 5: has 2 cells"),
         ("a.csv", "text,Text\na,b".into(), "two columns are called `text`"),
         ("a.csv", "Q,A\na,b".into(), "its fields are `Q`, `A`"),
+        ("a.csv", format!("A title,,\n{TABLE}").into(), "the first row must name the columns"),
         ("a.csv", "text\n".into(), "a.csv has no samples"),
         (
             "a.json",
