@@ -68,7 +68,7 @@ fn each_stage_goes_on_with_its_frozen_weights_and_groups_on_other_ranks() {
         ("zero1-fp32", "--ranks 2"),
         ("zero2-fp32/global_step6", "--ranks 5"),
         ("zero3-fp32", "--ranks 2 --stages 2"),
-        ("zero2-elastic", ""),
+        ("zero2-elastic", "--micro-batch 3"),
     ] {
         let log = goes_on(path, &[], flags, FP32);
         assert!(!log.contains("warning"), "{log}");

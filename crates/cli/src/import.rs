@@ -84,15 +84,17 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// Writes the run into `folder`, and returns the flags that only its user can give it.
 fn stage(args: &Args, saved: &ZeroCheckpoint, folder: &Path) -> Result<String> {
-    let json = saved.ds_config(args.config.as_deref()).map_err(|error| match &args.config {
+    let mut json = saved.ds_config(args.config.as_deref()).map_err(|error| match &args.config {
         Some(path) => bad_input(anyhow::Error::from(error).context(path.display().to_string())),
         None => bad_input(
             anyhow::Error::from(error).context("the run's config needs a change, in a copy for --config"),
         ),
     })?;
-    write(&folder.join(IMPORTED_CONFIG), format!("{json:#}\n").as_bytes())?;
-    let config = Config::from_json(json)?;
+    let config = Config::from_json(json.clone())?;
     let batch = config.batch(saved.ranks()).map_err(bad_input)?;
+    // The checkpoint remembers it, and --micro-batch may then change it.
+    json["train_micro_batch_size_per_gpu"] = "auto".into();
+    write(&folder.join(IMPORTED_CONFIG), format!("{json:#}\n").as_bytes())?;
 
     let (model_folder, model_name) = hub::folder(&args.model, args.revision.as_deref())?;
     let llama = Llama::open(model_folder).map_err(bad_input)?;

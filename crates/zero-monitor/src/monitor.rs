@@ -203,9 +203,33 @@ fn folder_of(path: &Path) -> PathBuf {
 
 #[cfg(test)]
 mod tests {
-    use zero_partition::Job;
+    use zero_partition::{Buffer, Job, ParamId, ParamSpec, Setup};
 
     use super::*;
+
+    #[test]
+    fn a_program_that_opens_no_monitor_is_told_once() {
+        let scratch = tempfile::tempdir().unwrap();
+        let warnings = |opens: bool| {
+            let log = scratch.path().join("log");
+            let _logging = tracing::subscriber::set_default(
+                tracing_subscriber::fmt().with_writer(File::create(&log).unwrap()).finish(),
+            );
+            let json = serde_json::json!({"tensorboard": {"enabled": true, "output_path": scratch.path()}});
+            let (comm, config) = (Job::new().join().unwrap(), Config::from_json(json).unwrap());
+            let mut partition =
+                Setup::new(&comm, &config).partition(vec![ParamSpec::new("w", [1], DType::F32)]).unwrap();
+            let _monitor = opens.then(|| Monitor::open(&comm, &config, Run::new(1)).unwrap());
+            for _ in 0..2 {
+                partition
+                    .reduce_scatter(vec![(ParamId::new(0), Some(Buffer::from_vec(vec![1f32])))])
+                    .unwrap();
+                assert!(!partition.step().unwrap().skipped());
+            }
+            fs::read_to_string(log).unwrap().matches("`tensorboard.enabled` has no effect").count()
+        };
+        assert_eq!([false, true].map(warnings), [1, 0]);
+    }
 
     #[test]
     fn nothing_is_drawn_in_a_folder_that_replaced_the_runs_own() {

@@ -92,10 +92,10 @@ impl Resolved {
             Some("WarmupLR") => _ = self.0.entry(MAX_LR).or_insert(lr),
             // Left out, this one's peak is a constant in DeepSpeed, whatever the optimizer's rate.
             Some("WarmupDecayLR") => _ = self.0.entry(MAX_LR).or_insert(Setting::Number(1e-3)),
-            Some("linear" | "cosine" | "constant_with_warmup") => {
-                if given.get(WARMUP_STEPS).is_none_or(|steps| *steps == Setting::Auto) {
-                    self.0.insert(WARMUP_STEPS, Setting::Count(0));
-                }
+            Some("linear" | "cosine" | "constant_with_warmup")
+                if is_auto(WARMUP_STEPS) || !given.contains_key(WARMUP_STEPS) =>
+            {
+                self.0.insert(WARMUP_STEPS, Setting::Count(0));
             }
             Some("OneCycle") => {
                 if let Some(key) =
