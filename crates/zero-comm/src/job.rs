@@ -123,9 +123,9 @@ impl Job {
 
     #[cfg(not(feature = "mpi"))]
     fn join_mpi(&self, launched: Option<Launched>) -> Result<Comm> {
-        let asked =
-            "the MPI transport was asked for, but this build has no MPI; rebuild it with `--features mpi`";
-        Err(Error::Join(launched.map_or(asked.into(), Launched::without_mpi)))
+        let why = "this build has no MPI; rebuild it with `--features mpi`";
+        let asked = || Error::Join(format!("the MPI transport was asked for, but {why}"));
+        Err(launched.map_or_else(asked, |launched| launched.refusal(why)))
     }
 
     /// Collective: makes a job of the ranks of `communicator`, in a program that initialised MPI itself.

@@ -5,7 +5,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::{env, fmt, fs, process};
+use std::{env, fs, process};
 
 use crate::launch::{JOB_VARIABLE, RANK_VARIABLE};
 use crate::{Error, Result};
@@ -32,33 +32,30 @@ pub(crate) enum Launched {
 }
 
 impl Launched {
+    /// An MPI that cannot reach the launcher makes each process a world of one. So where the launcher gives no
+    /// size, such a world proves nothing, even to rank 0.
     #[cfg(feature = "mpi")]
-    pub fn allows(self, ranks: usize) -> bool {
+    pub fn check(self, ranks: usize) -> Result<()> {
         match self {
-            Self::Size(_, size) => ranks == size,
-            Self::AtLeast(_, least) => ranks >= least,
+            Self::Size(_, size) if ranks == size => Ok(()),
+            Self::AtLeast(_, least) if ranks >= least.max(2) => Ok(()),
+            _ => Err(self.refusal(&format!(
+                "MPI sees {ranks}; use the mpirun of the MPI that this program was built with, or give srun a \
+                 matching `--mpi`, such as `--mpi=pmix`"
+            ))),
         }
     }
 
-    #[cfg(not(feature = "mpi"))]
-    pub fn without_mpi(self) -> String {
-        let alone = match self {
-            Self::AtLeast(variable, 1) => format!(", or unset {variable} if this is the only process"),
-            _ => String::new(),
-        };
-        format!(
-            "an MPI launcher started this process ({self}), but this build has no MPI; rebuild it with \
-             `--features mpi`{alone}"
-        )
-    }
-}
-
-impl fmt::Display for Launched {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Size(variable, size) => write!(f, "{variable} says {size} ranks"),
-            Self::AtLeast(variable, least) => write!(f, "{variable} says {least} or more ranks"),
-        }
+    /// The error for a job that cannot be joined, given `why` and its remedy.
+    pub fn refusal(self, why: &str) -> Error {
+        Error::Join(match self {
+            Self::Size(variable, size) => format!("{variable} says {size} ranks, but {why}"),
+            Self::AtLeast(variable, 1) => format!(
+                "{variable} says that this is one of a launcher's ranks, but {why}; if it is the only one, start it \
+                 without the launcher"
+            ),
+            Self::AtLeast(variable, least) => format!("{variable} says {least} or more ranks, but {why}"),
+        })
     }
 }
 

@@ -52,13 +52,9 @@ pub(crate) fn join(job: &Job, launched: Option<Launched>) -> Result<Arc<dyn Tran
         return adopt(job, &SimpleCommunicator::world());
     }
     let job = job.clone();
-    let session = runtime::open(job.timeout, move |world| match launched {
-        Some(launched) if !launched.allows(world.size() as usize) => Err(Error::Join(format!(
-            "{launched}, but MPI sees {}; use the mpirun of the MPI that this program was \
-             built with, or give srun a matching `--mpi`, such as `--mpi=pmix`",
-            world.size()
-        ))),
-        _ => meeting::meet(&job, world),
+    let session = runtime::open(job.timeout, move |world| {
+        launched.iter().try_for_each(|launched| launched.check(world.size() as usize))?;
+        meeting::meet(&job, world)
     })?;
     Group::world(Membership::until_exit(session))
 }

@@ -121,7 +121,7 @@ mod under_mpirun {
 
     /// As under `prterun`.
     #[test]
-    fn a_launcher_that_gives_no_size_is_joined() {
+    fn a_launcher_that_gives_no_size_is_joined_unless_mpi_finds_no_peer() {
         if let Some((_, job)) = role() {
             if env::var_os("OMPI_COMM_WORLD_SIZE").is_some() {
                 let mut again = Command::new(env::current_exe().unwrap());
@@ -131,6 +131,11 @@ mod under_mpirun {
             play(job, |comm| comm.exchange("all", &[]).map(|all| assert_eq!(all.len(), 2)));
         }
         succeeds(Start::Mpirun(2, Auto), "");
+        // This is what rank 0 sees under the launcher of another MPI.
+        refused(
+            Start::Mpirun(1, Auto),
+            "PMIX_RANK says that this is one of a launcher's ranks, but MPI sees 1",
+        );
     }
 
     #[test]
