@@ -166,8 +166,8 @@ pub fn note(error: &anyhow::Error) -> String {
     let limit = if is(libc::EFBIG) {
         limits::file_size()
     } else {
-        // A thread that has no room for its stack gets `EAGAIN`.
-        let is_thread = is(libc::EAGAIN) && text.contains("thread");
+        // Starting a thread fails with `EAGAIN` when a `ulimit` leaves no room for its stack.
+        let is_thread = is(libc::EAGAIN) && memory.contains("ulimit");
         (is(libc::ENOMEM) || is_thread || text.contains(&format!(": {}", io::ErrorKind::OutOfMemory)))
             .then_some(memory)
     };
