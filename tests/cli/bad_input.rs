@@ -36,7 +36,10 @@ fn unsupported_and_wrong_model_settings() {
         (json!({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}), "rope_scaling"),
         (json!({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}), "yarn"),
         (json!({"rope_parameters": {"rope_type": "default", "mrope_section": [2, 2]}}), "mrope_section"),
-        (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        (
+            json!({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+            "partial_rotary_factor",
+        ),
         (json!({"layer_types": ["linear_attention"]}), "linear_attention"),
         (json!({"model_type": "qwen3_moe"}), "qwen3_moe"),
         (json!({"model_type": "qwen2", "architectures": null}), "q_proj.bias"),

@@ -1,6 +1,7 @@
 //! Whatever happens to `--out` and to the model's folder, runs are not mixed and `final/` is whole.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use rustix::process::{Signal, kill_process};
@@ -14,9 +15,14 @@ fn contents(run: &Run) -> [Vec<u8>; 2] {
     [run.weights_file(), run.out.join("metrics.jsonl")].map(|path| fs::read(path).unwrap())
 }
 
-/// Starts a long run, and pauses it once it has taken a step.
+fn steps_in(out: &Path) -> usize {
+    fs::read_to_string(out.join("metrics.jsonl")).unwrap().lines().count()
+}
+
+/// Starts a long run, and pauses it once it has taken a step and drawn its curve.
 fn paused(train: &Train, command: &mut Command) -> Endless {
-    let job = Endless::start_as(train, command);
+    let mut job = Endless::start_as(train, command);
+    job.until(|| steps_in(&train.out()) >= 2);
     kill_process(job.launcher(), Signal::STOP).unwrap();
     job
 }
@@ -47,10 +53,10 @@ fn a_result_keeps_its_own_metrics_however_often_its_replacement_is_killed() {
     let train = || short(&scratch).with("--lora 2");
     let first = train().succeeds();
     let before = contents(&first);
-    for steps in [3, 6] {
+    for _ in 0..2 {
         let replacement = train().set("--out", &first.out).with("--overwrite --steps 1000000 --lr 0.01");
-        let lines = || fs::read_to_string(first.out.join("metrics.jsonl")).unwrap().lines().count();
-        Endless::spawn(&mut replacement.command()).until(|| lines() >= steps);
+        let steps = steps_in(&first.out);
+        Endless::spawn(&mut replacement.command()).until(|| steps_in(&first.out) > steps);
     }
     let last = train().set("--out", &first.out).with("--resume --steps 1").succeeds();
     assert_eq!(names(&last.out), ["checkpoints", "earlier-1", "final", "loss.svg", "metrics.jsonl"]);

@@ -10,6 +10,7 @@ use clap::{ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 use zero_pipe::ScheduleKind;
 
+use super::result::may_exist;
 use super::{IMPORTED_CONFIG, State};
 use crate::data::Sources;
 use crate::kernels::KernelArgs;
@@ -166,7 +167,7 @@ impl Args {
         let Inherited { global_batch, micro_batch, seed, keep_best } = saved.inherited;
         let imported = saved.imported.as_ref().map(|_| self.out.join(IMPORTED_CONFIG));
         Self {
-            config: self.config.clone().or(imported.filter(|path| path.exists())),
+            config: self.config.clone().or(imported.filter(|path| may_exist(path))),
             seed: self.seed.or(Some(seed)),
             keep_best: self.keep_best || keep_best,
             settings: self.settings.resuming(global_batch, micro_batch),

@@ -9,7 +9,7 @@ use zero_models::{Llama, LlamaConfig};
 use zero_partition::config::Batch;
 use zero_partition::{Checkpoint, Comm, Config, Group, ParamSpec, agree};
 
-use super::result::FINAL;
+use super::result::{FINAL, may_exist};
 use super::start::{gather, off_the_clock, same_files};
 use super::state::{IMPORTED_ADAPTER, Imported};
 use super::{Args, groups};
@@ -42,7 +42,7 @@ impl Inputs {
     pub fn read(args: &Args, comm: &Comm, imported: Option<(&Imported, &Checkpoint)>) -> Result<Self> {
         let leads = comm.rank() == 0;
         let imported_adapter = Some(args.out.join(IMPORTED_ADAPTER))
-            .filter(|folder| imported.is_some() && !args.adapter.adapts() && folder.exists());
+            .filter(|folder| imported.is_some() && !args.adapter.adapts() && may_exist(folder));
         let adapts = args.adapter.adapts() || imported_adapter.is_some();
         let (config, batch) = args.settings.read(args.config.as_deref(), args.stages, adapts, comm.size())?;
         args.adapter.lora()?;

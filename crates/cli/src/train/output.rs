@@ -3,8 +3,9 @@
 //! A lock on `metrics.jsonl` keeps a second job out. That fails where the folder was removed, or the file system has
 //! no locks, so a job also leaves its name in [`OWNER`], and reads it again before each write.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process;
 use std::time::SystemTime;
@@ -15,7 +16,7 @@ use serde::de::DeserializeOwned;
 use zero_partition::sync_folder;
 
 use super::Args;
-use super::result::{self, FINAL, remove};
+use super::result::{self, FINAL, exists, if_found, remove};
 use crate::metrics::{EVALUATIONS, Evaluation, METRICS, Metrics};
 use crate::status::{bad_input, refuse};
 
@@ -47,7 +48,10 @@ pub fn check(args: &Args) -> Result<()> {
 }
 
 fn check_vacant(args: &Args) -> Result<()> {
-    if holds_a_run(&args.out) && !args.overwrite && !args.resume {
+    if !args.overwrite
+        && !args.resume
+        && look_for_a_run(&args.out).with_context(|| unreadable(&args.out)).map_err(bad_input)?
+    {
         refuse!(
             "{} already holds a run; pass --resume to go on with it or --overwrite to replace it, or choose \
              another --out",
@@ -57,10 +61,15 @@ fn check_vacant(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// A run that ended before its first step left nothing to lose, and does not count.
+/// Whether `folder` holds a run, or cannot be read and so may.
 pub fn holds_a_run(folder: &Path) -> bool {
-    let has_steps = folder.join(METRICS).metadata().is_ok_and(|file| file.len() > 0);
-    has_steps || folder.join(FINAL).exists() || !checkpoints(&folder.join(CHECKPOINTS)).is_empty()
+    look_for_a_run(folder).unwrap_or(true)
+}
+
+/// A run that ended before its first step left nothing to lose, and does not count.
+fn look_for_a_run(folder: &Path) -> io::Result<bool> {
+    let has_steps = if_found(folder.join(METRICS).metadata())?.is_some_and(|file| file.len() > 0);
+    Ok(has_steps || exists(&folder.join(FINAL))? || !list_checkpoints(&folder.join(CHECKPOINTS))?.is_empty())
 }
 
 fn lock(metrics: &File, folder: &Path) -> Result<()> {
@@ -71,15 +80,17 @@ fn lock(metrics: &File, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The checkpoints in a folder of them, oldest first.
+/// The checkpoints in a folder of them, oldest first, or none if it cannot be read.
 pub fn checkpoints(folder: &Path) -> Vec<PathBuf> {
-    let numbered = |entry: fs::DirEntry| {
+    list_checkpoints(folder).unwrap_or_default()
+}
+
+fn list_checkpoints(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let numbered = |entry: &fs::DirEntry| {
         Some((entry.file_name().to_str()?.strip_prefix("step-")?.parse::<u64>().ok()?, entry.path()))
     };
-    let mut found: Vec<_> =
-        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(numbered).collect();
-    found.sort();
-    found.into_iter().map(|(_, path)| path).collect()
+    let entries: Vec<_> = if_found(fs::read_dir(folder))?.into_iter().flatten().collect::<io::Result<_>>()?;
+    Ok(entries.iter().filter_map(numbered).collect::<BTreeMap<_, _>>().into_values().collect())
 }
 
 impl Output {
@@ -107,8 +118,8 @@ impl Output {
         result::recover(folder)?;
         if done == 0 && overwrite {
             result::keep_records(folder)?;
-            discard(&checkpoints(&folder.join(CHECKPOINTS)))?;
-        } else if done == 0 && folder.join(FINAL).exists() {
+            discard(&list_checkpoints(&folder.join(CHECKPOINTS))?)?;
+        } else if done == 0 && exists(&folder.join(FINAL))? {
             let kept = result::set_aside(folder)?;
             tracing::warn!(
                 "the finished run left no checkpoint to go on from; it is now in {}",
@@ -119,8 +130,7 @@ impl Output {
         let steps = cut_back(&self.metrics, |line: &Metrics| line.step <= done)?;
         self.recorded = steps.last().map_or(0, |line| line.step);
         let path = folder.join(EVALUATIONS);
-        if path.exists() {
-            let file = File::options().read(true).write(true).open(&path)?;
+        if let Some(file) = if_found(File::options().read(true).write(true).open(&path))? {
             self.evaluations = cut_back(&file, |line: &Evaluation| line.step <= done && done > 0)?;
             if self.evaluations.is_empty() {
                 fs::remove_file(path)?;
@@ -136,10 +146,7 @@ impl Output {
     /// Whether the folder is still this run's. A passing fault of the file system is no sign that it is not.
     pub fn is_ours(&self) -> bool {
         let owner = self.folder.join(METRICS).metadata().and_then(|_| fs::read(self.folder.join(OWNER)));
-        match owner {
-            Ok(owner) => owner == self.owner.as_bytes(),
-            Err(error) => !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory),
-        }
+        if_found(owner).map_or(true, |owner| owner.is_some_and(|owner| owner == self.owner.as_bytes()))
     }
 
     /// Fails unless the folder [is still this run's](Self::is_ours).
@@ -178,8 +185,13 @@ impl Output {
             .with_context(|| unwritable(&path))
     }
 
-    pub fn has_checkpoint(&self, step: u64) -> bool {
-        self.folder.join(checkpoint(step)).is_dir()
+    /// The step with a checkpoint that had the lowest evaluation loss when the run began, and that loss.
+    pub fn best(&self) -> Result<Option<(u64, f64)>> {
+        let saved =
+            list_checkpoints(&self.folder.join(CHECKPOINTS)).with_context(|| unreadable(&self.folder))?;
+        let lines =
+            self.evaluations.iter().filter(|line| saved.contains(&self.folder.join(checkpoint(line.step))));
+        Ok(lines.filter_map(|line| Some((line.step, line.loss?))).min_by(|a, b| a.1.total_cmp(&b.1)))
     }
 
     /// Points `best` at the checkpoint of `step`, or removes it. Anything but a link of that name is the user's.
@@ -209,6 +221,10 @@ impl Drop for Output {
 
 fn checkpoint(step: u64) -> PathBuf {
     Path::new(CHECKPOINTS).join(format!("step-{step}"))
+}
+
+fn unreadable(path: &Path) -> String {
+    format!("cannot read {}", path.display())
 }
 
 fn unwritable(path: &Path) -> String {

@@ -3,7 +3,7 @@
 //! Every change is a series of renames, and [`recover`] finishes one that a kill interrupted.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -50,7 +50,7 @@ impl<'a> Staged<'a> {
             if name != FINAL {
                 remove(&target)?;
             } else {
-                if target.symlink_metadata().is_ok() {
+                if exists(&target)? {
                     fs::rename(&target, &replaced)?;
                 }
                 remove(&folder.join(RECORDS))?;
@@ -81,12 +81,12 @@ fn sync_tree(folder: &Path) -> io::Result<()> {
 pub fn recover(folder: &Path) -> io::Result<()> {
     let [target, staging, replaced, records] =
         [FINAL, PARTIAL, REPLACED, RECORDS].map(|name| folder.join(name));
-    if records.join(FINAL).exists() {
+    if exists(&records.join(FINAL))? {
         number_records(folder)?;
     }
-    if replaced.exists() && !target.exists() {
+    if exists(&replaced)? && !exists(&target)? {
         // The old result makes way only for one that is whole.
-        if staging.exists() {
+        if exists(&staging)? {
             remove(&records)?;
             fs::rename(&staging, target)?;
         } else {
@@ -98,14 +98,14 @@ pub fn recover(folder: &Path) -> io::Result<()> {
 
 /// Copies the records of `final/` before another run's take their place, unless that has already happened.
 pub fn keep_records(folder: &Path) -> io::Result<()> {
-    if !folder.join(FINAL).exists() || folder.join(RECORDS).exists() {
+    if !exists(&folder.join(FINAL))? || exists(&folder.join(RECORDS))? {
         return Ok(());
     }
     let staging = staging(folder);
     fs::create_dir(&staging)?;
     // Copies, since the lock is on the file that stays.
-    for name in [METRICS, EVALUATIONS].into_iter().filter(|name| folder.join(name).exists()) {
-        fs::copy(folder.join(name), staging.join(name))?;
+    for name in [METRICS, EVALUATIONS] {
+        if_found(fs::copy(folder.join(name), staging.join(name)))?;
     }
     sync_tree(&staging)?;
     fs::rename(staging, folder.join(RECORDS))
@@ -125,11 +125,28 @@ fn number_records(folder: &Path) -> io::Result<PathBuf> {
 }
 
 pub fn remove(path: &Path) -> io::Result<()> {
-    match path.symlink_metadata() {
-        Ok(entry) if entry.is_dir() => fs::remove_dir_all(path),
-        Ok(_) => fs::remove_file(path),
-        Err(_) => Ok(()),
+    match if_found(path.symlink_metadata())? {
+        Some(entry) if entry.is_dir() => fs::remove_dir_all(path),
+        Some(_) => fs::remove_file(path),
+        None => Ok(()),
     }
+}
+
+/// None if the file is not there. A fault of the file system stays an error, or a run would be taken for none.
+pub fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+pub fn exists(path: &Path) -> io::Result<bool> {
+    Ok(if_found(path.symlink_metadata())?.is_some())
+}
+
+/// For a file that is about to be read, which reports any fault.
+pub fn may_exist(path: &Path) -> bool {
+    exists(path).unwrap_or(true)
 }
 
 #[cfg(test)]

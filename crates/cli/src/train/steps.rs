@@ -48,12 +48,10 @@ impl Steps<'_> {
     fn catch_up(&mut self) -> Result<()> {
         let partition = self.pipeline.partition();
         let (world, done) = (partition.topology().world().clone(), partition.steps());
-        let found = self.output.map_or((None, None), |output| {
-            let saved = output.evaluations.iter().filter(|line| output.has_checkpoint(line.step));
-            let best =
-                saved.filter_map(|line| Some((line.step, line.loss?))).min_by(|a, b| a.1.total_cmp(&b.1));
-            (output.evaluations.last().map(|line| line.step), best)
-        });
+        let found = match self.output {
+            Some(output) => (output.evaluations.last().map(|line| line.step), output.best()?),
+            None => (None, None),
+        };
         let (evaluated, best) = gather(&world, "finding the last evaluation", &found)?[0];
         if let Some((step, loss)) = best {
             self.saver.consider(step, loss);
