@@ -66,6 +66,8 @@ fn the_config_alone_gives_the_sizes_of_the_real_weights() {
     assert_eq!(number(&lora, "/trainable_parameters"), shards(adapter, 1));
     assert_eq!(number(&lora, "/stages/0/memory/weights"), 2 * shards(base, 7) + 4 * shards(adapter, 7));
     assert_eq!(number(&lora, "/stages/0/memory/optimizer"), 8 * shards(adapter, 7));
+    let stored = format!("--ranks 7 --precision bf16 --adapter {}", tiny("adapter").display());
+    assert_eq!(plan(&model, None, &stored), lora);
 
     let table = String::from_utf8(run(&model, None, &flags).stdout).unwrap();
     for word in ["weight shards", "gradients", "optimizer", "activations", "gathers", "Peak: "] {

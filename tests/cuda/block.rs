@@ -50,8 +50,9 @@ impl Block {
             let product = pass(inputs + outputs) + 2 * inputs * outputs;
             let Some((rank, _)) = self.lora else { return 3 * product };
             let (narrow, factors) = (4 * tokens * rank.next_multiple_of(8), 4 * rank * (inputs + outputs));
-            // Each way: transpose `b`, project, expand, and add the base product to that.
-            let low_rank = 8 * rank * outputs + pass(inputs + outputs) + factors + 2 * narrow;
+            // Each way: transpose `b`, project, expand four ranks at a time, and add the base product to that.
+            let expanded = 4 * tokens * rank.next_multiple_of(4);
+            let low_rank = 8 * rank * outputs + pass(inputs + outputs) + factors + narrow + expanded;
             let gradients = pass(inputs + outputs) + 2 * narrow + factors;
             let banded = bands(tokens.div_ceil(64).max(128), rank * (inputs + outputs));
             2 * (product + low_rank) + pass(inputs + outputs) + gradients + banded
@@ -64,10 +65,11 @@ impl Block {
             pass(2 * hidden) + 2 * 8 * tokens + 2 * hidden + bands(tokens.div_ceil(512).max(64), hidden);
         let norm = pass(5 * hidden) + 2 * 2 * hidden + if self.lora.is_none() { norm_weight } else { 0 };
         let rope = 2 * 2 * pass(queries + keys);
-        // Forward, the queries' gradient, and the keys' and values'. Each query has three fp32 statistics.
+        // Forward, the queries' gradient, and the keys' and values'. Each query has an fp32 log-sum-exp, which all
+        // three touch, and a dot product that the second leaves for the third.
         let flash =
             pass(2 * queries + 2 * keys) + pass(4 * queries + 2 * keys) + pass(2 * queries + 4 * keys);
-        let statistics = 4 * (2 + 3 + 3) * tokens * heads;
+        let statistics = 4 * (3 + 2) * tokens * heads;
         let swiglu = pass((3 + 5) * inner);
         // Two residuals, five sums of gradients that meet, and the copy that is the next unit's input.
         let sums = pass((7 * 3 + 2) * hidden);
@@ -140,7 +142,7 @@ fn a_block_takes_few_launches_no_upload_no_wait_and_the_formulas_bytes() {
 fn biases_and_norms_of_heads_keep_within_the_launches() {
     Simulator::new().run(|| {
         for (family, lora) in [("Qwen2", None), ("Qwen3", None), ("Qwen3", Some((8, 0.1)))] {
-            Block { head_dim: 8, lora, ..LONG }.measure(family).unwrap();
+            Block { lora, ..LONG }.measure(family).unwrap();
         }
     });
 }

@@ -10,11 +10,14 @@ use zero_candle::{Chain, Context, compute_device, ops};
 use zero_partition::device::SliceMut;
 use zero_partition::{Comm, Config, Content, DType, Engine, MicroBatch, ParamId, ParamSpec, Setup};
 
-/// Arbitrary bytes, NaN patterns among them, which no cast would leave alone.
+/// Arbitrary bytes, which no cast would leave alone. Floats are finite, or they would be refused.
 fn bytes_of(spec: &ParamSpec) -> Vec<u8> {
     let mut bytes = vec![0; spec.numel() * spec.dtype().size()];
     fastrand::Rng::with_seed(bytes.len() as u64).fill(&mut bytes);
-    bytes[..spec.dtype().size()].fill(0xff);
+    for element in bytes.chunks_mut(spec.dtype().size()).filter(|_| spec.dtype().is_float()) {
+        // The exponent's highest bit.
+        element[element.len() - 1] &= !0x40;
+    }
     bytes
 }
 

@@ -142,10 +142,10 @@ pub fn bytes(spec: &ParamSpec) -> f64 {
 }
 
 fn lora(args: &Args) -> Result<Option<Lora>> {
-    let lora = args.lora.and_then(|rank| NonZeroUsize::new(rank.into())).map(Lora::new);
-    lora.map(|lora| args.lora_targets.iter().try_fold(lora, |lora, names| lora.targets(names)))
-        .transpose()
-        .map_err(bad_input)
+    match args.adapter.folder() {
+        Some(folder) => Lora::read(folder.join("adapter_config.json")).map(Some).map_err(bad_input),
+        None => args.adapter.lora(),
+    }
 }
 
 /// The folder that holds the model's `config.json`.

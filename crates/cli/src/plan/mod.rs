@@ -33,18 +33,15 @@ pub struct Args {
     /// A DeepSpeed ds_config.json [default: ZeRO-3 with AdamW]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Plan for a LoRA adapter of this rank on a frozen model
-    #[arg(long, value_name = "RANK", value_parser = value_parser!(u16).range(1..=4096))]
-    lora: Option<u16>,
-    /// The linears that the adapter covers, such as q_proj,v_proj [default: all-linear]
-    #[arg(long, value_name = "NAMES", requires = "lora", value_delimiter = ',', num_args = 1..)]
-    lora_targets: Option<Vec<String>>,
     /// The tokens in the longest sample [default: the model's limit, at most 2048]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
     seq_len: Option<u32>,
     /// Print one JSON object in place of the table
     #[arg(long)]
     json: bool,
+
+    #[command(flatten)]
+    adapter: crate::adapter::Args,
 
     /// The ranks of the whole job
     #[arg(long, value_name = "N", default_value = "1", help_heading = "Layout")]

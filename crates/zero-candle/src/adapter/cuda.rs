@@ -19,6 +19,8 @@ pub(super) fn device(gpu: &Gpu) -> Result<&CudaDevice> {
         let device = CudaDevice::new_with_stream(gpu.ordinal()).context("cannot start candle on the GPU")?;
         // SAFETY: the device has no tensors yet, and all that it will have are used on its one stream.
         unsafe { device.disable_event_tracking() };
+        // Dropping the device panics if the GPU has failed, and would turn that error into an abort.
+        std::mem::forget(device.clone());
         let stream = device.cuda_stream();
         anyhow::Ok((device, stream))
     };
