@@ -225,3 +225,33 @@ fn weights_that_the_settings_do_not_account_for_are_refused() {
     edit_json(&adapter.join("adapter_config.json"), json!({"target_modules": ["q_proj"]}));
     scratch.train().set("--adapter", adapter).is_refused(&["lora_A", "adapter_config.json"]);
 }
+
+#[test]
+fn saved_modules_train_beside_an_adapter_on_any_layout_and_are_exported_and_merged() {
+    let scratch = Scratch::new();
+    let train = || scratch.train().with("--seq-len 8 --lr 0.01 --batch-size 2 --no-shuffle --precision bf16");
+    let adapted =
+        || train().with("--lora 2 --lora-targets .*\\.[01]\\..*q_proj --modules-to-save lm_head,norm");
+    let run = adapted().with("--save-every 1").succeeds();
+    adapted().with("--ranks 2 --stages 2").succeeds().assert_same_bits(&run, "pipeline");
+    assert_eq!(load(run.weights_file()).len(), 2 * 2 + 3);
+
+    let export = |flags: &[&str]| {
+        crate::export::export(&scratch, &run.out, &Vec::from_iter(flags.iter().map(AsRef::as_ref)))
+            .succeeded()
+            .out
+    };
+    let exported = load(export(&[]).join("adapter_model.safetensors"));
+    assert_eq!(distance(&exported, &load(run.weights_file())), 0.0);
+    let merged = load(export(&["--merge"]).join("model.safetensors"));
+    assert_eq!(values(&merged[EMBEDDING]), values(&exported["base_model.model.lm_head.weight"]));
+    assert!(!merged.contains_key("lm_head.weight"));
+
+    let settings = scratch.file("lora.json", json!({"r": 2, "rank_pattern": {"v_proj": 3}}).to_string());
+    let weights = load(train().set("--lora-config", settings).succeeds().weights_file());
+    let rank = |linear| {
+        weights[&format!("base_model.model.model.layers.0.self_attn.{linear}.lora_A.weight")].dims()[0]
+    };
+    assert_eq!([rank("q_proj"), rank("v_proj"), weights.len()], [2, 3, 12]);
+    train().with("--lora 2 --modules-to-save embeddings").is_refused(&["embeddings", "modules_to_save"]);
+}

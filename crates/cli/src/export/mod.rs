@@ -7,6 +7,7 @@ use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use zero_data::TokenizerFiles;
 use zero_models::files::{self, ADAPTER_CONFIG, GENERATION_CONFIG, TOKENIZER};
 use zero_models::{Export, Llama};
 use zero_partition::Checkpoint;
@@ -80,6 +81,7 @@ fn find(path: &Path, merges: bool) -> Result<PathBuf> {
 
 fn export_checkpoint(args: &Args, checkpoint: &Checkpoint) -> Result<()> {
     let (state, path) = (State::of(checkpoint)?, checkpoint.path().display());
+    state.check_exportable()?;
     let has_adapter = state.recipe.has_adapter();
     if args.merge && !has_adapter {
         refuse!("{path} has no adapter to merge: the model's own weights trained; leave --merge out");
@@ -103,8 +105,14 @@ fn export_checkpoint(args: &Args, checkpoint: &Checkpoint) -> Result<()> {
     if let Some(folder) = &folder {
         export = export.tokenizer_from(folder);
     }
+    let tokenizer = folder.as_ref().map(|folder| TokenizerFiles::read(folder, &state.additions));
+    let tokenizer = tokenizer.transpose().map_err(bad_input)?;
     let staging = Staging::create(&args.out)?;
     write(args, export, &staging, &name)?;
+    tokenizer.iter().try_for_each(|files| files.write(staging.path()))?;
+    if !args.merge {
+        state.write_beside(staging.path())?;
+    }
     staging.publish()?;
     tracing::info!("exported step {} to {}", checkpoint.step(), args.out.display());
     Ok(())

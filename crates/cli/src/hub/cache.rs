@@ -115,8 +115,9 @@ impl Cache {
             return Ok(());
         }
         // Without the lock, the part that an earlier run left may be another's download in progress.
-        let own = temporary(&stored)?.into_temp_path();
-        let partial = if lock.is_some() { &*shared } else { &*own };
+        fs::create_dir_all(self.folder.join("blobs"))?;
+        let own = lock.is_none().then(|| temporary(&stored)).transpose()?.map(NamedTempFile::into_temp_path);
+        let partial = own.as_deref().unwrap_or(&shared);
         let is_new = !is_intact(&stored, blob);
         if is_new {
             complete(partial)?;

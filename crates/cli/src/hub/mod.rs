@@ -95,7 +95,6 @@ impl Repository {
     }
 
     /// As [`fetch_config`](Self::fetch_config), with the tokenizer and its chat templates.
-    #[allow(dead_code, reason = "for `zero data`")]
     pub fn fetch_tokenizer(&mut self, revision: &str) -> Result<PathBuf> {
         self.fetch_part(revision, Part::Tokenizer)
     }
