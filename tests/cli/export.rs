@@ -208,3 +208,17 @@ fn a_failed_export_leaves_nothing_and_the_next_one_clears_what_a_kill_left() {
     }
     assert_eq!(names(&new), names(&empty));
 }
+
+#[test]
+fn a_file_that_cannot_be_looked_up_is_not_taken_for_absent() {
+    let scratch = Scratch::new();
+    let model = scratch.copy("model");
+    let run = short(&scratch).set("--model", &model).with("--lora 2 --resume").succeeds();
+    for looping in [model.join("additional_chat_templates"), model.clone()] {
+        let _ = fs::remove_dir_all(&looping);
+        std::os::unix::fs::symlink(&looping, &looping).unwrap();
+        let failed = export(&scratch, &run.out, &[]);
+        assert!(failed.status != Some(0) && failed.log.contains("cannot read"), "{}", failed.log);
+        assert!(!failed.out.exists());
+    }
+}

@@ -115,7 +115,7 @@ impl Identity {
             let file = JsonFile::read(path.clone())?;
             Self::deserialize(&file.entries).map_err(|error| file.invalid(error.to_string()))
         };
-        path.exists().then(read).transpose()
+        files::exists(&path)?.then(read).transpose()
     }
 
     pub(crate) fn write(&self, adapter: &Path) -> Result<()> {

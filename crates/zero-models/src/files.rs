@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -52,10 +53,10 @@ pub const COMPANIONS: &[&str] = &[
 /// # Errors
 /// If the folder has neither [`WEIGHTS`] nor a valid [`WEIGHT_INDEX`].
 pub fn weight_names(folder: &Path) -> Result<Vec<String>> {
-    if folder.join(WEIGHTS).exists() {
+    if exists(&folder.join(WEIGHTS))? {
         return Ok(vec![WEIGHTS.to_owned()]);
     }
-    if !folder.join(WEIGHT_INDEX).exists() {
+    if !exists(&folder.join(WEIGHT_INDEX))? {
         let problem =
             format!("has neither {WEIGHTS} nor {WEIGHT_INDEX}; weights must be in the safetensors format");
         return Err(Error::invalid(folder, problem));
@@ -79,13 +80,44 @@ pub fn is_companion(name: &str) -> bool {
 }
 
 /// The [companions](is_companion) that `folder` has. A link that leads nowhere counts: that file was lost.
-pub fn companions(folder: &Path) -> Vec<String> {
-    let templates = fs::read_dir(folder.join(CHAT_TEMPLATES)).into_iter().flatten().flatten();
-    let templates = templates.map(|file| format!("{CHAT_TEMPLATES}/{}", file.file_name().display()));
-    let mut names: Vec<_> = COMPANIONS.iter().map(|&name| name.to_owned()).chain(templates).collect();
-    names.retain(|name| is_companion(name) && folder.join(name).symlink_metadata().is_ok());
-    names.sort();
-    names
+///
+/// # Errors
+/// If the file system cannot tell.
+pub fn companions(folder: &Path) -> Result<Vec<String>> {
+    let (mut names, templates) = (Vec::new(), folder.join(CHAT_TEMPLATES));
+    for &name in COMPANIONS {
+        let path = folder.join(name);
+        names.extend(unless_absent(&path, path.symlink_metadata())?.map(|_| name.to_owned()));
+    }
+    for file in unless_absent(&templates, fs::read_dir(&templates))?.into_iter().flatten() {
+        let file = file.map_err(Error::io("read", &templates))?.file_name();
+        names.extend(Some(format!("{CHAT_TEMPLATES}/{}", file.display())).filter(|name| is_companion(name)));
+    }
+    Ok(names)
+}
+
+/// As [`Path::exists`], which takes any I/O error for absence.
+///
+/// # Errors
+/// If the file system cannot tell.
+pub fn exists(path: &Path) -> Result<bool> {
+    Ok(unless_absent(path, path.metadata())?.is_some())
+}
+
+/// As [`Path::is_dir`], which takes any I/O error for absence.
+///
+/// # Errors
+/// If the file system cannot tell.
+pub fn is_folder(path: &Path) -> Result<bool> {
+    Ok(unless_absent(path, path.metadata())?.is_some_and(|found| found.is_dir()))
+}
+
+fn unless_absent<T>(path: &Path, found: io::Result<T>) -> Result<Option<T>> {
+    use io::ErrorKind::{InvalidFilename, NotADirectory, NotFound};
+    match found {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory | InvalidFilename) => Ok(None),
+        found => found.map(Some).map_err(Error::io("read", path)),
+    }
 }
 
 /// A model's [`companions`], held open so that they can still be copied when its folder has moved.
@@ -103,7 +135,7 @@ impl Companions {
             let readable = File::open(&path).and_then(|file| file.read_at(&mut [0], 0).map(|_| file));
             Ok((name, readable.map_err(Error::io("read", &path))?))
         };
-        let files = companions(folder).into_iter().map(open).collect::<Result<_>>()?;
+        let files = companions(folder)?.into_iter().map(open).collect::<Result<_>>()?;
         Ok(Self { folder: folder.to_owned(), files })
     }
 

@@ -195,7 +195,7 @@ fn what_an_adapter_cannot_do_here_is_refused_by_name() -> Result<()> {
     for (changes, word) in [
         (json!({"init_lora_weights": "olora"}), "olora"),
         (json!({"init_lora_weights": "pissa_niter_4"}), "path_initial_model_for_weight_conversion"),
-        (json!({"target_modules": ".*(_proj|head)"}), "modules_to_save"),
+        (json!({"target_modules": ".*(_proj|head)", "modules_to_save": null}), "only a block's linears"),
         (json!({"target_modules": "q_proj"}), "no linear"),
         (json!({"target_modules": "(q_proj"}), "not a pattern"),
         (json!({"rank_pattern": {"q_proj": 0}}), "rank_pattern"),

@@ -121,7 +121,7 @@ impl State {
         } else if !has_token {
             reply(&stream, 401, "", 0, b"");
         } else if revision == Some("main") || revision == Some(&self.commit) {
-            let names = zero_models::files::companions(&self.folder).into_iter();
+            let names = zero_models::files::companions(&self.folder).unwrap().into_iter();
             let names = names.chain(["config.json", "model.safetensors", "README.md"].map(str::to_owned));
             let files: Vec<_> = names.map(|name| json!({"rfilename": name})).collect();
             let body = json!({"id": ID, "sha": self.commit, "siblings": files}).to_string();

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use zero_data::TokenizerFiles;
-use zero_models::files::{self, ADAPTER_CONFIG, GENERATION_CONFIG, TOKENIZER};
+use zero_models::files::{self, ADAPTER_CONFIG, GENERATION_CONFIG, TOKENIZER, exists, is_folder};
 use zero_models::{Export, Llama};
 use zero_partition::Checkpoint;
 
@@ -46,7 +46,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     Staging::check(&args.out)?;
     let source = find(&args.source, args.merge)?;
-    if !source.join(ADAPTER_CONFIG).exists() {
+    if !exists(&source.join(ADAPTER_CONFIG))? {
         export_checkpoint(args, &Checkpoint::open(source)?)
     } else if args.merge {
         merge_adapter(args, &source)
@@ -57,16 +57,16 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// The newest checkpoint of a run, or else its adapter if that is to be merged, or `path` itself.
 fn find(path: &Path, merges: bool) -> Result<PathBuf> {
-    if !path.is_dir() {
+    if !is_folder(path)? {
         refuse!("{} is not a folder; name a run, a checkpoint or an adapter", path.display());
     }
     let newest =
         [path.join(train::CHECKPOINTS), path.to_owned()].iter().find_map(|all| train::checkpoints(all).pop());
-    if newest.is_some() || !path.join(train::METRICS).exists() {
+    if newest.is_some() || !exists(&path.join(train::METRICS))? {
         return Ok(newest.unwrap_or_else(|| path.to_owned()));
     }
     let (run, result) = (path.display(), path.join("final"));
-    match (result.join(ADAPTER_CONFIG).exists(), result.is_dir()) {
+    match (exists(&result.join(ADAPTER_CONFIG))?, is_folder(&result)?) {
         (true, _) if merges => Ok(result),
         (true, _) => refuse!(
             "the run in {run} has no checkpoint; --merge would merge its adapter, {}",
@@ -123,8 +123,8 @@ fn merge_adapter(args: &Args, adapter: &Path) -> Result<()> {
     let Some(model) = args.model.clone().or(recorded.as_ref().map(PathBuf::from)) else {
         refuse!("{} does not name its base model; name it with --model", adapter.display());
     };
-    let is_on_hub = !model.exists() && model.to_str().is_some_and(hub::is_id);
-    if !is_on_hub && !model.is_dir() && args.model.is_none() {
+    let is_on_hub = !exists(&model)? && model.to_str().is_some_and(hub::is_id);
+    if !is_on_hub && !is_folder(&model)? && args.model.is_none() {
         refuse!("the base model is no longer in {}; name its folder with --model", model.display());
     }
     let is_recorded = |name: &str| recorded.as_deref().is_some_and(|recorded| recorded == name);
@@ -145,11 +145,11 @@ fn merge_adapter(args: &Args, adapter: &Path) -> Result<()> {
 
     // The adapter's files have what training added: a chat template, an end token, new tokens.
     let staging = Staging::create(&args.out)?;
-    let tokenizer = if adapter.join(TOKENIZER).exists() { adapter } else { &folder };
+    let tokenizer = if exists(&adapter.join(TOKENIZER))? { adapter } else { &folder };
     write(args, Export::merged(&llama).tokenizer_from(tokenizer), &staging, &name)?;
     // PEFT saves no generation settings.
     let [from, to] = [&folder, staging.path()].map(|folder| folder.join(GENERATION_CONFIG));
-    if from.exists() && !to.exists() {
+    if exists(&from)? && !exists(&to)? {
         let copied = fs::read(&from).and_then(|settings| fs::write(to, settings));
         copied.with_context(|| format!("cannot copy {}", from.display()))?;
     }
@@ -183,10 +183,10 @@ fn find_base(args: &Args, state: &State, needs_weights: bool) -> Result<Option<P
     let (name, saved) = (Path::new(&state.model_name), Path::new(&state.model_folder));
     match (&args.model, hub_commit(state)) {
         (Some(given), commit) => {
-            let commit = commit.filter(|_| given == name && !given.exists());
+            let commit = if given == name && !exists(given)? { commit } else { None };
             hub::folder(given, commit).map(|(folder, _)| Some(folder))
         }
-        _ if saved.is_dir() => Ok(Some(saved.to_owned())),
+        _ if is_folder(saved)? => Ok(Some(saved.to_owned())),
         (None, Some(commit)) if needs_weights => {
             hub::folder(name, Some(commit)).map(|(folder, _)| Some(folder))
         }

@@ -45,8 +45,9 @@ pub struct Repository {
 
 /// The Hub's name for `--model`, or `None` if that is a folder.
 pub fn id_of(model: &Path, revision: Option<&str>) -> Result<Option<String>> {
-    let id = model.to_str().filter(|name| !model.exists() && is_id(name)).map(str::to_owned);
-    if id.is_none() && !model.is_dir() {
+    let exists = files::exists(model).map_err(bad_input)?;
+    let id = model.to_str().filter(|name| !exists && is_id(name)).map(str::to_owned);
+    if id.is_none() && !files::is_folder(model)? {
         refuse!("--model {} is neither a folder nor a name on the Hub, such as owner/model", model.display());
     }
     if id.is_none() && revision.is_some() {
@@ -177,11 +178,12 @@ impl Repository {
         let commit = self.cache.commit_of(revision);
         let (folder, listing) = (self.cache.snapshot(&commit), self.cache.listing(&commit));
         let present = || {
+            let companions = files::companions(&folder).map_err(|_| "a tokenizer file")?;
             let weights = [WEIGHTS, WEIGHT_INDEX].into_iter().filter(|name| folder.join(name).exists());
-            let names = files::companions(&folder).into_iter().chain(weights.map(str::to_owned));
-            names.map(|name| (name, None)).collect()
+            let names = companions.into_iter().chain(weights.map(str::to_owned));
+            Ok::<_, String>(names.map(|name| (name, None)).collect())
         };
-        let mut files = wanted(&listing.clone().unwrap_or_else(present), part);
+        let mut files = wanted(&listing.clone().map_or_else(present, Ok)?, part);
         if files.iter().any(|name| name == WEIGHT_INDEX) {
             files.extend(files::weight_names(&folder).map_err(|_| WEIGHT_INDEX)?);
         }
