@@ -82,7 +82,7 @@ fn merge(llama: &Llama) -> Result<TempDir> {
 }
 
 fn refusal(llama: zero_models::Result<Llama>) -> String {
-    llama.and_then(|llama| llama.chain(DType::F32, &Device::Cpu)).err().expect("it was accepted").to_string()
+    llama.and_then(|llama| llama.chain(DType::F32, &Device::Cpu)).expect_err("it was accepted").to_string()
 }
 
 #[test]
