@@ -143,16 +143,19 @@ def attend(name: str, dtype: torch.dtype, shape: tuple[int, ...], **options: Any
     return Case(name, "attention", inputs, {"head_dim": dim} | options, flops=(flops, 3.5 * flops))
 
 
-def layers(dtype: torch.dtype, rows: int, width: int, inner: int, classes: int, rank: int) -> Iterator[Case]:
-    """All of a transformer's ops but attention."""
+def layers(
+    dtype: torch.dtype, rows: int, width: int, inner: int, classes: int, rank: int, times: int = 1
+) -> Iterator[Case]:
+    """All of a transformer's ops but attention. Those that only stream the narrow rows get `times` as many."""
     narrow, wide, product = (rows, width), (rows, inner), 2.0 * rows * width
+    tall = (times * rows, width)
     linear = normal(dtype, x=narrow, weight=(inner, width), bias=(inner,))
     yield Case("linear", "linear", linear, flops=(product * inner, 3 * product * inner))
     lora = linear | normal(dtype, a=(rank, width), b=(inner, rank))
     for name, options in [("LoRA", {}), ("LoRA with dropout", {"dropout": 0.1})]:
         yield Case(name, "linear", lora, options, ("weight", "bias"), (product * inner, 2 * product * inner))
-    yield Case("RMSNorm", "rms_norm", normal(dtype, x=narrow, weight=(width,)))
-    yield Case("LayerNorm", "layer_norm", normal(dtype, x=narrow, weight=(width,), bias=(width,)))
+    yield Case("RMSNorm", "rms_norm", normal(dtype, x=tall, weight=(width,)))
+    yield Case("LayerNorm", "layer_norm", normal(dtype, x=tall, weight=(width,), bias=(width,)))
     yield Case("SwiGLU", "swiglu", normal(dtype, x=wide, other=wide))
     yield Case("GELU", "gelu", normal(dtype, x=wide))
     yield Case("GELU by tanh", "gelu", normal(dtype, x=wide), {"tanh": True})
@@ -160,7 +163,7 @@ def layers(dtype: torch.dtype, rows: int, width: int, inner: int, classes: int, 
     yield Case("add", "add", normal(dtype, x=wide, other=wide))
     yield Case("dropout", "dropout", normal(dtype, x=wide), {"dropout": 0.25})
     yield Case("softmax", "softmax", normal(dtype, x=wide))
-    yield Case("squared error", "squared_error", normal(dtype, x=narrow, other=narrow), frozen=("other",))
+    yield Case("squared error", "squared_error", normal(dtype, x=tall, other=tall), frozen=("other",))
     ids = torch.randint(classes, (rows,), device=DEVICE)
     ids[::5] = ids[0].item()
     yield Case("embedding", "embedding", normal(dtype, x=(classes, width)) | {"ids": ids})
@@ -185,6 +188,10 @@ def checked(dtype: torch.dtype, small: bool) -> Iterator[Case]:
         else [(333, 301, 1031, 5003, 5), (1024, 1536, 2048, 8192, 16)]
     ):
         yield from layers(dtype, *sizes)
+    # A real vocabulary, at which the logits come in more than one band of rows.
+    rows, classes = (9, 2051) if small else (1000, 151936)
+    labels = {"labels": torch.randint(classes, (rows,), device=DEVICE)}
+    yield Case("a large vocabulary", "cross_entropy", normal(dtype, x=(rows, 64), weight=(classes, 64)) | labels)
     yield Case("rope", "rope", normal(dtype, x=(2, length, 3 * 64)), {"head_dim": 64, "theta": 1e4})
     for dim in [64, 128, 24]:
         yield attend(f"attention, head size {dim}", dtype, (2, length, 4, 2, dim), theta=1e4)
@@ -203,10 +210,10 @@ def checked(dtype: torch.dtype, small: bool) -> Iterator[Case]:
 
 
 def timed() -> Iterator[Case]:
-    """Qwen2.5-1.5B's shapes, at 8,192 tokens."""
+    """Qwen2.5-1.5B's shapes, at 8,192 tokens. Norms and rope get 8 times that, or they would run from the L2 cache."""
     dtype, (batch, length) = torch.bfloat16, (1, 64) if SMALL else (2, 4096)
     for heads, kv_heads, dim in [(12, 2, 128), (24, 4, 64)]:
         yield attend(f"attention, head size {dim}", dtype, (batch, length, heads, kv_heads, dim), theta=1e6)
-    yield Case("rope", "rope", normal(dtype, x=(batch, length, 1536)), {"head_dim": 128, "theta": 1e6})
-    yield from layers(dtype, batch * length, *((64, 96, 256) if SMALL else (1536, 8960, 151936)), 16)
+    yield Case("rope", "rope", normal(dtype, x=(8 * batch, length, 1536)), {"head_dim": 128, "theta": 1e6})
+    yield from layers(dtype, batch * length, *((64, 96, 256) if SMALL else (1536, 8960, 151936)), 16, times=8)
     yield convolution(dtype, (2, 4, 8, 8) if SMALL else (64, 64, 56, 56), 64, 1)

@@ -110,6 +110,7 @@ def measured(name: str, own_context: bool) -> Iterator[list[dict[str, Any]]]:
             "tokens_per_second": SAMPLES * LENGTH / statistics.median(step["seconds"] for step in steps[WARM_UP:]),
             "bytes": max(samples) - base,
             "losses": [step["loss"] for step in steps],
+            "norms": [step["grad_norm"] for step in steps],
         }
         print(result)
         (SCRATCH / f"{name}.json").write_text(json.dumps(result))
@@ -168,12 +169,12 @@ def pytorch(name: str, wrap: Callable[[Any], Any]) -> bool:
                 total += loss.detach()
             with torch.no_grad():
                 torch._foreach_copy_([master.grad for master in masters], [weight.grad for weight in working])
-                torch.nn.utils.clip_grad_norm_(masters, 1.0)
+                norm = torch.nn.utils.clip_grad_norm_(masters, 1.0)
                 optimizer.step()
                 torch._foreach_copy_(working, masters)
             for weight in working:
                 weight.grad = None
-            steps.append({"loss": total.item(), "seconds": time.perf_counter() - start})
+            steps.append({"loss": total.item(), "grad_norm": norm.item(), "seconds": time.perf_counter() - start})
     return True
 
 
@@ -186,7 +187,7 @@ def compiled() -> bool:
 
 
 def comparison() -> bool:
-    """Fails if a contender is missing or the losses differ. A missed target is only reported."""
+    """Fails if a contender is missing or the runs differ. A missed target is only reported."""
     gpu = "a rehearsal, whose figures mean nothing" if SMALL else torch.cuda.get_device_name()
     listed = next((peak for name, peak in PEAKS.items() if name in gpu), 0)
     peak = 1e12 * (float(os.environ.get("BUNDLE_PEAK_TFLOPS", 0)) or listed)
@@ -206,6 +207,12 @@ def comparison() -> bool:
         return False
     ratio = rates["zero"] / rates["eager"]
     print(f"1.2x eager PyTorch: {'met' if ratio >= 1.2 else 'MISSED'}, at {ratio:.2f}x")
-    losses = zip(results["zero"]["losses"], results["eager"]["losses"], strict=True)
-    gap = max(torch.inf if ours is None else abs(ours - theirs) for ours, theirs in losses)
-    return within("losses against eager PyTorch's", gap, 5e-3) and len(results) == len(files)
+
+    def both(field: str) -> list[torch.Tensor]:
+        runs = (results[name][field] for name in ["zero", "eager"])
+        return [torch.tensor([torch.nan if value is None else value for value in run]) for run in runs]
+
+    # The limits of the recorded bf16 run. On random tokens, only the norms show a wrong backward pass.
+    passed = within("losses against eager PyTorch's", torch.sub(*both("losses")).abs().max().item(), 5e-3)
+    passed &= within("gradient norms, relative", (torch.div(*both("norms")) - 1).abs().max().item(), 1e-2)
+    return passed and len(results) == len(files)

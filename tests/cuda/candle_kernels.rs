@@ -111,7 +111,9 @@ fn products_and_convolutions_go_through_cublas() {
 #[test]
 fn candles_own_bounds_check_is_reported() {
     Simulator::new().expect(Finding::Trap, || {
-        let table = Tensor::ones((4, 2), DType::F32, &Device::new_cuda(0).unwrap()).unwrap();
+        // After a fault, dropping the device would panic in cudarc.
+        let gpu = std::mem::ManuallyDrop::new(Device::new_cuda(0).unwrap());
+        let table = Tensor::ones((4, 2), DType::F32, &gpu).unwrap();
         table.index_select(&ids(&table).unwrap(), 0).unwrap();
     });
 }
