@@ -51,6 +51,7 @@ mod source;
 mod storage;
 pub mod testing;
 mod topology;
+mod trouble;
 
 pub use agreement::agree;
 pub use checkpoint::Checkpoint;

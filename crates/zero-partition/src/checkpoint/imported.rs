@@ -19,6 +19,7 @@ use crate::param::{self, ParamSpec};
 use crate::scaler::ScalerState;
 use crate::source::Source;
 use crate::storage::PIECE;
+use crate::trouble::Trouble;
 
 /// Writes the elements of a parameter's field, from the given one on.
 pub(crate) type Fields<'a> = &'a dyn Fn(&ParamSpec, &str, usize, SliceMut<'_>) -> Result<()>;
@@ -97,6 +98,7 @@ impl Imported<'_> {
             seed: self.seed,
             global_batch: self.global_batch,
             loss_scaler: self.loss_scaler,
+            trouble: Trouble::default(),
             optimizer_state: self.optimizer_state.iter().map(|&name| name.to_owned()).collect(),
             config: self.config.entries().into_iter().collect(),
             frozen_source: self.frozen_source.map(|(name, _)| name.to_owned()),

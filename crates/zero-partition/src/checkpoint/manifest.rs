@@ -12,6 +12,7 @@ use zero_device::DType;
 
 use crate::param::{self, ParamSpec};
 use crate::scaler::{MOST_STEPS, ScalerState};
+use crate::trouble::Trouble;
 
 pub(super) const FILE: &str = "manifest.json";
 pub(crate) const VERSION: u64 = 1;
@@ -58,6 +59,9 @@ pub(crate) struct Manifest {
     pub seed: u64,
     pub global_batch: Option<usize>,
     pub loss_scaler: Option<ScalerState>,
+    /// Optional within version 1: no bit of a resumed run depends on it.
+    #[serde(default)]
+    pub trouble: Trouble,
     pub optimizer_state: Vec<String>,
     pub config: BTreeMap<String, String>,
     pub frozen_source: Option<String>,
@@ -156,7 +160,9 @@ impl Manifest {
             return Err(format!("gives `{name}` an impossible header"));
         }
         let counts = self.params.iter().map(|param| param.updates);
-        if counts.chain([self.steps, self.updates]).any(|count| count > MOST_STEPS) {
+        if counts.chain([self.steps, self.updates]).any(|count| count > MOST_STEPS)
+            || !self.trouble.is_valid(self.steps)
+        {
             return Err("has an impossible number of steps".into());
         }
         if self.loss_scaler.is_some_and(|state| !state.is_valid()) {

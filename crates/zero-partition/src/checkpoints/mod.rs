@@ -129,7 +129,8 @@ impl Checkpoints {
     }
 
     /// How many checkpoints to keep. Older ones are removed after a newer one has been committed. While gradients
-    /// are not finite, or their norm is a hundredfold off its usual size, all from before that began are kept too.
+    /// are not finite, or their norm is a hundredfold off its usual size, or updates are very long, all from before
+    /// that began are kept too.
     #[must_use]
     pub fn keep(mut self, count: NonZeroUsize) -> Self {
         self.keep.newest = count.get();

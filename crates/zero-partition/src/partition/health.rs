@@ -11,22 +11,16 @@ use crate::error::{Error, Result};
 use crate::finite::{first_non_finite, overflow_threshold};
 use crate::setup::Setup;
 use crate::storage::{Access, Row};
+use crate::trouble::{Streak, Trouble};
 
 /// Non-finite steps in a row that end a job.
 const PATIENCE: u64 = 10;
 /// How far the rates may have moved a weight before the weights are searched again. Usual rates take tens of
 /// thousands of steps for that, and fp16 ends a thousand times further on.
 const SEARCH_DISTANCE: f64 = 64.0;
-/// A gradient norm this many times above or below the usual may be the start of a divergence, which can take dozens of
-/// steps to reach infinity. It only keeps earlier checkpoints from being pruned.
-const SPIKE: f64 = 100.0;
 
 pub(super) struct Health {
-    streak: Option<Streak>,
-    /// A moving average of the logarithms of gradient norms, without the spikes.
-    usual_log_norm: Option<f64>,
-    /// The step before the present spike.
-    spike_after: Option<u64>,
+    pub trouble: Trouble,
     /// Since the last search. It is an estimate, and so saves and exports look at the weights themselves.
     distance: f64,
     /// The largest rate and weight decay of any group, on any stage.
@@ -36,41 +30,17 @@ pub(super) struct Health {
     own_optimizer: bool,
 }
 
-/// The non-finite steps since the last update.
-struct Streak {
-    /// The step before the first of them.
-    after: u64,
-    /// Those that are not part of the search for a loss scale, and the first bad parameter of the first.
-    unexplained: u64,
-    param: String,
-}
-
 impl Health {
     pub fn new(setup: &Setup<'_>) -> Self {
         let (groups, optimizer) = (setup.groups.values(), setup.config.optimizer());
         Self {
-            streak: None,
-            usual_log_norm: None,
-            spike_after: None,
+            trouble: Trouble::default(),
             distance: 0.0,
             lr: groups.clone().filter_map(|group| group.lr).fold(optimizer.lr(), f64::max),
             weight_decay: groups
                 .filter_map(|group| group.weight_decay)
                 .fold(optimizer.weight_decay(), f64::max),
             own_optimizer: setup.optimizer.is_some(),
-        }
-    }
-
-    fn note_norm(&mut self, norm: f64, step: u64) {
-        let log_norm = norm.max(f64::MIN_POSITIVE).ln();
-        match self.usual_log_norm {
-            Some(usual) if (log_norm - usual).abs() > SPIKE.ln() => {
-                _ = self.spike_after.get_or_insert(step - 1)
-            }
-            Some(usual) => {
-                (self.usual_log_norm, self.spike_after) = (Some(usual + (log_norm - usual) / 16.0), None)
-            }
-            None => self.usual_log_norm = (norm > 0.0).then_some(log_norm),
         }
     }
 }
@@ -106,23 +76,18 @@ impl Partition {
         }
     }
 
-    /// The step since which gradients have not been finite, or else far from their usual size.
+    /// The step since which the run has shown signs of diverging, if it does.
     pub(crate) fn trouble_after(&self) -> Option<u64> {
-        self.health
-            .streak
-            .as_ref()
-            .filter(|streak| streak.unexplained > 0)
-            .map(|streak| streak.after)
-            .or(self.health.spike_after)
+        self.health.trouble.after()
     }
 
     /// Collective: follows an update by gradients of this `norm`, which clipping divided by `excess`.
     pub(super) fn note_update(&mut self, norm: f64, excess: f64) -> Result<()> {
         let health = &mut self.health;
-        health.streak = None;
-        health.note_norm(norm, self.steps);
-        health.distance +=
-            self.schedule.lr(health.lr, self.updates - 1) * (1.0 + norm / excess + health.weight_decay);
+        let lr = self.schedule.lr(health.lr, self.updates - 1);
+        let distance = lr * (1.0 + norm / excess + health.weight_decay);
+        health.trouble.note_update(self.steps, norm, distance);
+        health.distance += distance;
         if health.distance < SEARCH_DISTANCE && !health.own_optimizer {
             return Ok(());
         }
@@ -133,7 +98,7 @@ impl Partition {
 
     /// Collective: follows a step whose gradients were not finite. With `explained`, the loss scale may be the cause.
     pub(super) fn note_overflow(&mut self, explained: bool) -> Result<()> {
-        let mut streak = match self.health.streak.take() {
+        let mut streak = match self.health.trouble.streak.take() {
             Some(streak) => streak,
             None => {
                 self.check_weights()?;
@@ -146,13 +111,13 @@ impl Partition {
             }
             streak.unexplained += 1;
         }
-        self.health.streak = Some(streak);
+        self.health.trouble.streak = Some(streak);
         // A dynamic scale ends the job itself, at its minimum.
         if self.scaler.is_dynamic() { Ok(()) } else { self.check_streak(PATIENCE) }
     }
 
     fn check_streak(&self, patience: u64) -> Result<()> {
-        match &self.health.streak {
+        match &self.health.trouble.streak {
             Some(Streak { after, unexplained, param }) if *unexplained >= patience => {
                 Err(Error::Diverged { param: param.clone(), first: after + 1, last: self.steps })
             }

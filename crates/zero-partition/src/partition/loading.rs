@@ -115,6 +115,7 @@ impl Partition {
         let saved = &checkpoint.manifest;
         (self.steps, self.updates) = (saved.steps, saved.updates);
         self.scaler.restore(saved.loss_scaler);
+        self.health.trouble = saved.trouble.clone();
         let left_out = |id: ParamId| !checkpoint.holds(self.specs[id.0].name());
         for (id, found) in self.tallies(left_out)?.into_iter().enumerate() {
             if left_out(ParamId(id)) {

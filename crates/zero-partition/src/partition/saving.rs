@@ -85,6 +85,7 @@ impl Partition {
             seed: self.seed,
             global_batch: self.global_batch,
             loss_scaler: self.scaler.state(),
+            trouble: self.health.trouble.clone(),
             optimizer_state: self.optimizer.state().iter().map(|&name| name.to_owned()).collect(),
             config: self.config.entries().into_iter().collect(),
             frozen_source: self.frozen_source.clone(),

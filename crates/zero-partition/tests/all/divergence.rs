@@ -185,6 +185,37 @@ fn the_last_checkpoint_before_the_trouble_outlives_pruning() -> Result<()> {
     Ok(())
 }
 
+/// A job for each rate and gradient, which resumes, takes one step, and saves. One checkpoint is kept.
+fn one_step_jobs(folder: &std::path::Path, jobs: &[(f64, f32)]) -> Result<String> {
+    let comm = job().join()?;
+    for &(lr, gradient) in jobs {
+        let mut checkpoints = Checkpoints::open(&comm, folder)?.keep(1.try_into()?);
+        let (newest, config) = (checkpoints.newest()?, sgd(lr, json!({})));
+        let setup = newest.iter().fold(Setup::new(&comm, &config), Setup::resume);
+        let mut partition = setup.partition(specs(DType::F32))?;
+        step(&mut partition, gradient)?;
+        checkpoints.save(&partition, Value::Null)?;
+        checkpoints.wait()?;
+    }
+    Ok(names(folder).join(" ").replace("step-", ""))
+}
+
+#[test]
+fn a_resume_forgets_no_trouble() -> Result<()> {
+    let (healthy, folder) = ((1e-9, 1.0), tempdir()?);
+    assert_eq!(one_step_jobs(folder.path(), &[healthy, healthy])?, "2");
+    assert_eq!(one_step_jobs(folder.path(), &[(1e-9, f32::NAN); 9])?, "11 2");
+    let error = one_step_jobs(folder.path(), &[(1e-9, f32::NAN)]).unwrap_err();
+    assert!(matches!(error.downcast()?, Error::Diverged { first: 3, last: 12, .. }));
+
+    let kept = |jobs: &[(f64, f32)]| one_step_jobs(tempdir()?.path(), jobs);
+    assert_eq!(kept(&[healthy, (1e-9, 1e4), (1e-9, 1e6), (1e-9, 1e8)])?, "1 4");
+    // The gradients stay as they were, so only the length of the update warns of these weights.
+    assert_eq!(kept(&[healthy, healthy, (1e6, 1.0)])?, "2 3");
+    assert_eq!(kept(&[healthy, healthy, (1e6, 1.0), (1e6, 1.0), (1e6, 1.0)])?, "2 5");
+    Ok(())
+}
+
 /// Fails or spoils a weight in the second step, on the last rank alone.
 struct Faulty {
     here: bool,
