@@ -28,10 +28,11 @@ struct Block {
     lora: Option<(u64, f64)>,
 }
 
+/// Its key heads fill the simulated GPU, as those of the large block fill a real one, so attention does not split them.
 const SMALL: Block =
-    Block { tokens: 21, hidden: 24, heads: 2, kv_heads: 1, head_dim: 64, inner: 40, lora: None };
+    Block { tokens: 21, hidden: 24, heads: 8, kv_heads: 4, head_dim: 64, inner: 40, lora: None };
 /// Long enough for every sum over tokens to take its second launch, as it does at any greater length.
-const LONG: Block = Block { tokens: 131, hidden: 16, heads: 1, ..SMALL };
+const LONG: Block = Block { tokens: 131, hidden: 16, heads: 1, kv_heads: 1, ..SMALL };
 const LLAMA_3_8B: Block =
     Block { tokens: 4096, hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128, inner: 14336, lora: None };
 

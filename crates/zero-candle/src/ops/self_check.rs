@@ -16,8 +16,8 @@ const ROUNDINGS: f32 = 8.0;
 /// What the order of fp32 sums and a GPU's quick exponentials may change.
 const FP32_SUMS: f32 = 1e-4;
 
-/// Checks that candle's kernels load on `device`, and that each fused op there agrees with its portable twin in
-/// `dtype`, forward and backward. Call it before loading weights. It takes a few hundred small launches.
+/// Checks that candle's kernels load on `device`, and that the main fused ops there agree with their portable twins
+/// in `dtype`, forward and backward. Call it before loading weights. Its inputs are small.
 ///
 /// On a CPU it does nothing. Under [`Kernels::Portable`](super::Kernels::Portable), only candle's kernels are tried.
 ///
@@ -83,9 +83,11 @@ fn compare(device: &Device, dtype: DType) -> Result<()> {
     check("cross-entropy", &[x, weight], &|t| ops::cross_entropy(&t[0], &t[1], &labels, true))?;
     check("convolution", &[&[1, 2, 4, 3], &[3, 2, 3, 3]], &|t| ops::conv2d(&t[0], &t[1], None, 2, 1))?;
     // The two head sizes that have tensor-core kernels in half precision. In fp32, one kernel serves every size.
-    for &dim in if dtype == DType::F32 { &[16][..] } else { &[64, 128] } {
+    // Each length spans more than one tile of keys, and two query heads share the key head.
+    let (len, dims) = if dtype == DType::F32 { (35, &[16][..]) } else { (99, &[64, 128][..]) };
+    for &dim in dims {
         let options = Attention::causal(dim).rope(&Rope::new(dim, 1e4));
-        check("attention", &[&[ROWS, dim]; 3].map(|dims| &dims[..]), &|t| {
+        check("attention", &[&[len, 2 * dim], &[len, dim], &[len, dim]], &|t| {
             ops::attention(&t[0], &t[1], &t[2], &options)
         })?;
     }

@@ -6,6 +6,7 @@
 //! label out of the sums avoids cancellation when its probability is near one.
 //!
 //! The head's gradient needs every row's final sum, so backward makes it, tile by tile.
+#![allow(unsafe_code, reason = "outputs are not cleared first")]
 
 use std::ops::Range;
 
@@ -289,7 +290,8 @@ impl Cpu {
             if pass.rows.is_empty() {
                 return Ok(Output::zeros(classes, width, head.dtype())?.finish());
             }
-            Output::like(head)?.filled(|out| pass.head_gradient(self, head, upstream, out))
+            // SAFETY: the bands cover it, and each is the whole output of a product.
+            unsafe { Output::like(head) }?.filled(|out| pass.head_gradient(self, head, upstream, out))
         });
         Ok([dx.transpose()?, d_head.transpose()?])
     }

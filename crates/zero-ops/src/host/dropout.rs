@@ -1,4 +1,5 @@
 //! Dropout.
+#![allow(unsafe_code, reason = "outputs are not cleared first")]
 
 use zero_device::{Buffer, DType, Slice};
 
@@ -13,7 +14,8 @@ impl Cpu {
     /// Masks and rescales `x` into a buffer of `dtype`. Applied to a gradient, it is its own backward.
     pub fn dropout(self, x: Slice<'_>, mask: Mask, dtype: DType) -> Result<Buffer> {
         rows_of("x", x, 1)?;
-        let (mut out, column_keys) = (Output::new(1, x.len(), dtype)?, mask.column_keys());
+        // SAFETY: the parts cover it, and every vector of each is written.
+        let (mut out, column_keys) = (unsafe { Output::new(1, x.len(), dtype) }?, mask.column_keys());
         let threads = threads::count(x.len() * threads::ELEMENT);
         let parts = out.flat().matrix(1).bands(x.len().div_ceil(threads).next_multiple_of(Mask::WIDTH));
         threads::for_each(threads, parts, |(part, mut out)| {

@@ -1,4 +1,5 @@
 //! Kernels in which each result depends on one element of each argument.
+#![allow(unsafe_code, reason = "outputs are not cleared first")]
 
 use zero_device::{Buffer, DType, Slice};
 
@@ -53,7 +54,8 @@ pub(super) fn map_parts<const N: usize>(
     kernel: impl Fn([Slice<'_>; N], Target<'_>) + Sync,
 ) -> Result<Buffer> {
     alike(names, inputs)?;
-    Output::new(inputs[0].len(), 1, dtype)?.filled(|out| {
+    // SAFETY: the bands cover it, and `map!`, the only kernel, writes every vector of each.
+    unsafe { Output::new(inputs[0].len(), 1, dtype) }?.filled(|out| {
         threads::for_bands(out, |part, mut out| {
             kernel(inputs.map(|input| input.range(part.clone())), out.flat());
             Ok(())
@@ -105,7 +107,8 @@ impl Cpu {
     pub fn swiglu_backward(self, gate: Slice<'_>, up: Slice<'_>, dy: Slice<'_>) -> Result<[Buffer; 2]> {
         let inputs = [gate, up, dy];
         alike(["gate", "up", "dy"], inputs)?;
-        let (mut d_gate, mut d_up) = (Output::row_like(gate)?, Output::row_like(up)?);
+        // SAFETY: the parts cover both, and every vector of each is written.
+        let (mut d_gate, mut d_up) = unsafe { (Output::row_like(gate)?, Output::row_like(up)?) };
         let threads = threads::count(gate.len() * threads::ELEMENT);
         let part = gate.len().div_ceil(threads);
         let parts = d_gate.flat().matrix(1).bands(part).zip(d_up.flat().matrix(1).bands(part));

@@ -1,4 +1,5 @@
 //! Looking up rows, and summing their gradients.
+#![allow(unsafe_code, reason = "outputs are not cleared first")]
 
 use zero_device::{Buffer, Slice};
 
@@ -32,7 +33,9 @@ impl Cpu {
     /// The rows of `table`, each of `width` elements, at `ids`.
     pub fn embedding(self, table: Slice<'_>, width: usize, ids: &[i64]) -> Result<Buffer> {
         let table = rows_of("table", table, width)?;
-        let (rows, mut out) = (places(ids, table.rows())?, Output::new(ids.len(), width, table.dtype())?);
+        // SAFETY: `select` copies a row for each id.
+        let (rows, mut out) =
+            (places(ids, table.rows())?, unsafe { Output::new(ids.len(), width, table.dtype()) }?);
         select(self, table, &rows, out.matrix());
         Ok(out.finish())
     }

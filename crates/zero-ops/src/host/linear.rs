@@ -2,6 +2,7 @@
 //!
 //! The adapter's narrow activations are kept transposed, `[rank, rows]`: with the long side as columns,
 //! every product fills whole vectors.
+#![allow(unsafe_code, reason = "outputs are not cleared first")]
 
 use zero_device::{Buffer, DType, Slice};
 
@@ -66,7 +67,8 @@ impl Cpu {
     pub fn linear(self, op: &Linear<'_>) -> Result<(Buffer, Option<Buffer>)> {
         let (x, weight, adapter) = op.matrices()?;
         let start = op.bias.map_or(Start::Zero, |bias| Start::Matrix(Matrix::repeated(bias, x.rows())));
-        let (base, y) = ([x, weight.t()], Output::new(x.rows(), weight.rows(), x.dtype())?);
+        // SAFETY: it is the whole output of a product on either path.
+        let (base, y) = ([x, weight.t()], unsafe { Output::new(x.rows(), weight.rows(), x.dtype()) }?);
         let Some(Adapter { a, b, scale, mask }) = adapter else {
             return Ok((y.filled(|y| gemm::parallel(self, &[base], start, y))?, None));
         };
@@ -86,7 +88,8 @@ impl Cpu {
         let (x, weight, adapter) = op.matrices()?;
         let dy = matrix("dy", dy, x.rows(), weight.rows())?;
         let gradient = |index: usize, of: Matrix<'_>, write: &dyn Fn(MatrixMut<'_>) -> Result<()>| {
-            wanted[index].then(|| Output::like(of)?.filled(write)).transpose()
+            // SAFETY: every `write` below makes it the whole output of a product or a copy.
+            wanted[index].then(|| unsafe { Output::like(of) }?.filled(write)).transpose()
         };
         let d_weight = gradient(1, weight, &|out| product(self, dy.t(), x, out))?;
         let d_bias = match op.bias {
@@ -112,7 +115,8 @@ impl Cpu {
             let Some(mask) = mask else {
                 return gemm::parallel(self, &[[dy, weight], [d_inner.t(), a]], Start::Zero, out);
             };
-            let d_dropped = Output::new(x.rows(), x.cols(), DType::F32)?;
+            // SAFETY: it is the whole output of a product.
+            let d_dropped = unsafe { Output::new(x.rows(), x.cols(), DType::F32) }?;
             let d_dropped = d_dropped.filled(|out| product(self, d_inner.t(), a, out))?;
             with_dropped(self, Matrix::new(d_dropped.host()?, x.cols()), Some(mask), |masked| {
                 gemm::parallel(self, &[[dy, weight]], Start::Matrix(masked), out)
@@ -129,7 +133,9 @@ fn product(cpu: Cpu, a: Matrix<'_>, b: Matrix<'_>, out: MatrixMut<'_>) -> Result
 
 /// `factor * a·b`, in fp32.
 fn scaled_product(cpu: Cpu, a: Matrix<'_>, b: Matrix<'_>, factor: f32) -> Result<Buffer> {
-    let mut result = Output::new(a.rows(), b.cols(), DType::F32)?.filled(|out| product(cpu, a, b, out))?;
+    // SAFETY: it is the whole output of a product.
+    let mut result =
+        unsafe { Output::new(a.rows(), b.cols(), DType::F32) }?.filled(|out| product(cpu, a, b, out))?;
     scale(cpu, result.as_mut_slice()?, factor);
     Ok(result)
 }

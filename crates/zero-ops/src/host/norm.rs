@@ -1,4 +1,5 @@
 //! RMSNorm and LayerNorm.
+#![allow(unsafe_code, reason = "outputs are not cleared first")]
 
 use zero_device::{Buffer, Slice};
 
@@ -64,7 +65,8 @@ impl Cpu {
     /// The normalised rows, in `x`'s dtype.
     pub fn norm(self, op: &Norm<'_>) -> Result<Buffer> {
         let (x, weight, bias) = (op.rows()?, op.weight, op.bias);
-        Output::like(x)?.filled(|out| {
+        // SAFETY: the bands cover it, and every vector of each row is written.
+        unsafe { Output::like(x) }?.filled(|out| {
             threads::for_bands(out, |rows, mut out| {
                 let deviations = &mut *Scratch::new(x.cols())?;
                 vectorised!(self, |s| for (index, row) in rows.enumerate() {
@@ -92,7 +94,8 @@ impl Cpu {
     ) -> Result<[Option<Buffer>; 3]> {
         let (x, weight, [x_trains, weight_trains, bias_trains]) = (op.rows()?, op.weight, wanted);
         let (width, dy) = (x.cols(), matrix("dy", dy, x.rows(), x.cols())?);
-        let mut dx = Output::like(x)?;
+        // SAFETY: the groups cover it, and every vector of each row is written.
+        let mut dx = unsafe { Output::like(x) }?;
         let mut partial_sums = Scratch::zeros(x.rows().div_ceil(GROUP) * width)?;
         let groups = dx.matrix().bands(GROUP).zip(partial_sums.chunks_mut(width));
         threads::try_for_each(
@@ -127,7 +130,9 @@ impl Cpu {
                 Ok(())
             },
         )?;
-        let sums = |of, rows| Output::row_like(of)?.filled(|out| gemm::column_sums(self, rows, out));
+        // SAFETY: it is the whole output of a product.
+        let sums =
+            |of, rows| unsafe { Output::row_like(of) }?.filled(|out| gemm::column_sums(self, rows, out));
         Ok([
             x_trains.then(|| dx.finish()),
             weight_trains.then(|| sums(weight, partial_sums.matrix(width))).transpose()?,

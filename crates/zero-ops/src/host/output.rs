@@ -12,7 +12,7 @@ use super::view::Matrix;
 ///
 /// Clearing memory that is about to be written would cost a twentieth of a block's time. So until
 /// [`finish`](Self::finish) the elements are a `Vec`'s spare capacity, reached only through a [`Target`], which
-/// cannot read. Whoever makes an output with [`new`](Self::new) writes every element before finishing it.
+/// cannot read.
 pub(super) struct Output {
     values: Values,
     len: usize,
@@ -47,18 +47,26 @@ fn reserve<T: Element>(len: usize, zeroed: bool) -> Result<Vec<T>> {
 }
 
 impl Output {
-    pub fn new(rows: usize, cols: usize, dtype: DType) -> Result<Self> {
+    /// # Safety
+    /// Every element must be written before the output is finished. Dropping it needs none.
+    pub unsafe fn new(rows: usize, cols: usize, dtype: DType) -> Result<Self> {
         Self::allocate(rows.saturating_mul(cols), cols, dtype, false)
     }
 
-    /// As [`Output::new`], with the size and dtype of `matrix`.
-    pub fn like(matrix: Matrix<'_>) -> Result<Self> {
-        Self::new(matrix.rows(), matrix.cols(), matrix.dtype())
+    /// With the size and dtype of `matrix`.
+    ///
+    /// # Safety
+    /// As for [`Output::new`].
+    pub unsafe fn like(matrix: Matrix<'_>) -> Result<Self> {
+        Self::allocate(matrix.rows() * matrix.cols(), matrix.cols(), matrix.dtype(), false)
     }
 
-    /// As [`Output::new`], one row with the length and dtype of `values`.
-    pub fn row_like(values: Slice<'_>) -> Result<Self> {
-        Self::new(1, values.len(), values.dtype())
+    /// One row with the length and dtype of `values`.
+    ///
+    /// # Safety
+    /// As for [`Output::new`].
+    pub unsafe fn row_like(values: Slice<'_>) -> Result<Self> {
+        Self::allocate(values.len(), values.len(), values.dtype(), false)
     }
 
     /// An output of which any part may be left unwritten.
@@ -96,8 +104,8 @@ impl Output {
     }
 
     pub fn finish(mut self) -> Buffer {
-        // SAFETY: the capacity is there, and the output's maker has written every element. The ops' tests hold
-        // each kernel to that, under an allocator whose new memory is NaN.
+        // SAFETY: the capacity is there, and the elements are zeros, or the output's maker vouched for writing them.
+        // The ops' tests hold each kernel to that, under an allocator whose new memory is NaN.
         with_vec!(&mut self.values, |values| unsafe { values.set_len(self.len) });
         with_vec!(self.values, |values| Buffer::from_vec(values))
     }

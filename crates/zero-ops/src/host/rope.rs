@@ -1,4 +1,5 @@
 //! Rotary position embedding.
+#![allow(unsafe_code, reason = "outputs are not cleared first")]
 
 use zero_device::{Buffer, Slice};
 
@@ -119,7 +120,8 @@ impl Cpu {
             "`x` has {} positions, but needs sequences of {len}",
             from.rows()
         );
-        let mut out = Output::like(from)?;
+        // SAFETY: the bands cover it, and its rows are whole heads, of which both halves are written.
+        let mut out = unsafe { Output::like(from) }?;
         threads::for_each(
             threads::count(x.len() * threads::ELEMENT),
             out.matrix().bands(len),

@@ -1,4 +1,5 @@
 //! Softmax over rows, and the row kernels that attention and cross-entropy share with it.
+#![allow(unsafe_code, reason = "outputs are not cleared first")]
 
 use zero_device::{Buffer, Slice};
 
@@ -69,7 +70,9 @@ impl Cpu {
 /// The softmax of `x` or, given its gradient, that of `x`.
 fn by_rows(cpu: Cpu, x: Slice<'_>, dy: Option<Slice<'_>>, width: usize) -> Result<Buffer> {
     let x = rows_of("x", x, width)?;
-    let (dy, mut out) = (dy.map(|dy| matrix("dy", dy, x.rows(), width)).transpose()?, Output::like(x)?);
+    // SAFETY: the bands cover it, and every vector of each row is written.
+    let (dy, mut out) =
+        (dy.map(|dy| matrix("dy", dy, x.rows(), width)).transpose()?, unsafe { Output::like(x) }?);
     threads::for_bands(out.matrix(), |rows, mut out| {
         let p = &mut *Scratch::new(x.cols())?;
         vectorised!(cpu, |s| for (index, row) in rows.enumerate() {

@@ -1,4 +1,5 @@
 //! Attention with grouped queries: its arguments, which keys each query sees, and sharing groups out over threads.
+#![allow(unsafe_code, reason = "outputs are not cleared first")]
 
 mod group;
 
@@ -146,7 +147,8 @@ impl Cpu {
     /// The attention's output, laid out like the queries. Memory grows linearly with the length.
     pub fn attention(self, op: &Attention<'_>) -> Result<Buffer> {
         let inputs = op.matrices()?;
-        Output::like(inputs[0])?.filled(|y| {
+        // SAFETY: the tiles cover it, and each group copies its result to all of its tile.
+        unsafe { Output::like(inputs[0]) }?.filled(|y| {
             op.for_groups(
                 y.tiles(op.len, op.group() * op.dim).into_iter().enumerate(),
                 |(index, y), threads| Group::new(self, op, inputs, index)?.forward(y.2, threads),
@@ -158,7 +160,8 @@ impl Cpu {
     pub fn attention_backward(self, op: &Attention<'_>, dy: Slice<'_>) -> Result<[Buffer; 3]> {
         let inputs @ [q, k, v] = op.matrices()?;
         let dy = matrix("dy", dy, q.rows(), q.cols())?;
-        let (mut dq, mut dk, mut dv) = (Output::like(q)?, Output::like(k)?, Output::like(v)?);
+        // SAFETY: the tiles cover each, and a group writes all of its three tiles.
+        let (mut dq, mut dk, mut dv) = unsafe { (Output::like(q)?, Output::like(k)?, Output::like(v)?) };
         let outputs = (dq.matrix().tiles(op.len, op.group() * op.dim).into_iter())
             .zip(dk.matrix().tiles(op.len, op.dim))
             .zip(dv.matrix().tiles(op.len, op.dim));
