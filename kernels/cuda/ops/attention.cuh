@@ -21,7 +21,9 @@ struct Attention {
     // Positions see each other only if they are less than this far apart.
     u32 window, causal;
     float scale;
-    u32 unused;
+    // On tensor cores, the blocks that share a group's query heads in the `keys` pass. If there are several, dk and dv
+    // are [parts, batch, len, heads / group, dim] in fp32, for `column_sums` to add up.
+    u32 parts;
 
     INLINE u32 len() const { return documents.len; }
     INLINE u32 kv_heads() const { return heads / group; }

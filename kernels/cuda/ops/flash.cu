@@ -19,7 +19,7 @@ template <int STRIPS, bool OWNS_KEYS> struct Task {
     Span block, any, all;
 
     INLINE Task(const Attention& a) {
-        const u32 heads = OWNS_KEYS ? a.kv_heads() : a.heads, order = blockIdx.x / heads / a.batch;
+        const u32 heads = OWNS_KEYS ? a.kv_heads() * a.parts : a.heads, order = blockIdx.x / heads / a.batch;
         head = blockIdx.x % heads, sequence = blockIdx.x / heads % a.batch;
         // Blocks with the most to see under a causal mask start first.
         first = (OWNS_KEYS ? order : (a.len() - 1) / ROWS - order) * ROWS;
@@ -60,15 +60,20 @@ template <int STRIPS, bool OWNS_KEYS> struct Task {
     INLINE void store(const Attention& a, Head to, Accumulators<STRIPS, DIM>& c, Factor factor) const {
         UNROLL for (int row = 0; row < 2 * STRIPS; row++) {
             if (position(row) >= a.len()) continue;
-            u32* pairs = at<u32>(to.row(position(row))) + lane_index() % 4;
-            UNROLL for (int pair = 0; pair < DIM / 8; pair++)
-                pairs[4 * pair] = narrow_pair(D, c.get(row, pair, 0) * factor(row), c.get(row, pair, 1) * factor(row));
+            u8* const start = at<u8>(to.row(position(row)));
+            UNROLL for (int pair = 0; pair < DIM / 8; pair++) {
+                const float2 values = {c.get(row, pair, 0) * factor(row), c.get(row, pair, 1) * factor(row)};
+                const u32 index = 4 * pair + lane_index() % 4;
+                if (D == F32) reinterpret_cast<float2*>(start)[index] = values;
+                else reinterpret_cast<u32*>(start)[index] = narrow_pair(D, values.x, values.y);
+            }
         }
     }
 };
 
-template <int DIM> INLINE Head head_of(const Attention& a, u64 address, u32 sequence, u32 head, u32 heads) {
-    return {address + (u64(sequence) * a.len() * heads + head) * DIM * 2, u64(heads) * DIM * 2};
+template <int DIM, int SIZE = 2>
+INLINE Head head_of(const Attention& a, u64 address, u32 sequence, u32 head, u32 heads) {
+    return {address + (u64(sequence) * a.len() * heads + head) * DIM * SIZE, u64(heads) * DIM * SIZE};
 }
 
 template <int DIM> INLINE Tile<DIM> first_tile() { return {u32(__cvta_generic_to_shared(shared))}; }
@@ -173,10 +178,11 @@ template <DType D, int DIM, int STRIPS, int COLS> INLINE void queries(const Atte
     task.template store<D>(a, own(a.dq), dq, [&](int) { return a.scale; });
 }
 
-// Works on transposed scores, with a row for each key, and sums over the query heads of the group.
+// Works on transposed scores, with a row for each key, and sums over its part of the group's query heads.
 template <DType D, int DIM, int STRIPS, int COLS> INLINE void keys(const Attention& a) {
     const Task<STRIPS, true> task(a);
-    const auto own = [&](u64 address) { return head_of<DIM>(a, address, task.sequence, task.head, a.kv_heads()); };
+    const u32 kv_head = task.head / a.parts;
+    const auto own = [&](u64 address) { return head_of<DIM>(a, address, task.sequence, kv_head, a.kv_heads()); };
     const Tile<DIM> k = first_tile<DIM>(), v = k.after(task.ROWS), buffers = v.after(task.ROWS);
     k.template fill<task.ROWS>(own(a.k), task.first, a.len());
     v.template fill<task.ROWS>(own(a.v), task.first, a.len());
@@ -197,10 +203,10 @@ template <DType D, int DIM, int STRIPS, int COLS> INLINE void keys(const Attenti
     };
 
     const float scale = a.scale * LOG2_E;
-    const u32 last_head = (task.head + 1) * a.group - 1;
+    const u32 first_head = task.head * (a.group / a.parts), last_head = first_head + a.group / a.parts - 1;
     Accumulators<STRIPS, DIM> dk, dv;
-    fill(0, task.head * a.group, task.block.first);
-    NO_UNROLL for (u32 head = task.head * a.group, next = task.block.first, buffer = 0; head <= last_head; buffer ^= 1) {
+    fill(0, first_head, task.block.first);
+    NO_UNROLL for (u32 head = first_head, next = task.block.first, buffer = 0; head <= last_head; buffer ^= 1) {
         const u32 start = next;
         if ((next += COLS) >= end) next = task.block.first, head++;
         finish_copies();
@@ -226,8 +232,14 @@ template <DType D, int DIM, int STRIPS, int COLS> INLINE void keys(const Attenti
         });
         add_product<D>(dk, ds, q);
     }
-    task.template store<D>(a, own(a.dk), dk, [&](int) { return a.scale; });
-    task.template store<D>(a, own(a.dv), dv, [](int) { return 1.0f; });
+    const auto store = [&](u64 address, Accumulators<STRIPS, DIM>& gradient, float factor) {
+        const u32 sequence = task.head % a.parts * a.batch + task.sequence;
+        const Head part = head_of<DIM, 4>(a, address, sequence, kv_head, a.kv_heads());
+        if (a.parts == 1) task.template store<D>(a, own(address), gradient, [&](int) { return factor; });
+        else task.template store<F32>(a, part, gradient, [&](int) { return factor; });
+    };
+    store(a.dk, dk, a.scale);
+    store(a.dv, dv, 1.0f);
 }
 
 // Tiles as large as ptxas can hold in registers with no spill. The buffers fit the 99 KiB that every GPU allows a block.

@@ -78,23 +78,38 @@ impl<'a> Attention<'a> {
             window: self.window.map_or(len, |window| window.min(len)) as u32,
             causal: self.causal.into(),
             scale: (head_dim as f32).sqrt().recip(),
+            parts: 1,
             ..Zeroable::zeroed()
         })
     }
 
+    fn flash(&self, pass: Pass) -> Option<&'static Flash> {
+        let is_half = self.qkv[0].dtype() != DType::F32;
+        FLASH.iter().find(|flash| is_half && (flash.pass, flash.dim) == (pass, self.head_dim))
+    }
+
+    /// The blocks that share each group of query heads in the keys' pass: the fewest that make `blocks` in all. Models
+    /// with few key heads would otherwise leave much of a GPU idle.
+    fn parts(&self, job: &Job, blocks: usize) -> u32 {
+        let Some(flash) = self.flash(Pass::Keys) else { return 1 };
+        let whole = job.batch as usize * self.kv_heads * self.len.div_ceil(flash.rows);
+        let is_enough = |parts: &u32| job.group.is_multiple_of(*parts) && whole * *parts as usize >= blocks;
+        (1..job.group).find(is_enough).unwrap_or(job.group)
+    }
+
     /// The kernel that makes `pass`, and its grid.
-    fn kernel(&self, pass: Pass, batch: usize) -> (&'static str, Grid) {
-        let heads = if pass == Pass::Keys { self.kv_heads } else { self.heads };
-        let flash = FLASH.iter().find(|flash| (flash.pass, flash.dim) == (pass, self.head_dim));
-        match (flash, self.qkv[0].dtype()) {
-            (Some(flash), dtype @ (DType::BF16 | DType::F16)) => {
+    fn kernel(&self, pass: Pass, job: &Job) -> (&'static str, Grid) {
+        let heads = if pass == Pass::Keys { self.kv_heads * job.parts as usize } else { self.heads };
+        let (batch, dtype) = (job.batch as usize, self.qkv[0].dtype());
+        match self.flash(pass) {
+            Some(flash) => {
                 let grid = Grid::of(batch * heads * self.len.div_ceil(flash.rows));
                 (
                     flash.names[usize::from(dtype == DType::F16)],
                     Grid { shared: flash.shared_memory(), ..grid },
                 )
             }
-            _ => {
+            None => {
                 let name = ["attention_forward", "attention_queries", "attention_keys"][pass as usize];
                 (
                     name,
@@ -127,7 +142,7 @@ struct Job {
     window: u32,
     causal: u32,
     scale: f32,
-    unused: u32,
+    parts: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -160,7 +175,7 @@ macro_rules! flash {
     };
 }
 
-const FLASH: [Flash; 6] = [
+static FLASH: [Flash; 6] = [
     flash!(Forward "forward", 64, 2, 64),
     flash!(Forward "forward", 128, 2, 32),
     flash!(Queries "queries", 64, 2, 48),
@@ -193,7 +208,7 @@ impl Kernels {
         let statistics = self.unwritten(DType::F32, &[2, q.len() / op.head_dim])?;
         job.qkv = self.aligned(op.qkv, &mut copies)?;
         (job.y, job.offsets_and_factors) = (y.address(), halves(statistics.view()));
-        let (name, grid) = op.kernel(Pass::Forward, job.batch as usize);
+        let (name, grid) = op.kernel(Pass::Forward, &job);
         // SAFETY: `job` checked the inputs, which are aligned, and the outputs were made for them.
         unsafe { launch!(self, name, grid, job) }?;
         Ok((y, statistics))
@@ -211,23 +226,33 @@ impl Kernels {
         dy: View<'_>,
     ) -> Result<[Array; 3]> {
         let check = self.check("attention_backward");
-        let (mut job, mut copies, [q, k, v]) = (op.job(check)?, Vec::new(), op.qkv);
+        let (mut job, mut copies, [q, k, _]) = (op.job(check)?, Vec::new(), op.qkv);
         let queries = q.len() / op.head_dim;
         check.exactly("y", y, q.dtype(), &[q.len()])?;
         check.exactly("dy", dy, q.dtype(), &[q.len()])?;
         check.exactly("statistics", statistics, DType::F32, &[2, queries])?;
-        let like = |view: View<'_>| self.unwritten(view.dtype(), &[view.len()]);
-        let (gradients, deltas) = ([like(q)?, like(k)?, like(v)?], self.unwritten(DType::F32, &[queries])?);
+        // A multiprocessor holds two of these blocks.
+        job.parts = op.parts(&job, 2 * self.multiprocessors);
+        let (parts, dtype) = (job.parts as usize, q.dtype());
+        let of_keys = || self.unwritten(if parts == 1 { dtype } else { DType::F32 }, &[parts, k.len()]);
+        let (gradients, deltas) = (
+            [self.unwritten(dtype, &[q.len()])?, of_keys()?, of_keys()?],
+            self.unwritten(DType::F32, &[queries])?,
+        );
         job.qkv = self.aligned(op.qkv, &mut copies)?;
         [job.y, job.dy] = self.aligned([y, dy], &mut copies)?;
         job.gradients = gradients.each_ref().map(Array::address);
         (job.offsets_and_factors, job.deltas) = (halves(statistics), deltas.address());
         for pass in [Pass::Queries, Pass::Keys] {
-            let (name, grid) = op.kernel(pass, job.batch as usize);
+            let (name, grid) = op.kernel(pass, &job);
             // SAFETY: the inputs are checked and aligned, and the outputs were made for them.
             unsafe { launch!(self, name, grid, job) }?;
         }
-        Ok(gradients)
+        let [dq, dk, dv] = gradients;
+        let whole = |sums: Array| {
+            if parts == 1 { Ok(sums) } else { self.column_sums(sums.view(), k.len(), None, dtype) }
+        };
+        Ok([dq, whole(dk)?, whole(dv)?])
     }
 
     /// The views' addresses. One that does not start on 16 bytes is first copied into `copies`.

@@ -5,7 +5,7 @@ use std::ffi::{CString, c_void};
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUfunction_attribute};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
 use cudarc::driver::{CudaStream, result};
 use zero_kernels::DType;
 use zero_kernels::cuda::{OPS, THREADS};
@@ -16,6 +16,7 @@ use super::{Array, Error, Result, attention};
 /// The ops, ready to run on one stream of one GPU.
 pub struct Kernels {
     pub(super) blas: Blas,
+    pub(super) multiprocessors: usize,
     modules: Vec<sys::CUmodule>,
     functions: HashMap<&'static str, sys::CUfunction>,
     stream: Arc<CudaStream>,
@@ -35,8 +36,15 @@ impl Kernels {
     pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
         let failed = |error| Error::driver("load the fused kernels", error);
         stream.context().bind_to_thread().map_err(failed)?;
-        let mut kernels =
-            Self { blas: Blas::new(&stream)?, modules: Vec::new(), functions: HashMap::new(), stream };
+        let multiprocessors = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        let multiprocessors = stream.context().attribute(multiprocessors).map_err(failed)? as usize;
+        let mut kernels = Self {
+            blas: Blas::new(&stream)?,
+            multiprocessors,
+            modules: Vec::new(),
+            functions: HashMap::new(),
+            stream,
+        };
         let terminated = |text: &str| CString::new(text).expect("PTX has no NUL");
         for ptx in OPS {
             let image = terminated(ptx);

@@ -1,7 +1,7 @@
 //! A linear layer with its bias and its LoRA adapter.
 //!
 //! The bias and the adapter's term are written first, and cuBLAS adds the base product to them. So a small update is
-//! rounded against its own size, and the sum only once. The adapter's products are `lora.cu`'s: they read and write
+//! rounded against its own size, or the bias's, and the sum only once. The adapter's products are `lora.cu`'s: they read and write
 //! activations in their own dtype, and compute in fp32.
 
 use zero_kernels::DType;

@@ -113,6 +113,9 @@ fn tensor_cores_at_awkward_lengths_with_grouped_queries() {
                 Case { dtype, dim, heads: 6, kv_heads: 2, sequences: &[&[19], &[19]], skipped: 1, ..PLAIN },
             );
         }
+        // The simulator's two multiprocessors are filled by splitting these groups in two and in three.
+        check(gpu, Case { heads: 4, sequences: &[&[9], &[9]], ..PLAIN });
+        check(gpu, Case { dim: 128, heads: 6, kv_heads: 2, sequences: &[&[9]], ..PLAIN });
         check(gpu, Case { dtype: F16, heads: 2, sequences: &[&[129]], ..PLAIN });
         check(gpu, Case { dim: 128, sequences: &[&[197]], ..PLAIN });
     });
