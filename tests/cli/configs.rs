@@ -143,7 +143,7 @@ fn flags_supply_what_a_file_could_have_said() {
         scheduler: {type: 'WarmupDecayLR', params: {warmup_max_lr: 1e-2, warmup_num_steps: 2, total_num_steps: 4}}";
     let stated = train(scratch.file("ds.json", format!("\u{feff}{stated}"))).succeeds();
     let flags = train(scratch.file("ds.json", "{}"))
-        .with("--batch-size 2 --gradient-clipping 0.5 --optimizer Lion --lr 0.01 --betas 0.5,0.75")
+        .with("--batch-size 2 --micro-batch 2 --gradient-clipping 0.5 --optimizer Lion --lr 0.01 --betas 0.5,0.75")
         .with("--weight-decay 0.25 --lr-scheduler WarmupDecayLR --warmup-steps 2");
     flags.succeeds().assert_same_bits(&stated, "flags");
     assert_eq!(stated.column("lr"), [0.0, 0.0, 0.01, 0.01]);

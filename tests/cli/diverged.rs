@@ -68,6 +68,30 @@ fn a_last_update_that_ruins_the_weights_is_not_published() {
 }
 
 #[test]
+fn a_gradient_that_has_vanished_is_no_success() {
+    let scratch = Scratch::new();
+    let train = short(&scratch).with("--steps 4 --save-every 1 --resume");
+    let good = train.succeeds();
+    let weights = fs::read(good.weights_file()).unwrap();
+    train.with("--steps 12 --lr 1e6").run().failed(1, &[]);
+    assert!(fs::read(good.weights_file()).unwrap() == weights);
+    assert!(names(good.out.join("checkpoints")).contains(&"step-4".into()));
+}
+
+#[test]
+fn a_run_that_was_stopped_while_it_diverged_cannot_be_resumed_into_a_success() {
+    let scratch = Scratch::new();
+    let train = short(&scratch).with("--steps 4 --save-every 1 --resume");
+    let good = train.succeeds();
+    let weights = fs::read(good.weights_file()).unwrap();
+    // Each of these takes one step, and saves it.
+    let train = train.with("--steps 40 --lr 1e30 --max-time 0.001");
+    (0..2).for_each(|_| assert_eq!(train.run().status, Some(75)));
+    train.without("--max-time").with("--steps 6").run().failed(1, &[]);
+    assert!(fs::read(good.weights_file()).unwrap() == weights);
+}
+
+#[test]
 fn a_model_with_one_nan_is_refused() {
     let scratch = Scratch::new();
     let name = "model.layers.1.mlp.up_proj.weight";

@@ -60,8 +60,10 @@ fn find(path: &Path, merges: bool) -> Result<PathBuf> {
     if !is_folder(path)? {
         refuse!("{} is not a folder; name a run, a checkpoint or an adapter", path.display());
     }
-    let newest =
-        [path.join(train::CHECKPOINTS), path.to_owned()].iter().find_map(|all| train::checkpoints(all).pop());
+    let list = |folder: &Path| {
+        train::list_checkpoints(folder).with_context(|| format!("cannot list {}", folder.display()))
+    };
+    let newest = list(&path.join(train::CHECKPOINTS))?.pop().or(list(path)?.pop());
     if newest.is_some() || !exists(&path.join(train::METRICS))? {
         return Ok(newest.unwrap_or_else(|| path.to_owned()));
     }

@@ -74,8 +74,11 @@ unsafe impl GlobalAlloc for Noting {
 /// From now on, running out of memory or past `ulimit -f` ends the command with an error and not a signal.
 pub fn report_breaches() {
     RESERVED.lock().iter_mut().for_each(|reserved| _ = reserved.try_reserve_exact(RESERVE));
-    let aborted =
-        || REFUSED.take().into_iter().for_each(|bytes| run_out(format_args!("allocate {bytes} bytes")));
+    let aborted = || {
+        if let Some(bytes) = REFUSED.take() {
+            run_out(format_args!("allocate {bytes} bytes"));
+        }
+    };
     // SAFETY: the first does nothing. The second acts only on an `abort` that this thread has called for a failed
     // allocation, and so interrupts nothing. Without them, the signals end the process as they did.
     let _ = unsafe { (register(SIGXFSZ, || ()), register(SIGABRT, aborted)) };

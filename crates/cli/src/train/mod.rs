@@ -33,7 +33,7 @@ use self::feed::Fed;
 use self::inputs::Inputs;
 pub use self::inputs::seq_len;
 use self::output::Output;
-pub use self::output::{CHECKPOINTS, checkpoints, holds_a_run};
+pub use self::output::{CHECKPOINTS, holds_a_run, list_checkpoints};
 use self::result::{FINAL, SUSPECT, Staged};
 pub use self::resume::changes;
 use self::saving::Saver;
@@ -138,15 +138,14 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
         evaluator: Evaluator::new(args, &inputs, leads),
         monitor,
         output: output.as_ref(),
-        is_finite: true,
     };
-    let is_finite = steps.run()?;
+    steps.run()?;
     if leads {
         sum_up(&inputs, &state);
     }
 
     let (partition, lead) = (pipeline.partition(), output.as_ref().zip(tokenizer.as_ref()));
-    if !is_finite && partition.updates() > 0 {
+    if state.is_suspect && partition.updates() > 0 {
         // It may be one bad sample and not a divergence, so hours of training are not thrown away.
         publish(&args.out, SUSPECT, &inputs, partition, &state, lead)?;
         let suspect = args.out.join(SUSPECT);
@@ -154,8 +153,9 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
     }
     partition.check_progress()?;
     ensure!(
-        is_finite,
-        "the loss or the gradient is not finite at the run's end, so it may have diverged; lower --lr"
+        !state.is_suspect,
+        "the loss or the gradient is not finite at the run's end, or the gradient has vanished, so it may have \
+         diverged; lower --lr"
     );
     publish(&args.out, FINAL, &inputs, partition, &state, lead)?;
     leads.then(|| tracing::info!("saved {}", args.out.join(FINAL).display()));

@@ -80,12 +80,8 @@ fn lock(metrics: &File, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The checkpoints in a folder of them, oldest first, or none if it cannot be read.
-pub fn checkpoints(folder: &Path) -> Vec<PathBuf> {
-    list_checkpoints(folder).unwrap_or_default()
-}
-
-fn list_checkpoints(folder: &Path) -> io::Result<Vec<PathBuf>> {
+/// The checkpoints in a folder of them, oldest first.
+pub fn list_checkpoints(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let numbered = |entry: &fs::DirEntry| {
         Some((entry.file_name().to_str()?.strip_prefix("step-")?.parse::<u64>().ok()?, entry.path()))
     };

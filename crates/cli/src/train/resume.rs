@@ -36,7 +36,7 @@ impl State {
             now.extend(self.flags());
         }
         let mut changes = changes(&before, &now);
-        let is_first_release = saved.first_weights.is_none() && saved.imported.is_none();
+        let is_first_release = saved.is_first_release();
         if is_first_release && inputs.data.may_differ_from_release() && step < inputs.steps {
             changes.push(
                 "an earlier version saved this run, and may have made other tokens or labels of the same samples \
@@ -62,7 +62,12 @@ impl State {
             }
         }
         (self.step, self.fed, self.skipped, self.imported) = (step, saved.fed, saved.skipped, saved.imported);
+        self.is_suspect = saved.is_suspect;
         Ok(warnings)
+    }
+
+    fn is_first_release(&self) -> bool {
+        self.first_weights.is_none() && self.imported.is_none()
     }
 
     fn model_change(&self, saved: &Self) -> Option<String> {
@@ -94,7 +99,11 @@ impl State {
                 ("--no-shuffle", (!state.shuffled).to_string()),
             ])
         };
-        data::change(&saved.files, &self.files).or(changes(&order(saved), &order(self)).into_iter().next())
+        // The first release ignored fields that must now be dropped by name, so dropping them changes nothing.
+        let only_drops = |columns: &str| columns.split(',').all(|pair| pair.ends_with('='));
+        let mut files = self.files.clone();
+        files.retain(|name, value| !(saved.is_first_release() && name == "--columns" && only_drops(value)));
+        data::change(&saved.files, &files).or(changes(&order(saved), &order(self)).into_iter().next())
     }
 
     /// Whether the weights that train were given other first values than in the `saved` run. Frozen ones are the

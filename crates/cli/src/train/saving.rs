@@ -53,13 +53,13 @@ impl Saver {
         Ok((saver, newest))
     }
 
-    /// Whether to save after `step`. Unless that `is_finite`, the save waits for a step that is, so that a run that
+    /// Whether to save after `step`. Unless that `is_sound`, the save waits for a step that is, so that a run that
     /// is diverging resumes from before the trouble.
-    pub fn is_due(&mut self, step: u64, inputs: &Inputs, is_finite: bool) -> bool {
+    pub fn is_due(&mut self, step: u64, inputs: &Inputs, is_sound: bool) -> bool {
         let every = self.every.map(|every| every.steps(inputs.dealer.steps_per_epoch()));
         self.is_owed |= every.is_some_and(|every| step.is_multiple_of(every));
         self.is_owed |= step == inputs.steps && self.saves_last;
-        is_finite && mem::take(&mut self.is_owed)
+        is_sound && mem::take(&mut self.is_owed)
     }
 
     /// Under `--keep-best`, keeps the checkpoint of `step` if its evaluation `loss` is the lowest so far.

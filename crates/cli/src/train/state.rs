@@ -41,6 +41,9 @@ pub struct State {
     /// The last step that `zero train` took.
     #[serde(default)]
     pub(super) step: u64,
+    /// Whether the last step, or the evaluation after it, showed signs of divergence.
+    #[serde(default)]
+    pub(super) is_suspect: bool,
     /// The fingerprint of the files from which the weights that train were first read.
     #[serde(default)]
     pub(super) first_weights: Option<String>,
@@ -124,6 +127,7 @@ impl State {
             fed: Fed::default(),
             skipped: 0,
             step: 0,
+            is_suspect: false,
             first_weights: None,
             no_decay: Vec::new(),
             additions: Additions::default(),

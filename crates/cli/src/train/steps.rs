@@ -8,6 +8,7 @@ use anyhow::Result;
 use candle_core::Device;
 use zero_candle::Chain;
 use zero_partition::DType;
+use zero_partition::comm::Call;
 use zero_pipe::Pipeline;
 
 use super::evaluate::{Evaluated, Evaluator};
@@ -20,6 +21,9 @@ use crate::metrics::{Evaluation, Metrics};
 use crate::monitor::Monitor;
 use crate::stop::{self, Reason, Stopped};
 
+/// A cross-entropy above this has a gradient that does not round to zero.
+const LOSS_WITH_A_GRADIENT: f64 = 0.01;
+
 pub struct Steps<'a> {
     pub inputs: &'a Inputs,
     pub pipeline: &'a mut Pipeline<Chain>,
@@ -30,18 +34,16 @@ pub struct Steps<'a> {
     pub monitor: Monitor,
     /// On rank 0, which reports.
     pub output: Option<&'a Output>,
-    /// Whether all was finite in the latest step, and in the evaluation after it.
-    pub is_finite: bool,
 }
 
 impl Steps<'_> {
-    /// Collective: runs the steps that are left, or fails with [`Stopped`]. Returns whether the last was finite.
-    pub fn run(mut self) -> Result<bool> {
+    /// Collective: runs the steps that are left, or fails with [`Stopped`].
+    pub fn run(mut self) -> Result<()> {
         let outcome = self.catch_up().and_then(|()| self.train());
         if self.output.is_some_and(|output| !output.is_ours()) {
             self.monitor.abandon();
         }
-        outcome.map(|()| self.is_finite)
+        outcome
     }
 
     /// Collective: finds the best checkpoint so far, and evaluates if that is due before the first step.
@@ -88,8 +90,11 @@ impl Steps<'_> {
             (self.state.step, self.state.fed) = (step, self.state.fed + fed);
             self.state.skipped += u64::from(report.skipped());
             had_a_rate |= !report.skipped() && report.lr() > 0.0;
-            self.is_finite = (loss.mean().is_finite() || loss.weight() == 0.0)
+            let is_finite = (loss.mean().is_finite() || loss.weight() == 0.0)
                 && (report.grad_norm().is_some() || may_overflow);
+            // Weights that have blown up can saturate a norm, and then give a finite loss with no gradient at all.
+            let has_vanished = report.grad_norm() == Some(0.0) && loss.mean() > LOSS_WITH_A_GRADIENT;
+            self.state.is_suspect = !is_finite || has_vanished;
 
             let metrics = Metrics {
                 step,
@@ -142,19 +147,21 @@ impl Steps<'_> {
         }
         self.monitor.evaluation(step, shown);
         match finite {
-            Some(loss) if step > 0 && self.is_finite => self.saver.consider(step, loss),
-            None if loss.is_some() => self.is_finite = false,
+            Some(loss) if step > 0 && !self.state.is_suspect => self.saver.consider(step, loss),
+            None if loss.is_some() => self.state.is_suspect = true,
             _ => {}
         }
+        self.wait_for_disk("recording an evaluation")?;
         Ok(None)
     }
 
     /// Collective: saves `step` if that is due or the run `stops`, and moves an earlier save on.
     fn save(&mut self, step: u64, stops: bool) -> Result<()> {
         let (is_last, is_best) = (step == self.inputs.steps, self.saver.best() == Some(step));
-        let is_due = self.saver.is_due(step, self.inputs, self.is_finite);
+        let is_due = self.saver.is_due(step, self.inputs, !self.state.is_suspect);
         if stops || is_best || is_due {
             self.output.iter().try_for_each(|output| output.prepare_save())?;
+            self.wait_for_disk("preparing a save")?;
             self.saver.checkpoints.save(self.pipeline.partition(), serde_json::to_value(&*self.state)?)?;
             self.output.inspect(|_| self.inputs.data.warn_if_changed());
         }
@@ -166,5 +173,10 @@ impl Steps<'_> {
             .filter(|output| is_best && output.is_ours())
             .inspect(|output| output.link_best(Some(step)));
         Ok(())
+    }
+
+    /// Collective: rank 0 has been syncing files, which may take longer than an ordinary call waits.
+    fn wait_for_disk(&self, purpose: &'static str) -> Result<()> {
+        Ok(self.pipeline.partition().topology().world().barrier(Call::new(purpose).patient())?)
     }
 }
