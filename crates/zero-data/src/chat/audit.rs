@@ -10,11 +10,14 @@ use serde_json::Value;
 
 use crate::error::{Checked, ensure};
 use crate::sample::conversation::{Conversation, function, functions};
+use crate::sample::fields::is_blank;
 
 /// What each number starts with, so that it is in no real text.
 const PREFIX: &str = "7390418265";
 const DIGITS: usize = 7;
-const REASONING: [&str; 4] = ["reasoning_content", "reasoning", "thinking", "thought"];
+const REASONING: [&str; 5] = ["reasoning_content", "reasoning", "thinking", "thought", "tool_plan"];
+/// Where a part of reasoning keeps its words.
+const WORDS: [&str; 6] = ["text", "value", "content", "thinking", "reasoning", "summary"];
 const END_OF_REASONING: &str = "</think>";
 
 struct Part {
@@ -37,6 +40,11 @@ pub fn dropped(
     let (mut parts, mut learned_calls) = (Parts::default(), Vec::new());
     for (at, message) in conversation.messages.iter_mut().enumerate() {
         parts.number_words(message);
+        let first = parts.0.len();
+        parts.number_function_calls(message);
+        // Beside `tool_calls` they may be a copy, of which a template needs only one.
+        let is_learned = conversation.answers.contains(&at) && message.get("tool_calls").is_none();
+        learned_calls.extend(is_learned.then_some((at, first..parts.0.len())));
         for call in functions(message) {
             let first = parts.0.len();
             parts.number_call(call);
@@ -104,8 +112,8 @@ impl Parts {
     fn number_words(&mut self, message: &mut Value) {
         let role = message["role"].as_str().unwrap_or_default().to_owned();
         for key in REASONING {
-            if let Some(Value::String(text)) = message.get_mut(key) {
-                *text = self.number_ends("reasoning", text);
+            if let Some(reasoning) = message.get_mut(key) {
+                self.number_texts("reasoning", reasoning);
             }
         }
         if let Some(Value::String(text)) = message.get_mut("content") {
@@ -113,6 +121,36 @@ impl Parts {
             let (thought, words) = text.split_at(thought.map_or(0, |at| at + END_OF_REASONING.len()));
             let name = format!("text of a message with the role `{role}`");
             *text = self.number_ends("reasoning", thought) + &self.number_ends(&name, words);
+        }
+    }
+
+    /// Numbers a text, or each one in a list of texts or parts.
+    fn number_texts(&mut self, name: &str, value: &mut Value) {
+        match value {
+            Value::String(text) => *text = self.number_ends(name, text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.number_texts(name, item)),
+            Value::Object(part) => {
+                for (_, words) in part.iter_mut().filter(|(key, _)| WORDS.contains(&key.as_str())) {
+                    self.number_texts(name, words);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// OLMo's spelling of tool calls, which is usually text.
+    fn number_function_calls(&mut self, message: &mut Value) {
+        let Some(calls) = message.get_mut("function_calls").filter(|calls| !is_blank(calls)) else { return };
+        let calls = match calls {
+            Value::Array(calls) => calls.as_mut_slice(),
+            one => std::slice::from_mut(one),
+        };
+        for call in calls {
+            if call.is_object() {
+                self.number_call(function(call));
+            } else {
+                self.number_texts("`function_calls`", call);
+            }
         }
     }
 

@@ -33,6 +33,11 @@ pub fn dumps(value: &minijinja::Value, args: Rest<ValueOrKwargs>) -> Result<Stri
     Ok(if is_ascii { text.encode_utf16().map(escape).collect() } else { text })
 }
 
+/// `json.dumps` with its own separators, and without escapes for letters.
+pub fn text(value: &Value) -> String {
+    Style { indent: None, comma: ", ", colon: ": " }.write(value, 0)
+}
+
 /// Python's `repr`. Rust has the same digits and thresholds, but no sign or second digit in an exponent.
 pub fn float(number: f64) -> String {
     let text = format!("{number:?}");

@@ -5,6 +5,7 @@
 //! whole conversation is rendered again with a placeholder for one answer, and the answer is what differs.
 
 mod audit;
+mod content;
 pub mod jinja;
 mod json;
 mod strings;
@@ -45,14 +46,20 @@ pub struct ChatTemplate {
     lacks_end_token: bool,
     /// Whether it prints tool arguments as they come, and so needs JSON text to stay text.
     takes_text_arguments: bool,
+    /// The roles whose text it reads only from a list of parts.
+    part_roles: Vec<&'static str>,
 }
 
 impl ChatTemplate {
     pub fn new(source: &str, tokenizer: &Tokenizer) -> Checked<Self> {
         let jinja = jinja::compile(source)?.with_globals(tokenizer.named());
         let variables = Map::from_iter(["tools", "documents"].map(|name| (name.to_owned(), Value::Null)));
+        let render = |messages: &[Value]| jinja.render(messages, &variables, false).unwrap_or_default();
+        // A part's words are under `text`.
+        let part_roles =
+            if source.contains("text") { content::roles_needing_parts(render) } else { Vec::new() };
         let answered =
-            |answer| jinja.render(&[message("user", "?"), answer], &variables, false).unwrap_or_default();
+            |answer: Value| render(&content::with_parts(&[message("user", "?"), answer], &part_roles));
 
         let plain = answered(message("assistant", PLACEHOLDER)).replace(GENERATION_MARK, "");
         let after = plain.split_once(PLACEHOLDER).map_or("", |(_, after)| after);
@@ -80,12 +87,23 @@ impl ChatTemplate {
         let takes_text_arguments = as_text.contains(r#"{"key": "value"}"#)
             && (as_object.is_empty() || as_object.contains("{'key': 'value'}"));
         let lacks_end_token = source.contains(END) && tokenizer.end().is_none();
-        Ok(Self { jinja, closers, before_closer, spelled_out, lacks_end_token, takes_text_arguments })
+        Ok(Self {
+            jinja,
+            closers,
+            before_closer,
+            spelled_out,
+            lacks_end_token,
+            takes_text_arguments,
+            part_roles,
+        })
     }
 
     /// With a `verdict`, it also notes what the template leaves out, and how the answers end.
     pub fn apply(&self, mut conversation: Conversation, verdict: Option<&mut Verdict>) -> Checked<Marked> {
         let is_decoded = self.takes_text_arguments || conversation.decode_arguments();
+        content::fit_results(&mut conversation.messages, |messages| {
+            self.render(messages, &conversation.variables, false).ok()
+        });
         let Conversation { messages, variables, answers } = &conversation;
         let marked = self.render_marked(messages, variables, false)?;
         let (mut text, mut learned) = (String::new(), Vec::new());
@@ -230,7 +248,7 @@ impl ChatTemplate {
         variables: &Map<String, Value>,
         asks: bool,
     ) -> Checked<String> {
-        let rendered = self.jinja.render(messages, variables, asks);
+        let rendered = self.jinja.render(&content::with_parts(messages, &self.part_roles), variables, asks);
         rendered.map_err(within("the model's chat template rejects this conversation"))
     }
 }

@@ -1,8 +1,8 @@
 //! A sample's messages and whatever else its chat template is given.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::fields::Fields;
+use super::fields::{Fields, is_blank};
 pub use super::message::message;
 use super::message::{Message, as_function};
 use crate::error::{Checked, bail, ensure, within};
@@ -27,6 +27,11 @@ impl Conversation {
         let (context, count) = (prompt.len(), prompt.len() + turns.len());
         ensure!(count > 0, "has no messages");
         ensure!(count <= MAX_MESSAGES, "has more than {MAX_MESSAGES} messages; split the conversation");
+        ensure!(
+            !fields.has("history"),
+            "has `history`, which only goes with `instruction` and `output`; put its turns among the messages, or pass \
+             --columns history= to train without it"
+        );
         // ShareGPT's and ms-swift's spellings list tools bare, and their trainers wrap them.
         let mut wraps_tools = false;
         let mut all: Vec<Message> = Vec::new();
@@ -47,11 +52,8 @@ impl Conversation {
                 _ => all.push(next),
             }
         }
-        match fields.take("system") {
-            Some(Value::String(text)) if !text.is_empty() && all.iter().all(|one| one.role() != "system") => {
-                all.insert(0, Message::new(message("system", &text))?);
-            }
-            _ => {}
+        if let Some(system) = fields.take("system").filter(|system| !is_blank(system)) {
+            add_system(&mut all, system)?;
         }
         Ok(Self {
             answers: (0..all.len()).filter(|&at| all[at].is_learned).collect(),
@@ -86,6 +88,21 @@ pub fn functions(message: &mut Value) -> impl Iterator<Item = &mut Value> {
 /// The object that holds the `name` of a call or a tool, wrapped or bare.
 pub fn function(call: &mut Value) -> &mut Value {
     if call["function"].is_object() { &mut call["function"] } else { call }
+}
+
+/// Makes the sample's `system` its first message, unless a system's turn has words of its own.
+fn add_system(all: &mut Vec<Message>, content: Value) -> Checked<()> {
+    let is_system = |one: &Message| one.role() == "system";
+    if all.iter().any(|one| is_system(one) && !is_blank(&one.fields["content"])) {
+        return Ok(());
+    }
+    let system = Message::new(json!({"role": "system", "content": content}))
+        .map_err(within("`system` cannot be used (--columns system= ignores it)"))?;
+    if !is_blank(&system.fields["content"]) {
+        all.retain(|one| !is_system(one));
+        all.insert(0, system);
+    }
+    Ok(())
 }
 
 fn continues(last: &Message, next: &Message) -> bool {

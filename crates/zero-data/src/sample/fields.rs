@@ -20,9 +20,31 @@ pub const FORMATS: [&[&str]; 5] = [
     &["text"],
 ];
 /// Each says which of `input_ids` are learned.
-pub const MASKS: [&str; 4] = ["assistant_masks", "assistant_tokens_mask", "completion_mask", "loss_mask"];
-pub const PREFERENCES: [&str; 6] =
-    ["chosen", "rejected", "chosen_response", "rejected_response", "chosen_messages", "rejected_messages"];
+pub const MASKS: [&str; 9] = [
+    "assistant_masks",
+    "assistant_mask",
+    "assistant_tokens_mask",
+    "completion_mask",
+    "completion_masks",
+    "response_mask",
+    "loss_mask",
+    "loss_masks",
+    "loss_weights",
+];
+/// As a list beside `input_ids`, each may be the labels or a classifier's targets.
+pub const NEAR_LABELS: [&str; 2] = ["label_ids", "label"];
+pub const PREFERENCES: [&str; 10] = [
+    "chosen",
+    "rejected",
+    "chosen_response",
+    "rejected_response",
+    "chosen_messages",
+    "rejected_messages",
+    "chosen_input_ids",
+    "rejected_input_ids",
+    "chosen_ids",
+    "rejected_ids",
+];
 /// Each says whether the answer is a good one.
 pub const RATINGS: [&str; 2] = ["label", "kto_tag"];
 pub const MEDIA: [&str; 10] = [
@@ -37,9 +59,12 @@ pub const MEDIA: [&str; 10] = [
     "audios",
     "input_features",
 ];
-pub const PACKING: [&str; 2] = ["position_ids", "seq_lengths"];
+pub const PACKING: [&str; 6] =
+    ["position_ids", "seq_lengths", "seq_lens", "cu_seqlens", "cu_seq_lens", "cu_seq_lens_q"];
 /// Each would scale a whole sample's loss.
 pub const WEIGHTS: [&str; 3] = ["loss_weight", "loss_scale", "sample_weight"];
+/// As 0 or false, each asks not to learn the sample. With any other value it is an ordinary column.
+pub const SWITCHES: [&str; 3] = ["weight", "train", "training"];
 const OTHERS: [&str; 9] = [
     "labels",
     "attention_mask",
@@ -54,7 +79,8 @@ const OTHERS: [&str; 9] = [
 
 /// Whether a field can change what a sample trains, or have it refused.
 pub fn is_known(name: &str) -> bool {
-    let others: [&[&str]; 7] = [&OTHERS, &MASKS, &PREFERENCES, &RATINGS, &MEDIA, &PACKING, &WEIGHTS];
+    let others: [&[&str]; 9] =
+        [&OTHERS, &MASKS, &NEAR_LABELS, &SWITCHES, &PREFERENCES, &RATINGS, &MEDIA, &PACKING, &WEIGHTS];
     FORMATS.iter().chain(&others).any(|names| names.contains(&name))
 }
 
@@ -70,7 +96,13 @@ pub fn unknown_format(names: &[String]) -> String {
 
 /// Whether a value stands for a gap in a table.
 pub fn is_blank(value: &Value) -> bool {
-    value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty)
+    match value {
+        Value::Null => true,
+        Value::String(text) => ["", "[]", "{}"].contains(&text.trim()),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(entries) => entries.is_empty(),
+        _ => false,
+    }
 }
 
 /// A list or object, which a table may keep as JSON text. None for a gap.

@@ -6,8 +6,10 @@ use serde_json::Value;
 
 use super::IGNORED_LABEL;
 use super::conversation::Conversation;
-use super::fields::{Fields, MASKS, MEDIA, PACKING, PREFERENCES, RATINGS, WEIGHTS, is_blank};
-use super::message::{message, switch};
+use super::fields::{
+    Fields, MASKS, MEDIA, NEAR_LABELS, PACKING, PREFERENCES, RATINGS, SWITCHES, WEIGHTS, is_blank,
+};
+use super::message::{Message, message, role_of, switch};
 use crate::error::{Checked, Problem, bail, ensure, within};
 
 /// What a sample holds.
@@ -48,7 +50,7 @@ impl Record {
         }
         if let Some(name) = turns {
             let turns = messages(name, fields.take_structured(name)?.unwrap_or_default())?;
-            Conversation::new(Vec::new(), turns, fields).map(Self::Chat)
+            chat(turns, fields)
         } else if fills_pair || has_both(pair) && !fills_alpaca && !is_given("text") {
             completion(fields)
         } else if fills_alpaca || has_both(alpaca) && !is_given("text") {
@@ -68,7 +70,7 @@ fn refuse_other_tasks(fields: &Fields) -> Checked<()> {
     if let Some(name) = find(&PREFERENCES) {
         bail!(
             "has `{name}`, so it is preference data, which needs a loss such as DPO's; to learn the good answers \
-             alone, map them, as in --columns completion=chosen,rejected="
+             alone, map them, as in --columns completion=chosen,rejected=; --columns {name}= ignores the field"
         );
     }
     if let Some(name) = find(&MEDIA) {
@@ -89,6 +91,12 @@ fn refuse_other_tasks(fields: &Fields) -> Checked<()> {
             "has a `{name}` other than 1, but all samples weigh the same; to accept that, pass --columns {name}="
         );
     }
+    if let Some(name) = SWITCHES.into_iter().find(|name| fields.get(name).and_then(switch) == Some(false)) {
+        bail!(
+            "has a `{name}` of 0 or false, but every sample is learned; remove such samples, or pass --columns {name}= \
+             if the field means something else"
+        );
+    }
     refuse_bad_answer(fields, |rating| rating == false)
 }
 
@@ -102,18 +110,110 @@ fn refuse_bad_answer(fields: &Fields, is_bad: impl Fn(&Value) -> bool) -> Checke
     Ok(())
 }
 
-fn completion(mut fields: Fields) -> Checked<Record> {
-    let is_list = |name| fields.get(name).is_some_and(Value::is_array);
-    if !is_list("prompt") && !is_list("completion") {
-        let (prompt, completion) = (text("prompt", &mut fields)?, text("completion", &mut fields)?);
-        return Ok(Record::Completion { prompt, completion });
-    }
-    let mut turns = |name, role| match fields.take(name).unwrap_or_default() {
-        Value::String(text) => Ok(vec![message(role, &text)]),
-        turns => messages(name, turns),
+/// Messages that end unanswered are the prompt of a `completion` or `output` beside them.
+fn chat(turns: Vec<Value>, mut fields: Fields) -> Checked<Record> {
+    let answer = match turns.last().and_then(role_of).as_deref() {
+        None | Some("assistant") => None,
+        Some("user") => ["completion", "output"].into_iter().find(|name| fields.has(name)),
+        Some(_) => fields.has("completion").then_some("completion"),
     };
-    let (prompt, completion) = (turns("prompt", "user")?, turns("completion", "assistant")?);
+    let Some(name) = answer else { return Conversation::new(Vec::new(), turns, fields).map(Record::Chat) };
+    let answer = Side::take(name, &mut fields)?.into_turns("assistant");
+    answered(turns, answer, fields)
+}
+
+/// A prompt or a completion.
+enum Side {
+    Text(String),
+    Turns(Vec<Value>),
+}
+
+impl Side {
+    fn take(name: &str, fields: &mut Fields) -> Checked<Self> {
+        if fields.get(name).is_some_and(Value::is_array) {
+            return messages(name, fields.take(name).unwrap_or_default()).map(Self::Turns);
+        }
+        let text = text(name, fields)?;
+        let is_repr = text.starts_with("[{'")
+            && ["'role': 'user'", "'role': 'assistant'"].iter().any(|role| text.contains(role));
+        ensure!(!is_repr, "`{name}` holds messages as Python prints them; write them with `json.dumps`");
+        // Any other JSON is an answer's own text.
+        let is_turn = |turn: &Value| {
+            role_of(turn).is_some()
+                && ["content", "value", "tool_calls"].iter().any(|key| turn.get(*key).is_some())
+        };
+        Ok(match serde_json::from_str::<Vec<Value>>(&text) {
+            Ok(turns) if turns.iter().any(is_turn) => Self::Turns(turns),
+            _ => Self::Text(text),
+        })
+    }
+
+    fn into_turns(self, role: &str) -> Vec<Value> {
+        match self {
+            Self::Text(text) => vec![message(role, &text)],
+            Self::Turns(turns) => turns,
+        }
+    }
+}
+
+fn completion(mut fields: Fields) -> Checked<Record> {
+    match (Side::take("prompt", &mut fields)?, Side::take("completion", &mut fields)?) {
+        (Side::Text(prompt), Side::Text(completion)) => {
+            let names = ["system", "history", "tools", "documents", "input"];
+            if let Some(name) = names.into_iter().find(|name| is_lost(&fields, name, &prompt)) {
+                bail!(
+                    "has `{name}`, for which a `prompt` and `completion` of plain text have no place; write it into the \
+                     prompt, give the sample as `messages`, or pass --columns {name}= to train without it"
+                );
+            }
+            Ok(Record::Completion { prompt, completion })
+        }
+        (prompt, completion) => {
+            let prompt = prompt.into_turns("user");
+            ensure!(
+                prompt.iter().any(|turn| !is_lost(
+                    &fields,
+                    "input",
+                    turn["content"].as_str().unwrap_or_default()
+                )) || !fields.has("input"),
+                "has `input`, which only goes with `instruction` and `output`; write it into the prompt, or pass \
+                 --columns input= to train without it"
+            );
+            answered(prompt, completion.into_turns("assistant"), fields)
+        }
+    }
+}
+
+/// Whether a field says something that the `prompt` does not hold already.
+fn is_lost(fields: &Fields, name: &str, prompt: &str) -> bool {
+    fields.has(name)
+        && !fields.get(name).and_then(Value::as_str).is_some_and(|text| prompt.contains(text.trim()))
+}
+
+/// A completion may be the whole conversation, as UltraFeedback's are. Its copy of the prompt then serves as the prompt.
+fn answered(mut prompt: Vec<Value>, mut completion: Vec<Value>, fields: Fields) -> Checked<Record> {
+    if let Some(end) = end_of_repeat(&prompt, &completion) {
+        prompt = completion.drain(..end).collect();
+    }
     Conversation::new(prompt, completion, fields).map(Record::Chat)
+}
+
+/// Where the prompt's turns end in a completion that repeats them and goes on.
+fn end_of_repeat(prompt: &[Value], completion: &[Value]) -> Option<usize> {
+    if prompt.is_empty() || completion.len() <= prompt.len() {
+        return None;
+    }
+    let said = |turn: &Value| {
+        let turn = Message::new(turn.clone()).ok()?;
+        let content = &turn.fields["content"];
+        let words = content.as_str().map_or_else(|| content.to_string(), |text| text.trim().to_owned());
+        Some((turn.role().to_owned(), words))
+    };
+    let prompt: Vec<_> = prompt.iter().map(said).collect::<Option<_>>()?;
+    let turns: Vec<_> = completion[..completion.len() - 1].iter().map(said).collect::<Option<_>>()?;
+    let start = turns.windows(prompt.len()).position(|window| window == prompt.as_slice())?;
+    // One that opens with an answer is a continuation, in which the user may well say the same again.
+    (start == 0 || turns[0].0 != "assistant").then_some(start + prompt.len())
 }
 
 fn instruction(mut fields: Fields) -> Checked<Record> {
@@ -147,6 +247,15 @@ fn messages(name: &str, value: Value) -> Checked<Vec<Value>> {
 }
 
 fn tokens(mut fields: Fields) -> Checked<Record> {
+    let is_list =
+        |value: &Value| value.is_array() || value.as_str().is_some_and(|text| text.starts_with('['));
+    let is_near = |name: &&str| fields.has(name) && fields.get(name).is_some_and(is_list);
+    if let Some(name) = NEAR_LABELS.into_iter().find(is_near).filter(|_| !fields.has("labels")) {
+        bail!(
+            "has a list in `{name}` but no `labels`; pass --columns labels={name} if it holds the tokens to learn, or \
+             --columns {name}= to learn every token"
+        );
+    }
     let ids = numbers(&mut fields, "input_ids", token)?.unwrap_or_default();
     let mut beside_ids = |name: &str, number| {
         let list = numbers(&mut fields, name, number)?;

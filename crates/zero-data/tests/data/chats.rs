@@ -130,6 +130,9 @@ fn what_a_template_leaves_out_is_counted_with_its_first_line() {
     let thinking = [
         turn("assistant", "<think>q</think>q"),
         json!({"role": "assistant", "content": "q", "reasoning_content": "q"}),
+        json!({"role": "assistant", "content": "q", "reasoning_content": ["q"]}),
+        json!({"role": "assistant", "content": "q", "thinking": [{"type": "thinking", "thinking": "q"}]}),
+        json!({"role": "assistant", "content": "q", "tool_plan": "q"}),
         json!({"role": "assistant", "content": [{"type": "reasoning", "value": "q"}, "q"]}),
     ];
     let content = |code: &str| PLAIN.replace("m.content", code);
@@ -167,6 +170,49 @@ fn what_a_template_leaves_out_is_counted_with_its_first_line() {
             warning.starts_with("2 of 3 ") && warning.contains(words) && warning.ends_with("line 2)"),
             "{warning}"
         );
+    }
+}
+
+#[test]
+fn function_calls_are_learned_or_refused() {
+    let chat = json!({"messages": [{"role": "assistant", "content": null, "function_calls": "f()"}, turn("environment", "r")]});
+    Model::new(PLAIN).refuses(&chat, "leaves out a tool call of message 1");
+    let model = Model::new(PLAIN.replace("m.content", "m.content or m.function_calls"));
+    model.trains(&chat, "a:«f()</s>»e:r</s>");
+    assert_eq!(model.open(&chat).unwrap().warnings(), [""; 0]);
+}
+
+#[test]
+fn a_tools_result_stays_data_only_for_a_template_that_writes_it() {
+    for (code, result, want) in [
+        ("m.content", json!({"r": 1}), "{'r': 1}"),
+        (
+            "m.content if m.content is string else m.content | tojson(separators=[',', ':'])",
+            json!({"r": 1}),
+            r#"{"r":1}"#,
+        ),
+        ("'' + m.content", json!({"r": 1}), r#"{"r": 1}"#),
+        ("m.content if m.content is string", json!([{"r": 1}, 2]), r#"[{"r": 1}, 2]"#),
+        ("m.content", json!([{"type": "text", "text": "r"}]), "r"),
+        ("m.content", json!([]), "[]"),
+        ("'%s' | format(m.content)", json!(4.5), "4.5"),
+    ] {
+        let chat = json!({"messages": [{"role": "tool", "content": result}, turn("assistant", "x")]});
+        Model::new(PLAIN.replace("m.content", code)).trains(&chat, &format!("t:{want}</s>a:«x</s>»"));
+    }
+}
+
+#[test]
+fn a_template_that_reads_only_parts_gets_parts() {
+    let question = json!({"role": "user", "content": [{"type": "text", "text": "q"}]});
+    let chat = json!({"system": "s", "messages": [question, turn("assistant", "x")]});
+    for code in [
+        "{% for p in m.content %}{% if p.type == 'text' %}{{ p.text }}{% endif %}{% endfor %}",
+        "{{ '' + (m.content if m.role == 'system' else m.content[0]['text']) }}",
+    ] {
+        let model = Model::new(PLAIN.replace("{{ m.content }}", code));
+        model.trains(&chat, "s:s</s>u:q</s>a:«x</s>»");
+        assert_eq!(model.open(&chat).unwrap().warnings(), [""; 0]);
     }
 }
 

@@ -48,6 +48,8 @@ fn masks_over_tokens_are_honoured_together() {
     let ids = json!({"input_ids": [9, 5, 6, 7, 8], "attention_mask": [0, 1, 1, 1, 1]});
     for (more, want) in [
         (json!({"assistant_masks": [0, 0, 1, 0, 1]}), [-100, 6, -100, 8]),
+        (json!({"assistant_mask": [0, 0, 1, 0, 1]}), [-100, 6, -100, 8]),
+        (json!({"loss_weights": [0.0, 0.0, 1.0, 0.0, 1.0]}), [-100, 6, -100, 8]),
         (json!({"completion_mask": [true, false, false, true, true]}), [-100, -100, 7, 8]),
         (
             json!({"assistant_masks": [0, 0, 1, 0, 1], "completion_mask": [0, 0, 0, 1, 1]}),
@@ -74,6 +76,7 @@ fn a_turns_mark_is_honoured_or_refused() {
             ("train", json!("False"), json!(null)),
             ("training", json!(false), json!(1)),
             ("loss_weight", json!(0.0), json!(1.0)),
+            ("loss_mask", json!(0), json!(1)),
             ("masked", json!(true), json!(false)),
         ] {
             model.trains(
@@ -97,6 +100,8 @@ fn a_turns_mark_is_honoured_or_refused() {
             json!({"content": [{"type": "text", "text": "x", "train": false}]}),
             "a part has `train`",
         ),
+        ("assistant", json!({"mask": false}), "has `mask`"),
+        ("user", json!({"content": [{"image": "x.png", "text": "q"}]}), "with `image`"),
         ("user", json!({"train": true}), "`train` asks to learn"),
         ("user", json!({"content": [{"type": "image_url", "value": "a.png"}]}), "image_url"),
         ("user", json!({"images": ["a.png"]}), "`images`"),
@@ -118,11 +123,21 @@ fn data_for_another_task_is_refused_by_name() {
         (json!({"videos": ["a.mp4"]}), "`videos`"),
         (json!({"input_ids": [1, 2], "position_ids": [0, 0]}), "`position_ids`"),
         (json!({"input_ids": [1, 2], "seq_lengths": [1, 1]}), "`seq_lengths`"),
+        (json!({"input_ids": [1, 2], "cu_seqlens": [0, 1, 2]}), "`cu_seqlens`"),
+        (json!({"input_ids": [1, 2], "label_ids": [-100, 2]}), "--columns labels=label_ids"),
+        (json!({"input_ids": [1, 2], "label": "[-100, 2]"}), "--columns labels=label "),
+        (
+            json!({"chosen_input_ids": [1], "rejected_input_ids": [2]}),
+            "`chosen_input_ids`, so it is preference",
+        ),
+        (json!({"weight": 0}), "--columns weight="),
+        (json!({"train": false}), "--columns train="),
         (json!({"loss_weight": 2}), "`loss_weight`"),
     ] {
         model.refuses(&with(pair.clone(), more), words);
     }
     let gaps = json!({"label": true, "images": [], "image": null, "chosen": "", "loss_weight": 1});
+    model.trains(&with(pair.clone(), json!({"weight": 72.5, "train": "ICE 4"})), "<s>q«x</s>»");
     model.trains(&with(pair, gaps), "<s>q«x</s>»");
     model.trains(&json!({"text": "a class", "label": 0}), "«<s>a class»");
     model.refuses(&json!({"instruction": "q", "response": "x"}), "its fields are `instruction`, `response`;");
@@ -152,6 +167,64 @@ fn columns_are_mapped_to_fields() {
     assert!(data.warnings()[0].contains("has the column `contxt`"));
     assert!(options(&[("response", "output")]).unwrap_err().to_string().contains("as in output=response"));
     assert!(options(&[("text", "a"), ("text", "b")]).is_err());
+}
+
+#[test]
+fn a_prompt_that_the_completion_repeats_is_trained_once() {
+    let model = Model::new(PLAIN);
+    let options = Options::new().column("completion", "chosen").unwrap().column("rejected", "").unwrap();
+    let (q, a, s) = (turn("user", "q"), turn("assistant", "a"), turn("system", "s"));
+    for (prompt, chosen, want) in [
+        (json!("q"), json!([q, a]), "u:q</s>a:«a</s>»"),
+        (json!("q"), json!([s, q, a]), "s:s</s>u:q</s>a:«a</s>»"),
+        (json!([q, a, q]), json!([q, a, q, a]), "u:q</s>a:a</s>u:q</s>a:«a</s>»"),
+        (json!("q"), json!([a, q, a]), "u:q</s>a:«a</s>»u:q</s>a:«a</s>»"),
+    ] {
+        let sample = json!({"prompt": prompt, "chosen": chosen, "rejected": [q]});
+        assert_eq!(model.shown(&model.open_with(&sample, &options).unwrap()), [want]);
+    }
+}
+
+#[test]
+fn a_prompt_and_completion_may_be_messages_in_json_text() {
+    let model = Model::new(PLAIN);
+    let cell = |turn: Value| json!([turn]).to_string().replace('"', "\"\"");
+    let table =
+        format!("prompt,completion\n\"{}\",\"{}\"\n", cell(turn("user", "q")), cell(turn("assistant", "a")));
+    let data = Dataset::open(&[model.file("a.csv", table)], &Options::new(), &model.encoder()).unwrap();
+    assert_eq!(model.shown(&data), ["u:q</s>a:«a</s>»"]);
+    model.trains(
+        &json!({"prompt": "q", "completion": r#"[{"role":"cook"}]"#}),
+        r#"<s>q«[{"role":"cook"}]</s>»"#,
+    );
+    model.refuses(&json!({"prompt": "[{'role': 'user', 'content': 'q'}]", "completion": "a"}), "json.dumps");
+}
+
+#[test]
+fn context_beside_a_format_is_honoured_or_refused() {
+    let (model, pair) = (Model::new(PLAIN), json!({"prompt": "q", "completion": "x"}));
+    for name in ["system", "history", "tools", "documents", "input"] {
+        let sample = with(pair.clone(), json!({name: "more"}));
+        model.refuses(&sample, &format!("--columns {name}="));
+        let data = model.open_with(&sample, &Options::new().column(name, "").unwrap()).unwrap();
+        assert_eq!(model.shown(&data), ["<s>q«x</s>»"]);
+    }
+    let gaps = json!({"system": " ", "history": [], "tools": "[]", "documents": null, "input": "q"});
+    model.trains(&with(pair, gaps), "<s>q«x</s>»");
+
+    let (q, a) = (turn("user", "q"), turn("assistant", "a"));
+    model.refuses(&json!({"messages": [q, a], "history": [["b", "c"]]}), "--columns history=");
+    model.refuses(&json!({"prompt": [q], "completion": [a], "input": "more"}), "--columns input=");
+    model.refuses(&json!({"messages": [q, a], "system": {"a": 1}}), "--columns system=");
+    for sample in [
+        json!({"messages": [q, a], "system": [{"type": "text", "text": "s"}], "history": "[]"}),
+        json!({"messages": [turn("system", ""), q, a], "system": "s"}),
+        json!({"messages": [q], "system": "s", "completion": "a"}),
+        json!({"messages": [q], "system": "s", "output": "a"}),
+        json!({"messages": [q, a], "system": "s", "completion": "a"}),
+    ] {
+        model.trains(&sample, "s:s</s>u:q</s>a:«a</s>»");
+    }
 }
 
 #[test]
