@@ -85,6 +85,7 @@ fn the_planned_traffic_is_what_a_run_has_in_its_trace() {
             "max_live_parameters": live, "max_reuse_distance": reuse, "prefetch_bucket_size": prefetch,
         })
     };
+    const ORDERED_HYBRID: &str = "--ranks 4 --shard-ranks 2";
     // Two ranks share each tensor, so half of its bytes travel.
     let layouts = [
         ("--ranks 2 --precision bf16 --accumulation 5", budgets(1e9, 0.0, 3e4)),
@@ -92,7 +93,8 @@ fn the_planned_traffic_is_what_a_run_has_in_its_trace() {
         ("--ranks 2 --lora 2 --accumulation 2", budgets(6e4, 1e9, 1e9)),
         ("--ranks 2 --lora 2", budgets(1e9, 1e9, 1e9)),
         ("--ranks 2 --precision bf16 --accumulation 2 --reduction local", json!({"stage": 1})),
-        ("--ranks 4 --shard-ranks 2", json!({"stage": 2})),
+        ("--ranks 4 --shard-ranks 2 --reduction local", json!({"stage": 2})),
+        (ORDERED_HYBRID, json!({"stage": 2})),
         ("--ranks 4 --stages 2 --accumulation 9", budgets(1e9, 0.0, 3e4)),
         ("--ranks 4 --stages 2 --accumulation 2 --lora 2 --schedule interleaved", budgets(1e9, 0.0, 0.0)),
     ];
@@ -122,6 +124,14 @@ fn the_planned_traffic_is_what_a_run_has_in_its_trace() {
                 / stages.len() as u64
         };
         assert!(moved("reduction") > 0, "{flags}");
+        if flags == ORDERED_HYBRID {
+            // All four ranks reduce. The plan is that of a rank that then receives all of its total, as two do; the
+            // others hold half of theirs already, give or take each parameter's padding.
+            let collected = planned("/traffic/reductions") - moved("reduction") * 3 / 4;
+            assert_eq!(planned("/traffic/gathers"), moved("gather") / 2);
+            assert!((collected * 3 / 4).abs_diff(moved("messages")) < collected / 1000, "{collected}");
+            continue;
+        }
         assert_eq!(
             [planned("/traffic/gathers") + planned("/traffic/reductions"), planned("/traffic/pipeline")],
             [(moved("gather") + moved("reduction")) / 2, moved("messages")],

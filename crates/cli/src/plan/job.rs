@@ -53,6 +53,11 @@ pub struct Job {
 }
 
 impl Job {
+    /// The ranks over which each micro-batch's gradients are summed. An ordered sum takes in the replicas too.
+    pub fn reducers(&self) -> usize {
+        if self.reduces_locally { self.shard_ranks } else { self.ranks / self.stages }
+    }
+
     pub fn read(args: &Args) -> Result<Self> {
         let (ranks, on_gpus, lora) = (args.ranks.get(), args.device == Device::Cuda, lora(args)?);
         let (config, batch) =

@@ -67,7 +67,7 @@ struct Stage<'a> {
     persistent: Vec<bool>,
     /// Whether whole gradients are kept until the step, and reduced only then.
     defers: bool,
-    /// The share of a tensor that a gather or a reduction brings from other ranks.
+    /// The share of a tensor that a gather brings from other ranks.
     remote: f64,
     rank: Estimate,
 }
@@ -126,9 +126,13 @@ impl<'a> Stage<'a> {
             let whole = each.on_rank(spec.numel(), job.shard_ranks, 1);
             // A tied weight has a sum for each unit that uses it, even on another stage.
             let (here, everywhere) = (self.uses[id].0 as f64, self.uses[id].1 as f64);
+            // Sums that are spread over the replicas too are collected into a total, once a step.
+            let (sum, spread) =
+                (each.on_rank(spec.numel(), job.reducers(), 3).gradients, job.reducers() > job.shard_ranks);
+            let total = if spread { shard.gradients } else { 0.0 };
             let kept = [
                 (job.weight_tier, &mut rank.weights, shard.weights),
-                (job.optimizer_tier, &mut rank.gradients, shard.gradients * everywhere),
+                (job.optimizer_tier, &mut rank.gradients, sum * everywhere + total),
                 (job.optimizer_tier, &mut rank.optimizer, shard.optimizer),
             ];
             for (tier, on_device, bytes) in kept {
@@ -149,8 +153,8 @@ impl<'a> Stage<'a> {
                 rank.gradients += whole.gradients * here;
                 rank.reductions += whole.gradients * here * self.remote;
             }
-            rank.reductions += 2.0 * shard.gradients * (1.0 - 1.0 / replicas);
-            rank.messages += shard.gradients * (everywhere - here);
+            rank.reductions += if spread { total } else { 2.0 * shard.gradients * (1.0 - 1.0 / replicas) };
+            rank.messages += sum * (everywhere - here);
         }
     }
 
@@ -170,7 +174,8 @@ impl<'a> Stage<'a> {
                 activations -= tapes;
                 let params = differentiated.clone().flat_map(|unit| job.params_of(unit));
                 let reduced = params.filter(|param| param.1.is_trainable() && !self.defers);
-                rank.reductions += self.remote * reduced.map(|param| bytes(param.1)).sum::<f64>();
+                rank.reductions +=
+                    (1.0 - 1.0 / job.reducers() as f64) * reduced.map(|param| bytes(param.1)).sum::<f64>();
             }
             let receives = match pass.direction {
                 Direction::Forward => pass.chunk > 0,

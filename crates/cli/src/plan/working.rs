@@ -61,7 +61,7 @@ pub fn kept(job: &Job, unit: usize) -> f64 {
 /// Adds to a `rank` of `stage` what its hungriest unit needs. With `defers`, gradients travel only at the step.
 pub fn add(job: &Job, stage: usize, defers: bool, rank: &mut Estimate) {
     let units: Vec<_> = job.units_of(stage).collect();
-    let (shards, remote) = (job.shard_ranks as f64, 1.0 - 1.0 / job.shard_ranks as f64);
+    let (shards, remote) = (job.shard_ranks as f64, 1.0 - 1.0 / job.reducers() as f64);
     let most = |of: &dyn Fn(usize) -> f64| units.iter().map(|&unit| of(unit)).fold(0.0, f64::max);
     let trainable = |unit| job.params_of(unit).map(|param| param.1).filter(|spec| spec.is_trainable());
     let gradient = |unit| trainable(unit).map(bytes).sum::<f64>();
@@ -71,7 +71,7 @@ pub fn add(job: &Job, stage: usize, defers: bool, rank: &mut Estimate) {
     let block = |of: &dyn Fn(usize) -> f64| most(&|unit| if is_block(unit) { of(unit) } else { 0.0 });
 
     // One unit's whole gradient is reduced while the next one's is computed.
-    let overlaps = job.shard_ranks > 1 && !defers;
+    let overlaps = job.reducers() > 1 && !defers;
     rank.gradients += most(&gradient) + if overlaps { block(&gradient) } else { 0.0 };
     if job.recomputes {
         rank.activations += block(&|unit| tape(job, unit));
