@@ -5,10 +5,13 @@ mod gathered;
 mod gradients;
 mod health;
 mod loading;
+mod reduce;
 mod replicas;
 mod saving;
 mod statistics;
 mod step;
+mod update;
+mod weights;
 
 use std::cell::Cell;
 use std::fmt;
@@ -20,8 +23,8 @@ use gradients::{Gradients, Site};
 use health::Health;
 pub use step::StepReport;
 use xxhash_rust::xxh3::xxh3_64;
-use zero_comm::{Call, Pending, Reduction, Shard, shard_range};
-use zero_device::{Buffer, Device};
+use zero_comm::{Call, Reduction, shard_range};
+use zero_device::Device;
 
 use crate::agreement::together;
 use crate::config::Config;
@@ -261,89 +264,6 @@ impl Partition {
     fn held(&self, id: ParamId) -> Result<&Held> {
         let spec = self.spec(id)?;
         self.held[id.0].as_ref().ok_or_else(|| Error::NotHeld { param: spec.name().to_owned() })
-    }
-
-    /// This rank's slice of the flattened parameter: `ceil(numel / ranks)` elements, padded with zeros.
-    ///
-    /// # Errors
-    /// If the id is unknown, another pipeline stage holds the parameter, or the shard is offloaded.
-    pub fn ds_tensor(&self, id: ParamId) -> Result<&Buffer> {
-        let offloaded = || Error::Offloaded { param: self.specs[id.0].name().to_owned() };
-        Ok(self.held(id)?.weight.shard().ok_or_else(offloaded)?.buffer())
-    }
-
-    /// Collective: starts gathering `ids` in one collective, whatever their dtypes.
-    ///
-    /// The result has one flat buffer for each parameter, in that parameter's own dtype. Dropping a buffer
-    /// releases it to the pool. Wait for the handle, or drop it, before the next step.
-    ///
-    /// # Errors
-    /// If an id is unknown, another pipeline stage holds the parameter, or the job has failed.
-    #[doc(alias = "_allgather_params_coalesced")]
-    pub fn allgather_params_coalesced(&self, ids: &[ParamId]) -> Result<Pending<Vec<Buffer>>> {
-        let weights = ids.iter().map(|&id| Ok(&self.held(id)?.weight)).collect::<Result<Vec<_>>>()?;
-        let mut fetched = Vec::new();
-        if self.storage.offloads() {
-            self.read_ahead(ids.iter().copied())?;
-            for (weight, id) in weights.iter().zip(ids).filter(|(weight, _)| weight.shard().is_none()) {
-                fetched.push(Shard::new(weight.copy(&self.storage)?, self.specs[id.0].numel()));
-            }
-        }
-        let mut fetched = fetched.iter();
-        let shards: Vec<_> =
-            weights.iter().filter_map(|weight| weight.shard().or_else(|| fetched.next())).collect();
-        Ok(self.topology.shards.all_gather(describe(&self.specs, ids), &shards)?)
-    }
-
-    pub(crate) fn offloads(&self) -> bool {
-        self.storage.offloads()
-    }
-
-    /// Starts fetching offloaded shards that will soon be gathered.
-    pub(crate) fn read_ahead(&self, mut ids: impl Iterator<Item = ParamId>) -> Result<()> {
-        ids.try_for_each(|id| self.held(id)?.weight.read_ahead(&self.storage))
-    }
-
-    /// Starts fetching the offloaded sums that the unit's gradients will soon be added to.
-    pub(crate) fn expect_gradients(&self, unit: usize, ids: &[ParamId]) -> Result<()> {
-        if self.offloads() { self.gradients.read_ahead(unit, ids) } else { Ok(()) }
-    }
-
-    /// Collective: starts adding whole gradients, from every rank, to this rank's fp32 shard of their sums.
-    ///
-    /// A gradient has its parameter's dtype, and `None` means that this rank did not use the parameter. Calls
-    /// add up until the next [`step`](Self::step). Nothing is averaged: scale the loss by
-    /// [`loss_scale`](Self::loss_scale) over the weight of the whole global batch.
-    ///
-    /// # Errors
-    /// If a parameter is frozen or listed twice, or a gradient has another dtype or length. No sum changes then.
-    pub fn reduce_scatter(&mut self, gradients: Vec<(ParamId, Option<Buffer>)>) -> Result<()> {
-        self.reduce_unit(0, gradients)
-    }
-
-    /// Like [`reduce_scatter`](Self::reduce_scatter), into the sums of one unit's use of the parameters.
-    pub(crate) fn reduce_unit(
-        &mut self,
-        unit: usize,
-        gradients: Vec<(ParamId, Option<Buffer>)>,
-    ) -> Result<()> {
-        let mut seen = std::collections::HashSet::new();
-        for (id, gradient) in &gradients {
-            let spec = self.spec(*id)?;
-            let (param, numel, declared) = (|| spec.name().to_owned(), spec.numel(), spec.dtype());
-            if !spec.is_trainable() {
-                return Err(Error::Frozen { param: param() });
-            }
-            if !seen.insert(id) || !self.gradients.has_sum(*id, unit) {
-                return Err(Error::StrayGradient { param: param() });
-            }
-            let (len, dtype) = gradient.as_ref().map_or((numel, declared), |full| (full.len(), full.dtype()));
-            if (len, dtype) != (numel, declared) {
-                return Err(Error::GradientMismatch { param: param(), len, dtype, numel, declared });
-            }
-        }
-        let added = self.gradients.add(&self.specs, unit, gradients);
-        self.end_job_on_error(added)
     }
 }
 
