@@ -1,36 +1,65 @@
 //! Which rank holds what.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use zero_comm::{Comm, Reduction};
 
 use crate::error::{Error, Result};
 
-/// How a model's units are dealt to pipeline stages: cut into *chunks*, and chunk `c` on stage `c % stages`.
+/// How a model's units are dealt to pipeline stages: cut into *chunks*, with a table of the stage that runs each.
+///
+/// ```
+/// use zero_partition::stage::Placement;
+///
+/// // A V: the first stage has both ends of the model.
+/// let placement = Placement::with_stages(vec![0, 1, 3, 5, 6], vec![0, 1, 1, 0])?;
+/// assert_eq!((placement.stages(), placement.chunks()), (2, 4));
+/// assert_eq!((placement.units(2), placement.stage_of_chunk(2), placement.stage_of(5)), (3..5, 1, 0));
+/// # Ok::<(), zero_partition::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
     bounds: Vec<usize>,
+    /// By chunk.
+    table: Vec<usize>,
     stages: usize,
 }
 
 impl Placement {
-    /// Chunk `c` is the units `bounds[c]..bounds[c + 1]`.
+    /// Chunk `c` is the units `bounds[c]..bounds[c + 1]`, and the stages take chunks in turn.
     ///
     /// # Errors
     /// Unless the bounds rise from 0, and every stage gets the same number of chunks.
     pub fn new(bounds: Vec<usize>, stages: usize) -> Result<Self> {
+        let chunks = bounds.len().saturating_sub(1);
+        if !chunks.is_multiple_of(stages) {
+            return Err(Error::Layout(format!(
+                "bounds {bounds:?} make {chunks} parts, which {stages} stages cannot share"
+            )));
+        }
+        Self::with_stages(bounds, (0..stages).cycle().take(chunks).collect())
+    }
+
+    /// Chunk `c` is the units `bounds[c]..bounds[c + 1]`, and runs on stage `table[c]`.
+    ///
+    /// # Errors
+    /// Unless the bounds rise from 0, the table has an entry for each chunk, and no stage is left without one.
+    pub fn with_stages(bounds: Vec<usize>, table: Vec<usize>) -> Result<Self> {
         let chunks = bounds.len().saturating_sub(1);
         if chunks == 0 || bounds[0] != 0 || !bounds.is_sorted_by(|a, b| a < b) {
             return Err(Error::Layout(format!(
                 "stage bounds {bounds:?} must rise from 0, with a unit between each two"
             )));
         }
-        if !chunks.is_multiple_of(stages) {
+        let stages = table.iter().collect::<BTreeSet<_>>().len();
+        if table.len() != chunks || table.iter().any(|&stage| stage >= stages) {
             return Err(Error::Layout(format!(
-                "bounds {bounds:?} make {chunks} parts, which {stages} stages cannot share"
+                "the table {table:?} must give a stage to each of {chunks} chunks, and number the stages from 0 \
+                 without a gap"
             )));
         }
-        Ok(Self { bounds, stages })
+        Ok(Self { bounds, table, stages })
     }
 
     /// The first unit of each chunk, then the number of units.
@@ -57,16 +86,33 @@ impl Placement {
         Ok(ranks / stages)
     }
 
-    pub(crate) fn chunks(&self) -> usize {
-        self.bounds.len() - 1
+    /// The number of chunks, over all stages.
+    pub fn chunks(&self) -> usize {
+        self.table.len()
     }
 
-    pub(crate) fn units(&self, chunk: usize) -> Range<usize> {
+    /// The units of a chunk.
+    ///
+    /// # Panics
+    /// If there is no such chunk.
+    pub fn units(&self, chunk: usize) -> Range<usize> {
         self.bounds[chunk]..self.bounds[chunk + 1]
     }
 
-    pub(crate) fn stage_of(&self, unit: usize) -> usize {
-        (self.bounds.partition_point(|&bound| bound <= unit) - 1) % self.stages
+    /// The stage that runs a chunk.
+    ///
+    /// # Panics
+    /// If there is no such chunk.
+    pub fn stage_of_chunk(&self, chunk: usize) -> usize {
+        self.table[chunk]
+    }
+
+    /// The stage that runs a unit.
+    ///
+    /// # Panics
+    /// If there is no such unit.
+    pub fn stage_of(&self, unit: usize) -> usize {
+        self.stage_of_chunk(self.bounds.partition_point(|&bound| bound <= unit) - 1)
     }
 }
 
@@ -125,7 +171,12 @@ impl Topology {
 
     /// This rank's stage.
     pub fn stage(&self) -> usize {
-        self.world.rank() / self.data_ranks()
+        self.world.rank() / self.stage_ranks()
+    }
+
+    /// The number of ranks that run each stage. Stage `s` begins at rank `s × stage_ranks`.
+    pub fn stage_ranks(&self) -> usize {
+        self.world.size() / self.stages
     }
 
     /// The number of ranks that see different data.

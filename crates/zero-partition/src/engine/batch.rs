@@ -2,7 +2,7 @@
 
 use zero_device::{Buffer, DType, Device};
 
-use super::{Model, Shaped};
+use super::{Context, Model, Shaped};
 use crate::finite::overflow_threshold;
 
 #[derive(Clone, Debug)]
@@ -53,6 +53,11 @@ impl<T: Clone> MicroBatch<T> {
     pub fn label(mut self, tensor: T) -> Self {
         self.labels.push(tensor);
         self
+    }
+
+    /// The context of a unit that runs on this micro-batch outside any job.
+    pub(crate) fn context(&self, training: bool, records: bool, replay: bool, seed: u64) -> Context<'_, T> {
+        Context { labels: &self.labels, training, records, replay, seed }
     }
 
     /// The inputs as the first unit gets them.

@@ -10,6 +10,7 @@ use super::{Engine, Loss, MicroBatch, Model, Shaped};
 use crate::agreement::share;
 use crate::error::{Error, Result};
 use crate::partition::StepReport;
+use crate::setup::Setup;
 
 /// What a batch is run for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +54,15 @@ pub struct Outcome<T> {
     pub step: Option<StepReport>,
     /// The outputs of each of this rank's micro-batches, on the last stage in [`Mode::Predict`].
     pub outputs: Vec<Vec<T>>,
+}
+
+/// What an engine's passes keep between batches.
+pub(super) struct Passes {}
+
+impl Passes {
+    pub fn new(_: &Setup<'_>) -> Self {
+        Self {}
+    }
 }
 
 /// A global batch in progress: [`plan`](Self::plan) the passes, [`advance`](Self::advance) through them, and
