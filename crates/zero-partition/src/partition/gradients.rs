@@ -11,6 +11,7 @@ use zero_device::{Buffer, DType, Device, SumJob};
 
 use super::describe;
 use super::replicas::{self, Resharding};
+use crate::buckets::buckets;
 use crate::error::{Error, Result};
 use crate::param::{ParamId, ParamSpec};
 use crate::storage::{Access, Array, Row, Storage};
@@ -179,10 +180,12 @@ impl Gradients {
     }
 
     /// Collective: completes every parameter's total, and returns which ones this rank used.
-    /// Replicas exchange at most `bucket` elements at a time, or one parameter.
+    /// Each collective has at most `bucket` elements, or one parameter.
     pub fn settle(&mut self, specs: &[ParamSpec], bucket: usize) -> Result<Vec<bool>> {
         if let Some(deferred) = self.deferred.as_mut().map(std::mem::take) {
-            self.reduce(specs, deferred.into_iter().collect(), |_| DType::F32)?;
+            for terms in buckets(deferred, bucket, |((id, _), _)| specs[id.0].numel()) {
+                self.reduce(specs, terms, |_| DType::F32)?;
+            }
         }
         self.land()?;
         self.clear_untouched()?;

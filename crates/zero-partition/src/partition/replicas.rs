@@ -10,24 +10,11 @@ use zero_comm::{Gradient, Message, Reduce, Reduction, Shard, shard_len, shard_ra
 use zero_device::{Buffer, CopyJob, DType};
 
 use super::describe;
+use crate::buckets::buckets;
 use crate::error::Result;
 use crate::param::{ParamId, ParamSpec};
 use crate::storage::{Array, Storage};
 use crate::topology::Topology;
-
-/// Groups of consecutive `items` that reach `bucket` elements, and the rest.
-fn buckets<T>(items: impl Iterator<Item = T>, bucket: usize, len: impl Fn(&T) -> usize) -> Vec<Vec<T>> {
-    let (mut all, mut elements) = (Vec::<Vec<T>>::new(), usize::MAX);
-    for item in items {
-        if elements >= bucket.max(1) {
-            all.push(Vec::new());
-            elements = 0;
-        }
-        elements += len(&item);
-        all.last_mut().expect("the first item opens one").push(item);
-    }
-    all
-}
 
 /// Collective: replaces each of `totals` by its sum over the replicas. Each replica sums a part and shares it, so all
 /// end with the same bits.
