@@ -32,6 +32,7 @@
 //! ```
 
 mod agreement;
+mod buckets;
 mod checkpoint;
 mod checkpoints;
 pub mod config;
