@@ -32,6 +32,14 @@ pub trait Source {
     /// Every rank is asked for every parameter that its stage holds, even if `out` is empty. Values that are not
     /// finite are refused.
     fn fill(&self, spec: &ParamSpec, start: usize, out: SliceMut<'_>) -> anyhow::Result<()>;
+
+    /// For a parameter with an encoding: if the source holds it quantised already, writes its encoded blocks from
+    /// number `first` on into `out`, and returns true. By default it does not, and the values of
+    /// [`fill`](Self::fill) are quantised. A source that wraps another passes this call on.
+    fn fill_encoded(&self, spec: &ParamSpec, first: usize, out: &mut [u8]) -> anyhow::Result<bool> {
+        let _ = (spec, first, out);
+        Ok(false)
+    }
 }
 
 impl<F: Fn(&ParamSpec, usize, SliceMut<'_>) -> anyhow::Result<()>> Source for F {

@@ -12,9 +12,8 @@ use candle_nn::VarBuilder;
 #[cfg(feature = "candle-cuda")]
 pub(crate) use cuda::no_memory;
 use slots::Slots;
-use storage::Bridge;
+pub(crate) use storage::{Bridge, host_storage, our_dtype};
 pub use storage::{compute_device, compute_dtype};
-pub(crate) use storage::{host_storage, our_dtype};
 use zero_partition::{Buffer, GradSink, Model, ParamId, ParamSpec, Shaped, UnitSpec};
 
 /// What a unit's forward code is told besides its inputs: labels, mode and seed.

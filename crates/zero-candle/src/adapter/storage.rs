@@ -134,7 +134,8 @@ fn evict(tensor: &Tensor) -> Result<Storage> {
 }
 
 /// The framework's device and the engine's. Where they differ, buffers are copied across.
-pub(super) struct Bridge {
+#[derive(Clone)]
+pub(crate) struct Bridge {
     candle: Device,
     engine: zero::Device,
 }

@@ -154,6 +154,30 @@ impl Safetensors {
     }
 }
 
+#[allow(dead_code)]
+impl Safetensors {
+    pub(crate) fn info(&self, name: &str) -> Option<&TensorInfo> {
+        Some(&self.tensors.get(name)?.1)
+    }
+
+    /// The tensor's bytes from `at` on, as they are stored.
+    pub(crate) fn read_bytes(&self, name: &str, at: usize, out: &mut [u8]) -> Result<()> {
+        let missing = || self.refuse(name, format!("`{name}` is not in it; use the model's own weights"));
+        let (file, info) = self.tensors.get(name).ok_or_else(missing)?;
+        let (Opened { path, file, data_start }, (first, end)) = (&self.files[*file], info.data_offsets);
+        if at.saturating_add(out.len()) > end - first {
+            return Err(error(path, format!("the range asked for is outside `{name}`")));
+        }
+        file.read_exact_at(out, data_start + (first + at) as u64).map_err(|cause| error(path, cause))
+    }
+
+    /// An error about the file that holds `name`, or else about the first.
+    pub(crate) fn refuse(&self, name: &str, problem: impl Display) -> Error {
+        let file = self.files.get(self.tensors.get(name).map_or(0, |tensor| tensor.0));
+        error(file.map_or(Path::new("no file"), |file| &file.path), problem)
+    }
+}
+
 impl Source for Safetensors {
     fn fill(&self, spec: &ParamSpec, start: usize, out: SliceMut<'_>) -> anyhow::Result<()> {
         self.fill_from(spec.name(), spec, start, out)
