@@ -100,7 +100,7 @@ impl Device {
         match allocate() {
             #[cfg(feature = "cuda")]
             Err(crate::Error::GpuMemory { .. }) => {
-                self.pool.clear();
+                self.trim();
                 self.synchronize().and_then(|()| allocate())
             }
             outcome => outcome,
@@ -133,6 +133,19 @@ impl Device {
     /// Bytes that lie idle in the pool.
     pub fn idle_bytes(&self) -> usize {
         self.pool.idle_bytes()
+    }
+
+    /// Frees the pool's idle buffers, after a phase that needed more of them than training does.
+    ///
+    /// ```
+    /// let device = zero_device::Device::host();
+    /// drop(device.scratch(zero_device::DType::F32, 1024)?);
+    /// device.trim();
+    /// assert_eq!(device.idle_bytes(), 0);
+    /// # Ok::<(), zero_device::Error>(())
+    /// ```
+    pub fn trim(&self) {
+        self.pool.trim();
     }
 
     /// A buffer as one of this device's, moved here if it is elsewhere.

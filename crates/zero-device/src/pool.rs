@@ -71,12 +71,12 @@ impl Pool {
         shelves.make_room(0);
     }
 
-    /// Frees every idle buffer.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn clear(&self) {
+    /// Frees every idle buffer, and forgets the most that was lent.
+    pub(crate) fn trim(&self) {
         let mut shelves = self.0.lock();
         shelves.idle.clear();
         shelves.idle_bytes = 0;
+        shelves.most_lent = shelves.lent_bytes;
     }
 
     pub(crate) fn idle_bytes(&self) -> usize {

@@ -103,6 +103,19 @@ impl ParamSpec {
         self
     }
 
+    /// Says whether it trains, for an adapter that follows a parameter's freezing and unfreezing.
+    ///
+    /// ```
+    /// use zero_partition::{DType, ParamSpec};
+    ///
+    /// assert!(ParamSpec::new("w", [8], DType::F32).frozen().with_trainable(true).is_trainable());
+    /// ```
+    #[must_use]
+    pub fn with_trainable(mut self, trainable: bool) -> Self {
+        self.trainable = trainable;
+        self
+    }
+
     /// The name under which files hold it.
     pub fn name(&self) -> &str {
         &self.name
@@ -197,6 +210,9 @@ pub(crate) fn check(specs: &[ParamSpec]) -> Result<()> {
         }
         if !names.insert(&spec.name) {
             return Err(spec.error("is declared twice; to tie a weight, list one id in both units"));
+        }
+        if spec.trainable && spec.statistic {
+            return Err(spec.error("is a statistic, which the forward pass updates; it cannot train too"));
         }
         if spec.trainable && !spec.dtype.is_trainable() {
             return Err(spec.error(format!(

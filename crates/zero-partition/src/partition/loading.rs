@@ -1,6 +1,7 @@
 //! Filling a new partition's arrays: from a source, or from a checkpoint.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 
 use zero_device::{CopyJob, DType, Device, ViewMut};
 
@@ -8,6 +9,7 @@ use super::{Held, Partition, Training};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::manifest::{MASTER, WEIGHT};
 use crate::error::{Error, Result};
+use crate::optimizer::Group;
 use crate::param::{ParamId, ParamSpec};
 use crate::setup::Setup;
 use crate::source::{self, Initialiser};
@@ -29,17 +31,25 @@ impl Partition {
             ids.iter().map(|id| (self.specs[id.0].dtype(), self.specs[id.0].numel())).collect();
         for (id, weight) in ids.iter().zip(self.storage.shards(&self.topology.shards, &tensors)?) {
             let spec = &self.specs[id.0];
-            let training =
-                spec.is_trainable().then(|| self.training(setup, spec, weight.len())).transpose()?;
+            let training = spec
+                .is_trainable()
+                .then(|| self.training(&setup.groups, setup.checkpoint, spec, weight.len()))
+                .transpose()?;
             self.held[id.0] = Some(Held { weight, training, fingerprint: Cell::new(None) });
         }
         self.fill(setup)
     }
 
-    fn training(&self, setup: &Setup<'_>, spec: &ParamSpec, len: usize) -> Result<Training> {
+    pub(super) fn training(
+        &self,
+        groups: &BTreeMap<String, Group>,
+        checkpoint: Option<&Checkpoint>,
+        spec: &ParamSpec,
+        len: usize,
+    ) -> Result<Training> {
         let undefined =
             |name| spec.error(format!("is in optimizer group `{name}`; define it with `Setup::group`"));
-        let group = spec.group.as_ref().map(|name| setup.groups.get(name).ok_or_else(|| undefined(name)));
+        let group = spec.group.as_ref().map(|name| groups.get(name).ok_or_else(|| undefined(name)));
         let group = group.transpose()?.copied().unwrap_or_default();
         let lr = group.lr.unwrap_or(self.config.optimizer().lr());
         let weight_decay = group.weight_decay.unwrap_or(self.config.optimizer().weight_decay());
@@ -58,8 +68,7 @@ impl Partition {
         Ok(Training {
             master: own_master.then(|| self.storage.state(len)).transpose()?,
             state: self.optimizer.state().iter().map(|_| self.storage.state(len)).collect::<Result<_>>()?,
-            updates: setup
-                .checkpoint
+            updates: checkpoint
                 .and_then(|checkpoint| checkpoint.param(spec.name()))
                 .map_or(0, |saved| saved.updates),
             lr: group.lr,
