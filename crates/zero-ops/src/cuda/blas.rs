@@ -119,6 +119,8 @@ impl Matrix {
 pub(super) enum Onto {
     Nothing,
     Output,
+    /// Adds this multiple of them.
+    Scaled(f32),
 }
 
 /// A cuBLAS handle on one stream.
@@ -161,7 +163,11 @@ impl Blas {
             return Err(Error::Cuda { action: ACTION.into(), cause });
         };
         self.stream.context().bind_to_thread().map_err(|error| Error::driver(ACTION, error))?;
-        let kept = f32::from(onto == Onto::Output);
+        let kept = match onto {
+            Onto::Nothing => 0_f32,
+            Onto::Output => 1.0,
+            Onto::Scaled(share) => share,
+        };
         let handle = self.handle.lock().unwrap_or_else(PoisonError::into_inner);
         // cuBLAS is column-major, so it is asked for cᵀ = bᵀ·aᵀ.
         // SAFETY: the caller answers for the memory, and the scalars are read before the call returns.
