@@ -182,6 +182,17 @@ pub trait Model {
         anyhow::bail!("this adapter does not support running statistics; declare the parameter frozen")
     }
 
+    /// Tells the model, between passes and with the parameter evicted, that it was frozen or unfrozen. The engine
+    /// drops a frozen parameter's gradient, so by default only unfreezing one that was declared frozen is refused.
+    fn set_trainable(&mut self, id: ParamId, trainable: bool) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !trainable || self.params()[id.0].is_trainable(),
+            "this adapter cannot unfreeze a parameter that was declared frozen; declare it trainable, and freeze it \
+             before the first step"
+        );
+        Ok(())
+    }
+
     /// Whether a tape survives the eviction of its unit's parameters. If not, the engine recomputes each unit.
     fn evicts_under_tape(&self) -> bool {
         true
