@@ -22,6 +22,8 @@ pub struct Counts {
     pub bytes_read: u64,
     /// Bytes of device memory written by launches, copies and memsets, counted in the same way.
     pub bytes_written: u64,
+    /// The most bytes that were allocated at once on one GPU.
+    pub peak_bytes: u64,
 }
 
 impl Counts {
@@ -43,7 +45,7 @@ impl Counts {
         counts()
     }
 
-    /// What has been added since `earlier`.
+    /// What has been added since `earlier`, and the peak so far.
     #[must_use]
     pub fn since(self, earlier: Self) -> Self {
         Self {
@@ -55,6 +57,7 @@ impl Counts {
             pageable_uploads: self.pageable_uploads - earlier.pageable_uploads,
             bytes_read: self.bytes_read - earlier.bytes_read,
             bytes_written: self.bytes_written - earlier.bytes_written,
+            peak_bytes: self.peak_bytes,
         }
     }
 

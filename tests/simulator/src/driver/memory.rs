@@ -1,6 +1,8 @@
 //! Allocation, copies and memsets. Each call blocks the host only where the driver's page on "API
 //! synchronization behavior" says that it does.
 
+use std::fs::File;
+use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
 use super::{Handle, Out, POOLS, call, device, driver, entry, put, stale, status, stream};
@@ -10,13 +12,28 @@ use crate::settings::SETTINGS;
 
 const LEGACY_STREAM: Handle = 1;
 
+/// Appends a line to the file that `ZERO_SIM_PEAKS` names, for a test that watches another process.
+fn log_peak(bytes: u64) {
+    if let Some(path) = std::env::var_os("ZERO_SIM_PEAKS") {
+        let file = File::options().create(true).append(true).open(path);
+        // In one write, since several ranks may share the file.
+        file.and_then(|mut file| file.write_all(format!("{bytes}\n").as_bytes()))
+            .expect("ZERO_SIM_PEAKS names a file");
+    }
+}
+
 impl Machine {
     fn allocate(&mut self, gpu: usize, length: usize, origin: Origin) -> Result<u64> {
         if self.memory.used(gpu).saturating_add(length as u64) > SETTINGS.memory {
             return Err(Fault::Refused(status::OUT_OF_MEMORY));
         }
         self.counts.allocations += 1;
-        Ok(self.memory.allocate(gpu, length, origin))
+        let address = self.memory.allocate(gpu, length, origin);
+        if self.memory.used(gpu) > self.counts.peak_bytes {
+            self.counts.peak_bytes = self.memory.used(gpu);
+            log_peak(self.counts.peak_bytes);
+        }
+        Ok(address)
     }
 
     /// Frees memory at once: the host must already have waited for all of its uses.

@@ -129,6 +129,9 @@ fn calls_are_counted() {
         assert_eq!(after.launches - before.launches, 3);
         assert_eq!(after.allocations - before.allocations, 1);
         assert_eq!(after.host_waits - before.host_waits, 1);
+        gpu.free(gpu.allocate(1000));
+        gpu.free(gpu.allocate(600));
+        assert_eq!(Counts::now().peak_bytes, after.peak_bytes + 1000);
     });
 }
 
