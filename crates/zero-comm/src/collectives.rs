@@ -103,6 +103,36 @@ impl Comm {
             .traced(flight, || tracing::debug_span!("wait for messages")))
     }
 
+    /// Collective: every rank's `bytes` in rank order, on rank `root` alone. They may differ in length, and never
+    /// touch the device.
+    ///
+    /// ```
+    /// let tables = zero_comm::Job::new().threads(2, |comm| comm.gather_bytes("tables", 1, &[comm.rank() as u8]))?;
+    /// assert_eq!(tables, [None, Some(vec![vec![0], vec![1]])]);
+    /// # Ok::<(), zero_comm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If `root` is not in the group, if the ranks' roots differ, and as a collective does.
+    pub fn gather_bytes(
+        &self,
+        call: impl Into<Call>,
+        root: usize,
+        bytes: &[u8],
+    ) -> Result<Option<Vec<Vec<u8>>>> {
+        if root >= self.size() {
+            return Err(Error::NoSuchPeer { peer: root, size: self.size() });
+        }
+        let call = self.collective(call, "gather", root);
+        let _span = tracing::debug_span!("wait for ranks", %call).entered();
+        let part = |rank| Buffer::from_vec(if rank == root { bytes.to_vec() } else { Vec::new() });
+        let host = self.transport.host().unwrap_or(&*self.transport);
+        let parts = host.all_to_all(call, (0..self.size()).map(part).collect())?.wait()?;
+        (self.rank() == root)
+            .then(|| parts.into_iter().map(|part| Ok(part.into_vec()?)).collect())
+            .transpose()
+    }
+
     fn gather_one(&self, call: Call, shard: Shard) -> Result<Buffer> {
         Ok(self.all_gather(call, &[&shard])?.wait()?.remove(0))
     }

@@ -60,6 +60,22 @@ impl Comm {
         self.transport.local().1
     }
 
+    /// The machine of a rank of this group. They are numbered from 0, in the order of their first ranks.
+    ///
+    /// ```
+    /// let comm = zero_comm::Job::new().join()?;
+    /// let this_machine = comm.split("by machine", comm.machine_of(comm.rank()))?;
+    /// assert_eq!(this_machine.size(), comm.local_size());
+    /// # Ok::<(), zero_comm::Error>(())
+    /// ```
+    ///
+    /// # Panics
+    /// If `rank` is not in the group.
+    pub fn machine_of(&self, rank: usize) -> usize {
+        assert!(rank < self.size(), "rank {rank} is not in this group of {}", self.size());
+        self.transport.machine_of(rank)
+    }
+
     /// This rank's share of the cores that it may use, at least 1: the number of threads to compute with.
     ///
     /// A rank that `mpirun` or `srun` bound to cores of its own has them all.

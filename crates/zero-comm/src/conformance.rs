@@ -74,6 +74,12 @@ fn exchanges(trial: &Trial<'_>) -> Result<()> {
         let wanted = (0..trial.comm.size()).map(note).collect::<Result<Vec<_>, _>>()?;
         let found = trial.comm.exchange(trial.name, &wanted[trial.comm.rank()])?;
         trial.expect(found == wanted, "the ranks' bytes")?;
+        let root = scale % trial.comm.size();
+        let found = trial.comm.gather_bytes(trial.name, root, &wanted[trial.comm.rank()])?;
+        trial.expect(
+            found == (trial.comm.rank() == root).then_some(wanted),
+            "the bytes gathered to one rank",
+        )?;
     }
     trial.comm.barrier(trial.name)
 }

@@ -78,10 +78,14 @@ impl Job {
         self
     }
 
-    /// The most bytes in one MPI message, 1 GiB unless set. More are sent in pieces, which this lets tests do.
+    /// The most bytes in one MPI message, 1 GiB unless set. More are sent in pieces.
     ///
     /// It is held between 1 and what MPI can count, and the smallest value among the ranks applies.
-    #[doc(hidden)]
+    ///
+    /// ```
+    /// let comm = zero_comm::Job::new().largest_message(64 << 20).join()?;
+    /// # Ok::<(), zero_comm::Error>(())
+    /// ```
     #[must_use]
     pub fn largest_message(mut self, bytes: usize) -> Self {
         self.largest_message = bytes.clamp(1, i32::MAX as usize);

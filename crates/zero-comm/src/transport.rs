@@ -1,13 +1,15 @@
 //! What a transport must do, and the values that pass through it.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use tracing::Span;
 use zero_device::{Buffer, DType, Device};
 
 use crate::watch::Watch;
-use crate::{Call, Result, Shard};
+use crate::{Call, Result, Shard, Traffic};
 
 /// An operation in flight, which owns its memory. Dropping it discards the result; peers are unaffected.
 #[must_use = "call `wait` to get the result"]
@@ -27,6 +29,19 @@ impl<T: 'static> Pending<T> {
             let _flight = flight;
             waiting().in_scope(self.0)
         })
+    }
+
+    /// Has [`wait`](Self::wait) pass the result through `next`.
+    ///
+    /// ```
+    /// let comm = zero_comm::Job::new().join()?;
+    /// let shards = comm.alloc_shards(&[(zero_device::DType::F32, 3)])?;
+    /// let len = comm.all_gather("weight", &[&shards[0]])?.and_then(|full| Ok(full[0].len()));
+    /// assert_eq!(len.wait()?, 3);
+    /// # Ok::<(), zero_comm::Error>(())
+    /// ```
+    pub fn and_then<U: 'static>(self, next: impl FnOnce(T) -> Result<U> + Send + 'static) -> Pending<U> {
+        Pending::new(move || next(self.wait()?))
     }
 
     /// Returns the result, ready for the device's next call.
@@ -96,6 +111,27 @@ pub struct Message {
     pub buffers: Vec<Buffer>,
 }
 
+/// A dtype as ranks send it to each other.
+pub(crate) fn dtype_code(dtype: DType) -> usize {
+    DType::ALL.iter().position(|&other| other == dtype).expect("`ALL` is complete")
+}
+
+/// The inverse of [`dtype_code`].
+pub(crate) fn dtype_of(code: usize) -> DType {
+    DType::ALL[code]
+}
+
+/// Replaces each of `keys` with a number from 0, in the order of their first appearances.
+#[cfg_attr(not(any(feature = "mpi", feature = "cuda")), allow(dead_code))]
+pub(crate) fn renumber<K: Eq + Hash>(keys: impl IntoIterator<Item = K>) -> Vec<usize> {
+    let mut numbers = HashMap::new();
+    let number = |key| {
+        let next = numbers.len();
+        *numbers.entry(key).or_insert(next)
+    };
+    keys.into_iter().map(number).collect()
+}
+
 /// The result of an all-to-all, from the other ranks' messages of one buffer each.
 pub(crate) fn with_own_part(
     messages: impl Iterator<Item = Result<Message>>,
@@ -118,7 +154,14 @@ pub(crate) trait Transport: Send + Sync {
     fn core_sharers(&self) -> usize {
         self.local().1
     }
+    /// A member's machine. They are numbered from 0, in the order of their first members.
+    fn machine_of(&self, member: usize) -> usize;
     fn device(&self) -> &Device;
+    /// The transport for host buffers, if that is another.
+    fn host(&self) -> Option<&dyn Transport> {
+        None
+    }
+    fn traffic(&self) -> Traffic;
     fn default_reduction(&self) -> Reduction;
     /// The health of the whole job.
     fn watch(&self) -> &dyn Watch;

@@ -147,7 +147,7 @@ fn nccl_never_makes_the_host_wait_and_launches_as_often_for_any_number_of_tensor
             assert_eq!(after.host_waits, before.host_waits);
             assert_eq!(
                 (after.launches - before.launches, after.nccl_groups - before.nccl_groups),
-                (2 * 11, 2 * 6)
+                (2 * 10, 2 * 6)
             );
         }
         Ok(())

@@ -9,7 +9,7 @@ use super::staged::Staged;
 use super::watchdog::Watchdog;
 use crate::transport::Transport;
 use crate::watch::Watch;
-use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard};
+use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, Traffic};
 
 pub(super) struct Group {
     link: Option<Link>,
@@ -84,8 +84,20 @@ impl Transport for Group {
         self.host.core_sharers()
     }
 
+    fn machine_of(&self, member: usize) -> usize {
+        self.host.machine_of(member)
+    }
+
     fn device(&self) -> &Device {
         &self.device
+    }
+
+    fn host(&self) -> Option<&dyn Transport> {
+        Some(&*self.host)
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.host.traffic()
     }
 
     fn default_reduction(&self) -> Reduction {

@@ -15,7 +15,7 @@ use super::binding::{Communicator, Transfer};
 use super::slab::Slab;
 use super::watchdog::Watchdog;
 use crate::shard::others;
-use crate::transport::Transport;
+use crate::transport::{Transport, dtype_code, dtype_of};
 use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
 
 pub(super) struct Link {
@@ -115,7 +115,10 @@ impl Link {
         parts: Vec<Reduce>,
         order: Reduction,
     ) -> Result<Pending<Vec<Buffer>>> {
-        let (rank, size, ordered) = (self.host.rank(), self.host.size(), order == Reduction::Ordered);
+        let (rank, size) = (self.host.rank(), self.host.size());
+        let machines = (0..size).map(|member| self.host.machine_of(member) + 1).max().unwrap_or(1);
+        let tensors: Vec<_> = parts.iter().map(|part| (part.gradient.dtype(), part.numel)).collect();
+        let ordered = crate::Fabric::nccl(size, size.div_ceil(machines)).sends_terms(&tensors, order);
         let travel = |part: &Reduce| (if ordered { part.gradient.dtype() } else { DType::F32 }, part.numel);
         let new_slab = || Slab::new(&self.device, size, parts.iter().map(travel).collect());
         let (outgoing, incoming) = (new_slab()?, ordered.then(new_slab).transpose()?);
@@ -177,7 +180,7 @@ impl Link {
 
     /// A buffer like the one with this [`header`]. Not from the pool, because a framework keeps what it receives.
     fn allocate(&self, [code, len]: [i64; 2]) -> Result<Buffer> {
-        Ok(self.device.zeros(DType::ALL[code as usize], len as usize)?)
+        Ok(self.device.zeros(dtype_of(code as usize), len as usize)?)
     }
 
     /// Headers go by the host, with each buffer's dtype and length, and the buffers follow with no copy.
@@ -220,8 +223,7 @@ impl Link {
 
 /// A buffer's dtype and length, for its receiver.
 fn header(buffer: &Buffer) -> [i64; 2] {
-    let code = DType::ALL.iter().position(|&dtype| dtype == buffer.dtype()).expect("`ALL` is complete");
-    [code as i64, buffer.len() as i64]
+    [dtype_code(buffer.dtype()) as i64, buffer.len() as i64]
 }
 
 /// A group of messages, in words for an error.

@@ -6,9 +6,8 @@
 use zero_device::cuda::Span;
 use zero_device::{Buffer, DType, Device};
 
+use crate::fabric::SLAB_ALIGN;
 use crate::{Result, shard_len, shard_range};
-
-const ALIGN: usize = 16;
 
 pub(super) struct Slab {
     bytes: Span,
@@ -24,7 +23,8 @@ impl Slab {
     pub fn new(device: &Device, ranks: usize, tensors: Vec<(DType, usize)>) -> Result<(Self, Buffer)> {
         let mut starts = vec![0];
         for (index, &(dtype, numel)) in tensors.iter().enumerate() {
-            starts.push(starts[index] + (shard_len(numel, ranks) * dtype.size()).next_multiple_of(ALIGN));
+            starts
+                .push(starts[index] + (shard_len(numel, ranks) * dtype.size()).next_multiple_of(SLAB_ALIGN));
         }
         let buffer = device.scratch(DType::U8, starts[tensors.len()] * ranks)?;
         let bytes = device.gpu().expect("only GPU ranks make slabs").span(buffer.view())?;

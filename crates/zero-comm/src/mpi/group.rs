@@ -15,15 +15,19 @@ use super::session::{Membership, Session};
 use crate::shard::{others, place, sum_job};
 use crate::shm::{self, Enclosure};
 use crate::tag::{Numbering, Tag};
-use crate::transport::{Transport, with_own_part};
+use crate::transport::{Transport, renumber, with_own_part};
 use crate::watch::Watch;
-use crate::{Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
+use crate::{
+    Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, Traffic, shard_range,
+};
 
 pub(super) struct Group {
     membership: Arc<Membership>,
     layout: Arc<Layout>,
     rank: usize,
     numbering: Numbering,
+    /// Each member's machine, even where it shares no memory with the others there.
+    machines: Vec<usize>,
     /// The same group over shared memory, if all of it is on this machine.
     near: Option<shm::Group>,
 }
@@ -76,11 +80,12 @@ impl Group {
         let session = &membership.session;
         let rank = ranks.binary_search(&session.network.rank()).expect("a rank is in its group");
         let numbering = Numbering::new(channel, ranks.len());
+        let machines = renumber(ranks.iter().map(|&rank| session.leaders[rank]));
         let layout = Layout::new(ranks, |rank| session.memory_of(rank));
         let endpoint = session.endpoint.clone().filter(|_| layout.around(rank).len() == layout.size());
         let near =
             endpoint.map(|near| shm::Group::new(near, session.device.clone(), layout.ranks.clone(), channel));
-        Self { membership, layout: Arc::new(layout), rank, numbering, near }
+        Self { membership, layout: Arc::new(layout), rank, numbering, machines, near }
     }
 
     fn session(&self) -> &Session {
@@ -109,6 +114,16 @@ impl Transport for Group {
 
     fn core_sharers(&self) -> usize {
         self.session().sharers
+    }
+
+    fn machine_of(&self, member: usize) -> usize {
+        self.machines[member]
+    }
+
+    fn traffic(&self) -> Traffic {
+        let network = self.session().network.wire().link.traffic;
+        let near = self.session().endpoint.as_ref().map_or(0, |endpoint| endpoint.traffic().messages);
+        Traffic { messages: network.messages + near, ..network }
     }
 
     fn device(&self) -> &Device {

@@ -17,7 +17,7 @@ use ::mpi::traits::{AsRaw, Communicator};
 use parking_lot::{Mutex, MutexGuard};
 use zero_device::{Buffer, View};
 
-use crate::{Error, Result};
+use crate::{Error, Result, Traffic};
 
 /// A range of this many bytes is a message of its own. Networks and kernels move a contiguous message without
 /// a copy in between, which repays its handshake from about here.
@@ -112,6 +112,9 @@ pub(super) struct Link {
     /// One for each request.
     uses: Vec<Use>,
     closed: bool,
+    pub traffic: Traffic,
+    /// By rank, whether anything has been sent to it.
+    contacted: Vec<bool>,
 }
 
 // SAFETY: MPI's handles are valid on every thread, and each call takes a `Turn`.
@@ -130,7 +133,18 @@ impl Link {
             bound.as_ref().copied().unwrap_or(i16::MAX.into())
         };
         let (requests, uses) = (Vec::new(), Vec::new());
-        Self { communicator, rank, size, last_label, largest, requests, uses, closed: false }
+        Self {
+            communicator,
+            rank,
+            size,
+            last_label,
+            largest,
+            requests,
+            uses,
+            closed: false,
+            traffic: Traffic::default(),
+            contacted: vec![false; size],
+        }
     }
 
     fn error(&self, peer: Option<usize>, cause: impl Into<String>) -> Error {
@@ -223,6 +237,9 @@ impl Link {
         let blocks = pieces.iter().map(block).collect::<Result<_>>()?;
         let (memory, turn) = (Arc::new(pieces), self.turn()?);
         for message in self.messages(label, blocks) {
+            self.traffic.messages += 1;
+            self.traffic.bytes_between_machines += message.iter().map(|block| block.1 as u64).sum::<u64>();
+            self.traffic.peers += usize::from(!mem::replace(&mut self.contacted[peer], true));
             let usage = Use { peer: Some(peer), memory: memory.clone() };
             // SAFETY: the blocks are the pieces' elements, and a buffer in a shared `Arc` cannot be written.
             unsafe { self.start(Direction::Send, label, &message, usage, &turn)? };

@@ -16,6 +16,7 @@ use super::network::Network;
 use super::wire::{Note, Postcard};
 use crate::shm::{Enclosure, Endpoint, Letter};
 use crate::tag::Tag;
+use crate::transport::{dtype_code, dtype_of};
 use crate::watch::{Look, Missing, Watch};
 use crate::{Call, Message, Result};
 
@@ -62,8 +63,7 @@ pub(super) struct Operation {
 
 /// A note, followed by each piece's dtype and length and by the number of pieces.
 fn describe(note: &[u8], pieces: &[Piece]) -> Vec<u8> {
-    let code = |dtype| DType::ALL.iter().position(|&other| other == dtype).expect("`ALL` is complete");
-    let table = pieces.iter().flat_map(|piece| [code(piece.buffer.dtype()), piece.range.len()]);
+    let table = pieces.iter().flat_map(|piece| [dtype_code(piece.buffer.dtype()), piece.range.len()]);
     note.iter().copied().chain(table.chain([pieces.len()]).flat_map(usize::to_ne_bytes)).collect()
 }
 
@@ -71,7 +71,7 @@ fn describe(note: &[u8], pieces: &[Piece]) -> Vec<u8> {
 fn description(note: &mut Vec<u8>) -> Vec<(DType, usize)> {
     let mut pop = || bytemuck::pod_read_unaligned::<usize>(&note.split_off(note.len() - size_of::<usize>()));
     let mut table: Vec<_> =
-        (0..pop()).map(|_| (pop(), pop())).map(|(len, code)| (DType::ALL[code], len)).collect();
+        (0..pop()).map(|_| (pop(), pop())).map(|(len, code)| (dtype_of(code), len)).collect();
     table.reverse();
     table
 }

@@ -68,7 +68,8 @@ pub(super) struct Session {
     /// This rank's place among the ranks of its machine, and their number.
     pub local: (usize, usize),
     pub sharers: usize,
-    leaders: Vec<usize>,
+    /// For each rank, the lowest on its machine.
+    pub leaders: Vec<usize>,
     crowded: bool,
     tasks: Mutex<Vec<Task>>,
     /// The first error of a task, for the next caller to end the job with.

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use std::{hint, thread};
 
@@ -16,7 +16,7 @@ use super::orphans;
 use super::place::Place;
 use crate::tag::Tag;
 use crate::watch::{Look, PATROL, Vigil, Watch};
-use crate::{Call, Error, Result};
+use crate::{Call, Error, Result, Traffic};
 
 /// How long a rank with a core to itself spins before it offers the core to other threads.
 const SPIN: Duration = Duration::from_micros(100);
@@ -39,6 +39,8 @@ pub(crate) struct Endpoint {
     seated: Vec<usize>,
     awake: Duration,
     mail: Mutex<Mail>,
+    /// Messages sent, each once for every reader.
+    messages: AtomicU64,
 }
 
 impl Endpoint {
@@ -47,7 +49,14 @@ impl Endpoint {
         let desk = Desk::new(place.board.clone());
         let mail = Mail { desk, sent: Vec::new(), arrived: HashMap::new(), unwanted: HashSet::new() };
         // A spinning rank would take the core from the peer that it waits for.
-        Self { place, watch, seated, awake: if crowded { Duration::ZERO } else { AWAKE }, mail: mail.into() }
+        Self {
+            place,
+            watch,
+            seated,
+            awake: if crowded { Duration::ZERO } else { AWAKE },
+            mail: mail.into(),
+            messages: 0.into(),
+        }
     }
 
     pub fn watch(&self) -> &dyn Watch {
@@ -57,6 +66,10 @@ impl Endpoint {
     /// This rank's seat, and the number of seats.
     pub fn local(&self) -> (usize, usize) {
         (self.place.seat, self.seated.len())
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        Traffic { messages: self.messages.load(Ordering::Relaxed), ..Traffic::default() }
     }
 
     fn board(&self) -> &Board {
@@ -88,6 +101,7 @@ impl Endpoint {
         if readers.is_empty() {
             return Ok(());
         }
+        self.messages.fetch_add(readers.len() as u64, Ordering::Relaxed);
         let mut unserved: Vec<_> = readers.iter().map(|&reader| self.seat(reader)).collect();
         let written = {
             let mut mail = self.mail.lock();

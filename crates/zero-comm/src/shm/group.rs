@@ -13,7 +13,7 @@ use crate::shard::{others, place, sum_job};
 use crate::tag::{Numbering, Tag};
 use crate::transport::{Transport, with_own_part};
 use crate::watch::Watch;
-use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
+use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, Traffic, shard_range};
 
 pub(crate) struct Group {
     endpoint: Arc<Endpoint>,
@@ -85,6 +85,14 @@ impl Transport for Group {
 
     fn local(&self) -> (usize, usize) {
         self.endpoint.local()
+    }
+
+    fn machine_of(&self, _: usize) -> usize {
+        0
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.endpoint.traffic()
     }
 
     fn device(&self) -> &Device {

@@ -17,6 +17,7 @@ use zero_device::{Buffer, DType, Device, View};
 
 use super::board::{Board, Presence};
 use super::file::{Extent, Mapping};
+use crate::transport::{dtype_code, dtype_of};
 use crate::{Call, Message, Result};
 
 /// Parts start on cache lines.
@@ -205,9 +206,7 @@ impl Desk {
                     (Extent::zeroed(), at)
                 }
             };
-            let dtype =
-                DType::ALL.iter().position(|&dtype| dtype == data.dtype()).expect("`ALL` is complete");
-            parts.push(Part { segment, at, len: data.len(), dtype });
+            parts.push(Part { segment, at, len: data.len(), dtype: dtype_code(data.dtype()) });
         }
 
         let segment = self.segment(end)?;
@@ -263,7 +262,7 @@ impl Desk {
             }
             // SAFETY: the sender leaves its loans alone until the receipt too, and the `Letter` lends the
             // buffers only to be read and only while it lives.
-            parts.push(unsafe { home.buffer(part.at, DType::ALL[part.dtype], part.len) });
+            parts.push(unsafe { home.buffer(part.at, dtype_of(part.dtype), part.len) });
         }
         let (text, note) = (String::from_utf8_lossy(text).into_owned(), rest[..head.note].to_vec());
         let board = self.board.clone();
