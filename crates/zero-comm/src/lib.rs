@@ -22,10 +22,10 @@
 mod call;
 mod collectives;
 mod comm;
-#[doc(hidden)]
 pub mod conformance;
 mod cuda;
 mod error;
+mod fabric;
 mod heartbeat;
 mod job;
 mod launch;
@@ -37,13 +37,17 @@ mod shard;
 mod shm;
 mod stopwatch;
 mod tag;
+mod traffic;
 mod transport;
+mod tree;
 mod watch;
 
 pub use call::Call;
 pub use comm::Comm;
 pub use cuda::{CudaOptions, CudaTransport};
 pub use error::{Error, Result};
+pub use fabric::{Fabric, Volume};
 pub use job::{HostTransport, Job};
 pub use shard::{Shard, shard_len, shard_range};
+pub use traffic::Traffic;
 pub use transport::{Gradient, Message, Pending, Reduce, Reduction};
