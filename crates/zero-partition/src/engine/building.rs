@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::residency::Residency;
+use super::run::Passes;
 use super::{Engine, Model};
 use crate::error::{Error, Result};
 use crate::param::UnitSpec;
@@ -55,6 +56,7 @@ impl Setup<'_> {
 impl<M: Model> Engine<M> {
     fn new(setup: Setup<'_>, mut model: M, placement: Placement) -> Result<Self> {
         let (config, recompute) = (setup.config, setup.recompute || !model.evicts_under_tape());
+        let passes = Passes::new(&setup);
         let (units, bounds) = (model.units().len(), placement.bounds());
         if bounds.last() != Some(&units) {
             return Err(Error::Layout(format!(
@@ -92,6 +94,7 @@ impl<M: Model> Engine<M> {
             partition,
             residency,
             placement,
+            passes,
             recompute,
         })
     }
