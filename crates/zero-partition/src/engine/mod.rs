@@ -50,6 +50,7 @@ pub struct Engine<M: Model> {
     partition: Partition,
     residency: Residency,
     placement: Placement,
+    passes: run::Passes,
     batch: Batch,
     half: Option<DType>,
     recompute: bool,
