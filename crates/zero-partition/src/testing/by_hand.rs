@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use zero_device::{Buffer, DType, Device};
 
 use super::{broken, slopes};
-use crate::engine::{Context, GradSink, MicroBatch, Model, Shaped, Snapshot};
+use crate::engine::{GradSink, MicroBatch, Model, Shaped, Snapshot};
 use crate::error::{Error, Result};
 use crate::param::{self, ParamId, ParamSpec};
 use crate::source;
@@ -198,9 +198,8 @@ impl<M: Model> Rig<M> {
         drive: Drive,
         replay: bool,
     ) -> Result<(Vec<M::Tensor>, Option<M::Tape>)> {
-        let (labels, seed) = (&self.batch.labels[..], 1 + unit as u64);
         let (training, records) = (drive != Drive::Evaluating, replay || drive.records());
-        let context = Context { labels, training, records, replay, seed };
+        let context = self.batch.context(training, records, replay, 1 + unit as u64);
         self.model.forward(unit, inputs, &context).map_err(failed("forward"))
     }
 
