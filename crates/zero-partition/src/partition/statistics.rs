@@ -10,7 +10,7 @@ use crate::param::ParamId;
 impl Partition {
     /// The statistics whose values `rank` supplies: it is the first rank of the first stage that holds them.
     pub(crate) fn statistics_of(&self, rank: usize) -> impl Iterator<Item = ParamId> {
-        let supplies = move |id: &usize| self.homes[*id] * self.topology.data_ranks() == rank;
+        let supplies = move |id: &usize| self.homes[*id] * self.topology.stage_ranks() == rank;
         (0..self.specs.len()).filter(|&id| self.specs[id].is_statistic()).filter(supplies).map(ParamId)
     }
 
