@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{AdamStep, DType, MomentumStep, SquareSum};
+use crate::{AdamStep, Codec, DType, MomentumStep, SquareSum};
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
@@ -35,6 +35,7 @@ pub const TILE: usize = 4096;
 
 /// One of the kernels. Its arguments are a [`Table`]'s address, rows and tiles, each of 64 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Kernel {
     /// Runs [`Pack`] rows.
     Pack,
@@ -48,12 +49,24 @@ pub enum Kernel {
     Adam,
     /// Runs [`Momentum`] rows.
     Momentum,
+    /// Runs [`Encode`] rows.
+    Encode,
+    /// Runs [`Decode`] rows.
+    Decode,
 }
 
 impl Kernel {
     /// Every kernel, each at the index of its discriminant.
-    pub const ALL: [Self; 6] =
-        [Self::Pack, Self::Cast, Self::Accumulate, Self::SquareSum, Self::Adam, Self::Momentum];
+    pub const ALL: [Self; 8] = [
+        Self::Pack,
+        Self::Cast,
+        Self::Accumulate,
+        Self::SquareSum,
+        Self::Adam,
+        Self::Momentum,
+        Self::Encode,
+        Self::Decode,
+    ];
 
     /// The name of its entry point, and the PTX that has it.
     pub fn code(self) -> (&'static str, &'static str) {
@@ -64,6 +77,8 @@ impl Kernel {
             Self::SquareSum => ("square_sum", include_str!("../cuda/ptx/norm.ptx")),
             Self::Adam => ("adam", include_str!("../cuda/ptx/adam.ptx")),
             Self::Momentum => ("momentum", include_str!("../cuda/ptx/momentum.ptx")),
+            Self::Encode => ("encode", include_str!("../cuda/ptx/codec.ptx")),
+            Self::Decode => ("decode", include_str!("../cuda/ptx/codec.ptx")),
         }
     }
 }
@@ -88,6 +103,11 @@ impl Operand {
         Self { address, dtype: Self::code(dtype) }
     }
 
+    /// Encoded blocks from `address`.
+    pub fn bytes(address: u64) -> Self {
+        Self { address, ..Self::NONE }
+    }
+
     /// The number by which kernels know a dtype.
     ///
     /// # Panics
@@ -102,6 +122,18 @@ impl Operand {
     }
 }
 
+/// A [`Codec`] as the kernels read it.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Blocks([usize; 6]);
+
+impl From<Codec> for Blocks {
+    fn from(codec: Codec) -> Self {
+        let Codec { code, block, row, skipped } = codec;
+        Self([code as usize, block, row, codec.blocks_per_row(), skipped, codec.block_bytes()])
+    }
+}
+
 /// One job of a kernel, laid out as the kernel reads it after the number of its first tile.
 pub trait Row: Pod {
     /// The kernel that reads such rows.
@@ -109,12 +141,12 @@ pub trait Row: Pod {
     /// How much of [`extent`](Self::extent) a tile covers.
     const TILE: usize = TILE;
 
-    /// The job's size: bytes for [`Pack`], else elements.
+    /// The job's size: bytes for [`Pack`], blocks for [`Encode`], else elements.
     fn extent(&self) -> usize;
 }
 
 macro_rules! rows {
-    ($($(#[$doc:meta])* $row:ident for $kernel:ident $(* $scale:literal)? { $($fields:tt)* })*) => {$(
+    ($($(#[$doc:meta])* $row:ident for $kernel:ident $(in tiles of ($tile:expr))? { $($fields:tt)* })*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Pod, Zeroable)]
         #[repr(C)]
@@ -123,7 +155,7 @@ macro_rules! rows {
 
         impl Row for $row {
             const KERNEL: Kernel = Kernel::$kernel;
-            $(const TILE: usize = TILE * $scale;)?
+            $(const TILE: usize = $tile;)?
 
             fn extent(&self) -> usize {
                 self.len
@@ -134,7 +166,7 @@ macro_rules! rows {
 
 rows! {
     /// Copies `len` bytes, or clears them if `from` is zero.
-    Pack for Pack * 4 { pub from: u64, pub to: u64, pub len: usize }
+    Pack for Pack in tiles of (4 * TILE) { pub from: u64, pub to: u64, pub len: usize }
     /// As [`cast`](crate::cast()).
     Cast for Cast { pub from: Operand, pub to: Operand, pub len: usize }
     /// As [`accumulate`](crate::accumulate()). `terms` comes from [`Table::terms`], and `fresh` is 0 or 1.
@@ -160,6 +192,17 @@ rows! {
         pub len: usize,
         pub step: MomentumStep,
     }
+    /// As [`encode`](crate::encode()), of `elements` in `len` blocks. The magnitudes may be zero.
+    Encode for Encode in tiles of (32) {
+        pub codec: Blocks,
+        pub from: Operand,
+        pub elements: usize,
+        pub magnitudes: u64,
+        pub to: u64,
+        pub len: usize,
+    }
+    /// As [`decode`](crate::decode()). `terms` and `fresh` are as for [`Accumulate`].
+    Decode for Decode { pub codec: Blocks, pub to: Operand, pub len: usize, pub fresh: u64, pub terms: [usize; 2] }
 }
 
 /// The jobs of one launch.
@@ -216,9 +259,7 @@ impl<R: Row> Table<R> {
         bytes.extend_from_slice(terms);
         bytes
     }
-}
 
-impl Table<Accumulate> {
     /// Lists the terms of one sum, and returns where the list starts and ends.
     pub fn terms(&mut self, terms: impl IntoIterator<Item = Operand>) -> [usize; 2] {
         let start = self.terms.len();

@@ -93,7 +93,6 @@ impl fmt::Display for DType {
 ///
 /// assert_eq!(with_element!(DType::BF16, T => size_of::<T>()), 2);
 /// ```
-#[doc(hidden)]
 #[macro_export]
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {

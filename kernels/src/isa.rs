@@ -1,8 +1,8 @@
 //! Run-time choice of the instruction set.
 //!
 //! A kernel is written once, as loops over blocks that the compiler vectorises, and is compiled once per
-//! instruction set by inlining it into a function with that set's features. Only fp16 conversion and
-//! prefetching, which the compiler cannot derive, are written with intrinsics.
+//! instruction set by inlining it into a function with that set's features. Only fp16 conversion, table
+//! look-ups and prefetching, which the compiler cannot derive, are written with intrinsics.
 
 #![allow(unsafe_code)]
 
@@ -42,13 +42,11 @@ impl Isa {
     }
 
     /// Whether this CPU has the set.
-    #[doc(hidden)]
     pub fn is_supported(self) -> bool {
         self <= Self::best()
     }
 
     /// Whether this CPU has AVX-512 with `vdpbf16ps`.
-    #[doc(hidden)]
     #[cfg(target_arch = "x86_64")]
     pub fn has_bf16_dot() -> bool {
         Self::Avx512.is_supported() && is_x86_feature_detected!("avx512bf16")
@@ -56,7 +54,6 @@ impl Isa {
 
     /// Whether `vdpbf16ps` beats widening. With it, AMD's cores do twice the products a cycle that they do in fp32.
     /// Intel's recent ones do half.
-    #[doc(hidden)]
     #[cfg(target_arch = "x86_64")]
     pub fn prefers_bf16_dot() -> bool {
         // Kept, because `cpuid` leaves a virtual machine. The vendor's name starts in `ebx`.
@@ -117,6 +114,8 @@ pub(crate) trait Kernel {
 pub(crate) trait Lanes: Copy {
     fn widen_f16(self, from: &[f16], to: &mut [f32]);
     fn narrow_f16(self, from: &[f32], to: &mut [f16]);
+    /// The entry of `table` for each half of a byte, the high half first.
+    fn look_up(self, table: &[f32; 16], pairs: [u8; 8]) -> [f32; 16];
 }
 
 #[derive(Clone, Copy)]
@@ -130,19 +129,57 @@ impl Lanes for Portable {
     fn narrow_f16(self, from: &[f32], to: &mut [f16]) {
         to.iter_mut().zip(from).for_each(|(to, from)| *to = f16::from_f32(*from));
     }
+
+    #[inline(always)]
+    fn look_up(self, table: &[f32; 16], pairs: [u8; 8]) -> [f32; 16] {
+        std::array::from_fn(|index| table[usize::from(pairs[index / 2] >> (4 - index % 2 * 4) & 15)])
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::{
-        __m128i, __m256, __m256i, __m512, _MM_FROUND_TO_NEAREST_INT as NEAREST, _mm256_cvtph_ps,
-        _mm256_cvtps_ph, _mm512_cvtph_ps, _mm512_cvtps_ph,
-    };
+    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT as NEAREST, *};
     use std::mem::transmute;
 
     use half::f16;
 
     use super::{Kernel, Lanes, Portable};
+
+    impl Avx2 {
+        #[inline(always)]
+        fn permute(self, table: &[f32; 16], pairs: [u8; 8]) -> [f32; 16] {
+            // SAFETY: `self` proves that the CPU has the instructions, and any bits are numbers.
+            unsafe {
+                let [low, high] = transmute::<[f32; 16], [__m256; 2]>(*table);
+                let mut values = [low; 2];
+                for (to, word) in values.iter_mut().zip(transmute::<[u8; 8], [i32; 2]>(pairs)) {
+                    let shifts = _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24);
+                    let codes = _mm256_srlv_epi32(_mm256_set1_epi32(word), shifts);
+                    let is_high = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes));
+                    let (low, high) =
+                        (_mm256_permutevar8x32_ps(low, codes), _mm256_permutevar8x32_ps(high, codes));
+                    *to = _mm256_blendv_ps(low, high, is_high);
+                }
+                transmute::<[__m256; 2], [f32; 16]>(values)
+            }
+        }
+    }
+
+    impl Avx512 {
+        #[inline(always)]
+        fn permute(self, table: &[f32; 16], pairs: [u8; 8]) -> [f32; 16] {
+            // SAFETY: `self` proves that the CPU has the instructions, and any bits are numbers.
+            unsafe {
+                let pairs = _mm_cvtsi64_si128(i64::from_le_bytes(pairs));
+                // A permutation reads only the low four bits of an index.
+                let codes = _mm512_cvtepu8_epi32(_mm_unpacklo_epi8(_mm_srli_epi16::<4>(pairs), pairs));
+                transmute::<__m512, [f32; 16]>(_mm512_permutexvar_ps(
+                    codes,
+                    transmute::<[f32; 16], __m512>(*table),
+                ))
+            }
+        }
+    }
 
     macro_rules! instruction_set {
         ($entry:ident, $lanes:ident, $features:literal, $width:literal, $half:ty, $wide:ty, $widen:ident, $narrow:ident) => {
@@ -182,6 +219,11 @@ mod x86 {
                         }
                     }
                     Portable.narrow_f16(from_tail, to_tail);
+                }
+
+                #[inline(always)]
+                fn look_up(self, table: &[f32; 16], pairs: [u8; 8]) -> [f32; 16] {
+                    self.permute(table, pairs)
                 }
             }
         };

@@ -79,6 +79,7 @@ impl<'a> SliceMut<'a> {
     }
 
     /// The type of the elements.
+    #[inline(always)]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -94,6 +95,7 @@ impl<'a> SliceMut<'a> {
     }
 
     /// The elements' bytes, in native order.
+    #[inline(always)]
     pub fn bytes(self) -> &'a mut [u8] {
         self.bytes
     }
@@ -103,7 +105,14 @@ impl<'a> SliceMut<'a> {
         (self.dtype == T::DTYPE).then(|| bytemuck::cast_slice_mut(self.bytes))
     }
 
+    /// The same elements, to read.
+    #[inline(always)]
+    pub fn as_slice(&self) -> Slice<'_> {
+        Slice { dtype: self.dtype, bytes: self.bytes }
+    }
+
     /// The same elements under a shorter borrow, for calls that consume the slice.
+    #[inline(always)]
     pub fn reborrow(&mut self) -> SliceMut<'_> {
         SliceMut { dtype: self.dtype, bytes: self.bytes }
     }
@@ -112,6 +121,7 @@ impl<'a> SliceMut<'a> {
     ///
     /// # Panics
     /// If the range is out of bounds.
+    #[inline(always)]
     pub fn range(self, range: Range<usize>) -> Self {
         self.split_at(range.end).0.split_at(range.start).1
     }
@@ -120,6 +130,7 @@ impl<'a> SliceMut<'a> {
     ///
     /// # Panics
     /// If `mid` is out of bounds.
+    #[inline(always)]
     pub fn split_at(self, mid: usize) -> (Self, Self) {
         let (head, tail) = self.bytes.split_at_mut(mid * self.dtype.size());
         (Self { dtype: self.dtype, bytes: head }, Self { dtype: self.dtype, bytes: tail })

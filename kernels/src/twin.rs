@@ -5,7 +5,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
-use crate::{AdamShard, AdamStep, DType, MomentumShard, MomentumStep, Slice, SliceMut, SquareSum};
+use crate::{AdamShard, AdamStep, Codec, DType, MomentumShard, MomentumStep, Slice, SliceMut, SquareSum};
 
 /// The element at `index`, as fp32.
 pub fn get(values: Slice<'_>, index: usize) -> f32 {
@@ -67,5 +67,35 @@ pub fn momentum(step: MomentumStep, mut shard: MomentumShard<'_>) {
     }
     if let Some(weight) = shard.weight {
         cast(Slice::new(shard.master), weight);
+    }
+}
+
+/// The twin of [`encode`](crate::encode()).
+pub fn encode(codec: Codec, from: Slice<'_>, magnitudes: Option<&[f32]>, to: &mut [u8]) {
+    let code = codec.code();
+    for (block, bytes) in to.chunks_exact_mut(codec.block_bytes()).enumerate() {
+        let elements = codec.start(block)..codec.start(block + 1).min(from.len());
+        let values: Vec<_> = elements.map(|index| get(from, index)).collect();
+        let size = |value: &f32| if value.is_nan() { f32::INFINITY } else { value.abs() };
+        let own = values.iter().map(size).fold(0.0, f32::max);
+        let (factor, scale) = code.scaling(magnitudes.map_or(own, |given| given[block]));
+        let nearest = |index: usize| code.nearest(values.get(index).unwrap_or(&0.0) * factor);
+        let (codes, end) = bytes.split_at_mut(codec.block_bytes() - size_of::<f32>());
+        for (at, byte) in codes.iter_mut().enumerate() {
+            *byte = if code.bits() == 8 { nearest(at) } else { nearest(2 * at) << 4 | nearest(2 * at + 1) };
+        }
+        end.copy_from_slice(&scale.to_le_bytes());
+    }
+}
+
+/// The twin of [`decode`](crate::decode()).
+pub fn decode(codec: Codec, terms: &[&[u8]], mut to: SliceMut<'_>, fresh: bool) {
+    for index in 0..to.len() {
+        let value = |term: &&[u8]| {
+            codec.code().level(codec.code_at(term, index)) * codec.scale(term, codec.block_of(index))
+        };
+        let held = (!fresh).then(|| get(to.as_slice(), index));
+        let sum = held.into_iter().chain(terms.iter().map(value)).reduce(|sum, term| sum + term);
+        set(to.reborrow(), index, sum.unwrap_or(0.0));
     }
 }

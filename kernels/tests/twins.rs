@@ -201,3 +201,47 @@ fn momentum_matches_its_twin() {
         }
     }
 }
+
+#[test]
+fn codecs_match_on_any_blocks() {
+    for (isa, len, mut rng) in cases() {
+        for &code in Code::ALL {
+            let ragged = Codec::new(code, rng.usize(1..200)).in_rows(rng.usize(1..400)).skip(rng.usize(..5));
+            for codec in [Codec::new(code, 64), ragged] {
+                let values = if rng.bool() { moderate(&mut rng, len) } else { arbitrary(&mut rng, len) };
+                let (mut got, mut want) = (vec![1; codec.bytes(len)], vec![2; codec.bytes(len)]);
+                encode(isa, codec, Slice::new(&values), None, &mut got);
+                twin::encode(codec, Slice::new(&values), None, &mut want);
+                assert!(got == want, "{codec:?} on {isa:?}");
+
+                let terms = [&got[..], &arbitrary(&mut rng, got.len())];
+                let (terms, fresh) = (&terms[..rng.usize(1..3)], rng.bool());
+                with_element!(FLOATS[rng.usize(..3)], T => {
+                    let mut got: Vec<T> = arbitrary(&mut rng, len);
+                    let mut want = got.clone();
+                    decode(isa, codec, terms, SliceMut::new(&mut got), fresh);
+                    twin::decode(codec, terms, SliceMut::new(&mut want), fresh);
+                    assert_same(&got, &want);
+                });
+            }
+        }
+    }
+}
+
+#[test]
+fn every_value_gets_its_nearest_level_and_an_overflow_stays_one() {
+    for &code in Code::ALL {
+        let (codec, mut values) = (Codec::new(code, 64), moderate(&mut Rng::with_seed(3), 1024));
+        (values[5], values[70]) = (f32::NAN, f32::NEG_INFINITY);
+        let (mut bytes, mut again) = (vec![0; codec.bytes(1024)], vec![0f32; 1024]);
+        encode(Isa::detect(), codec, Slice::new(&values), None, &mut bytes);
+        decode(Isa::detect(), codec, &[&bytes], SliceMut::new(&mut again), true);
+        assert!(again[..128].iter().all(|value| !value.is_finite()), "{code:?}");
+        for (index, (value, again)) in values.iter().zip(again).enumerate().skip(128) {
+            let distance = |other| (code.level(other) * codec.scale(&bytes, index / 64) - value).abs();
+            let least = (0..=255).map(distance).fold(f32::INFINITY, f32::min);
+            // The factor and the scale are each rounded, which can move a near tie.
+            assert!((again - value).abs() <= least + value.abs() * 1e-6, "{code:?}: {value} became {again}");
+        }
+    }
+}

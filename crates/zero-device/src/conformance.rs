@@ -5,6 +5,8 @@
 //! # Ok::<(), zero_device::Error>(())
 //! ```
 
+mod codec;
+
 use std::ops::Range;
 
 use fastrand::Rng;
@@ -27,13 +29,15 @@ type Check = fn(&mut Trial<'_>) -> Result<()>;
 /// [`Error::WrongResult`] if a result differs from the twin's in anything but a NaN's payload, or if a kernel
 /// wrote beside its output. Also if the device fails.
 pub fn check(device: &Device, seed: u64) -> Result<()> {
-    let checks: [(&str, Check); 6] = [
+    let checks: [(&str, Check); 8] = [
         ("pack", pack),
         ("cast", cast),
         ("accumulate", accumulate),
         ("norm", norm),
         ("Adam", adam),
         ("SGD and Lion", momentum),
+        ("encode", codec::encode),
+        ("decode", codec::decode),
     ];
     let mut rng = Rng::with_seed(seed);
     for (kernel, check) in checks {
@@ -268,7 +272,7 @@ impl Trial<'_> {
     fn compare(&self, operand: &Operand) -> Result<()> {
         let fetched = operand.ours.fetch()?;
         let (ours, twins) = (fetched.as_ref().unwrap_or(&operand.ours).host()?, operand.twins.host()?);
-        let computed = |at| self.kernel != "pack" && operand.range.contains(&at);
+        let computed = |at| !["pack", "encode"].contains(&self.kernel) && operand.range.contains(&at);
         let differs = |&at: &usize| {
             ours.range(at..at + 1).bytes() != twins.range(at..at + 1).bytes()
                 && !(computed(at) && twin::get(ours, at).is_nan() && twin::get(twins, at).is_nan())

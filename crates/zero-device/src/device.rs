@@ -7,8 +7,8 @@ use std::sync::Arc;
 use crate::cuda::{self, Gpu};
 use crate::pool::Pool;
 use crate::{
-    AdamJob, Buffer, CopyJob, DType, MomentumJob, Result, SliceMut, SumJob, Survey, View, ViewMut, host,
-    memory,
+    AdamJob, Buffer, CopyJob, DType, DecodeJob, EncodeJob, MomentumJob, Result, SliceMut, SumJob, Survey,
+    View, ViewMut, host, memory,
 };
 
 /// A place to keep buffers and compute on them. Clones share one pool.
@@ -184,7 +184,6 @@ impl Device {
     }
 
     /// Copies and casts. A GPU also copies to and from host buffers, though without casting.
-    #[doc(hidden)]
     pub fn copy(&self, jobs: Vec<CopyJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(CopyJob::check)?;
         on_gpu!(self, gpu => cuda::jobs::copy(gpu, jobs));
@@ -192,15 +191,27 @@ impl Device {
     }
 
     /// Adds terms to fp32 sums, in order.
-    #[doc(hidden)]
     pub fn accumulate(&self, jobs: Vec<SumJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(SumJob::check)?;
         on_gpu!(self, gpu => cuda::jobs::accumulate(gpu, jobs));
         host::accumulate(jobs)
     }
 
+    /// Quantises values into blocks. [`EncodeJob`] has an example.
+    pub fn encode(&self, jobs: Vec<EncodeJob<'_>>) -> Result<()> {
+        jobs.iter().try_for_each(EncodeJob::check)?;
+        on_gpu!(self, gpu => cuda::codec::encode(gpu, jobs));
+        host::encode(jobs)
+    }
+
+    /// Dequantises blocks, or adds them to sums.
+    pub fn decode(&self, jobs: Vec<DecodeJob<'_>>) -> Result<()> {
+        jobs.iter().try_for_each(DecodeJob::check)?;
+        on_gpu!(self, gpu => cuda::codec::decode(gpu, jobs));
+        host::decode(jobs)
+    }
+
     /// Sums the squares of fp32 `gradients` and fetches one-element fp32 `scalars`, in one read.
-    #[doc(hidden)]
     pub fn survey(&self, gradients: &[View<'_>], scalars: &[View<'_>]) -> Result<Survey> {
         Survey::check(gradients, scalars)?;
         on_gpu!(self, gpu => cuda::jobs::survey(gpu, gradients, scalars));
@@ -208,7 +219,6 @@ impl Device {
     }
 
     /// Unscales, clips, updates and casts, in one pass.
-    #[doc(hidden)]
     pub fn adam(&self, jobs: Vec<AdamJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(AdamJob::check)?;
         on_gpu!(self, gpu => cuda::jobs::adam(gpu, jobs));
@@ -216,7 +226,6 @@ impl Device {
     }
 
     /// As [`adam`](Self::adam), for SGD and Lion.
-    #[doc(hidden)]
     pub fn momentum(&self, jobs: Vec<MomentumJob<'_>>) -> Result<()> {
         jobs.iter().try_for_each(MomentumJob::check)?;
         on_gpu!(self, gpu => cuda::jobs::momentum(gpu, jobs));

@@ -14,6 +14,9 @@ pub enum Error {
     WrongDType { wanted: DType, found: DType },
     #[error("a buffer has {found} elements where {wanted} are needed")]
     WrongLength { wanted: usize, found: usize },
+    #[error("encoded blocks start at byte {start} of their buffer; start them on a multiple of 4")]
+    #[non_exhaustive]
+    MisalignedBlocks { start: usize },
     #[error("there is no arithmetic on {0}; use fp32, fp16 or bf16")]
     NoArithmetic(DType),
     #[error(
@@ -76,7 +79,6 @@ pub enum Error {
 
 impl Error {
     /// The error for an allocation on the host that failed.
-    #[doc(hidden)]
     pub fn host_memory(dtype: DType, len: usize) -> Self {
         Self::HostMemory { dtype, len }
     }

@@ -1,8 +1,13 @@
 //! Jobs on the CPU: cut into pieces, and shared among threads when there are several.
 
+use std::ops::Range;
+
 use zero_kernels::{AdamShard, Isa, MomentumShard};
 
-use crate::{AdamJob, CopyJob, MomentumJob, Result, SquareSum, SumJob, Survey, View, threads};
+use crate::{
+    AdamJob, Codec, CopyJob, DecodeJob, EncodeJob, MomentumJob, Result, SquareSum, SumJob, Survey, View,
+    threads,
+};
 
 /// Elements in a piece: enough to repay waking a thread. Kernels give the same bits wherever they are cut.
 const PIECE: usize = 1 << 18;
@@ -42,6 +47,46 @@ pub(crate) fn accumulate(jobs: Vec<SumJob<'_>>) -> Result<()> {
         }
     }
     run(pieces, |(sum, fresh, terms)| zero_kernels::accumulate(Isa::detect(), sum, fresh, &terms));
+    Ok(())
+}
+
+/// Cuts `len` elements into pieces of whole blocks: the blocks of each, and its elements.
+fn whole_blocks(codec: Codec, len: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+    zero_kernels::blocks(codec.blocks(len), PIECE / codec.block_len())
+        .map(move |blocks| (blocks.clone(), codec.start(blocks.start)..codec.start(blocks.end).min(len)))
+}
+
+pub(crate) fn encode(jobs: Vec<EncodeJob<'_>>) -> Result<()> {
+    let mut pieces = Vec::with_capacity(jobs.len());
+    for EncodeJob { codec, from, magnitudes, to } in jobs {
+        let (from, mut rest) = (from.host()?, to.typed::<u8>()?);
+        for (blocks, elements) in whole_blocks(codec, from.len()) {
+            let magnitudes = magnitudes.map(|all| all.range(blocks.clone()).typed()).transpose()?;
+            let to;
+            (to, rest) = rest.split_at_mut(blocks.len() * codec.block_bytes());
+            pieces.push((elements.len(), (codec.skip(blocks.start), from.range(elements), magnitudes, to)));
+        }
+    }
+    run(pieces, |(codec, from, magnitudes, to)| {
+        zero_kernels::encode(Isa::detect(), codec, from, magnitudes, to)
+    });
+    Ok(())
+}
+
+pub(crate) fn decode(jobs: Vec<DecodeJob<'_>>) -> Result<()> {
+    let mut pieces = Vec::with_capacity(jobs.len());
+    for DecodeJob { codec, terms, to, fresh } in jobs {
+        let mut rest = to.host()?;
+        for (blocks, elements) in whole_blocks(codec, rest.len()) {
+            let bytes = blocks.start * codec.block_bytes()..blocks.end * codec.block_bytes();
+            let terms =
+                terms.iter().map(|term| term.range(bytes.clone()).typed()).collect::<Result<Vec<_>>>()?;
+            let to;
+            (to, rest) = rest.split_at(elements.len());
+            pieces.push((elements.len(), (codec.skip(blocks.start), terms, to, fresh)));
+        }
+    }
+    run(pieces, |(codec, terms, to, fresh)| zero_kernels::decode(Isa::detect(), codec, &terms, to, fresh));
     Ok(())
 }
 

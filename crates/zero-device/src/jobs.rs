@@ -64,15 +64,15 @@ pub struct Survey {
     pub scalars: Vec<f32>,
 }
 
-fn same_length(wanted: usize, found: usize) -> Result<()> {
+pub(crate) fn same_length(wanted: usize, found: usize) -> Result<()> {
     if wanted == found { Ok(()) } else { Err(Error::WrongLength { wanted, found }) }
 }
 
-fn trainable(dtype: DType) -> Result<()> {
+pub(crate) fn trainable(dtype: DType) -> Result<()> {
     if dtype.is_trainable() { Ok(()) } else { Err(Error::NoArithmetic(dtype)) }
 }
 
-fn fp32(found: DType) -> Result<()> {
+pub(crate) fn fp32(found: DType) -> Result<()> {
     if found == DType::F32 { Ok(()) } else { Err(Error::WrongDType { wanted: DType::F32, found }) }
 }
 

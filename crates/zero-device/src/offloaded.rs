@@ -54,7 +54,6 @@ impl Device {
     ///
     /// # Errors
     /// If memory runs out, or cannot be pinned.
-    #[doc(hidden)]
     pub fn offloaded(&self, dtype: DType, len: usize) -> Result<Offloaded> {
         #[cfg(feature = "cuda")]
         if let Some(gpu) = self.gpu() {

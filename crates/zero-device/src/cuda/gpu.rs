@@ -119,7 +119,6 @@ impl Gpu {
     ///
     /// # Errors
     /// If the driver fails.
-    #[doc(hidden)]
     pub fn bind(&self) -> Result<()> {
         self.context.bind_to_thread().doing("use the GPU")
     }
@@ -131,7 +130,6 @@ impl Gpu {
     }
 
     /// Makes every later read fail with `cause`. Call it before cutting short work whose results others await.
-    #[doc(hidden)]
     pub fn abandon(&self, cause: &str) {
         self.failure.get_or_init(|| cause.to_owned());
     }

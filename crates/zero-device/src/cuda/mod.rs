@@ -13,6 +13,7 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod codec;
 mod driver;
 mod gpu;
 pub(crate) mod jobs;
@@ -27,8 +28,7 @@ pub use driver::gpu_count;
 pub use gpu::Gpu;
 pub(crate) use memory::Allocation;
 pub(crate) use offload::Copies;
-// For `zero-comm` alone, as are the hidden methods of `Gpu`.
-#[doc(hidden)]
+// For work beside the compute stream, such as `zero-comm`'s.
 pub use {
     memory::Span,
     stream::{Flight, Lane, Stream},

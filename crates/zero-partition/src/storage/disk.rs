@@ -24,7 +24,7 @@ use crate::error::{Error, Result};
 const BLOCK: usize = 4096;
 const BUFFER: usize = 2 << 20;
 
-type Job = Box<dyn FnOnce(&File, &mut [u8]) + Send>;
+type Request = Box<dyn FnOnce(&File, &mut [u8]) + Send>;
 /// Set when a write has ended.
 type Written = Arc<OnceLock<Result<(), io::ErrorKind>>>;
 
@@ -33,7 +33,7 @@ pub(crate) struct Disk {
     file: Arc<File>,
     end: AtomicU64,
     /// The threads end when this is dropped.
-    jobs: mpsc::Sender<Job>,
+    jobs: mpsc::Sender<Request>,
     behind: Mutex<Behind<(Range<u64>, Written)>>,
 }
 
@@ -67,7 +67,7 @@ impl Disk {
                 folder.display()
             );
         }
-        let (jobs, queue) = mpsc::channel::<Job>();
+        let (jobs, queue) = mpsc::channel::<Request>();
         let queue = Arc::new(Mutex::new(queue));
         for _ in 0..threads {
             let (file, queue) = (file.clone(), queue.clone());
