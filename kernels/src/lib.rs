@@ -17,25 +17,24 @@ mod accumulate;
 mod adam;
 mod blocks;
 mod cast;
+mod codec;
 #[cfg(feature = "cuda")]
-#[doc(hidden)]
 pub mod cuda;
 mod dtype;
 mod isa;
 mod momentum;
 mod norm;
 mod slice;
-#[doc(hidden)]
 pub mod twin;
 
 pub use accumulate::accumulate;
 pub use cast::cast;
+pub use codec::{Code, Codec, decode, encode};
 pub use dtype::{Bool, DType, Element};
 pub use half::{bf16, f16};
 pub use isa::Isa;
 pub use slice::{Slice, SliceMut};
-// The step's own kernels and their tools, which only the runtime's crates call.
-#[doc(hidden)]
+// The step's own kernels and their tools.
 pub use {
     adam::{AdamShard, AdamStep, adam},
     blocks::blocks,

@@ -12,7 +12,7 @@
 //! ```
 
 mod buffer;
-#[doc(hidden)]
+mod codec;
 pub mod conformance;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -24,15 +24,14 @@ mod limit;
 mod memory;
 mod offloaded;
 mod pool;
-#[doc(hidden)]
 pub mod threads;
 
 pub use buffer::{Buffer, View, ViewMut};
+pub use codec::{DecodeJob, EncodeJob};
 pub use device::Device;
 pub use error::{Error, Result};
-pub use zero_kernels::{Bool, DType, Element, Slice, SliceMut, bf16, f16};
-// The step's own kernels and offload, which only the runtime's crates use.
-#[doc(hidden)]
+pub use zero_kernels::{Bool, Code, Codec, DType, Element, Slice, SliceMut, bf16, f16};
+// The step's own kernels and offload.
 pub use {
     jobs::{AdamJob, CopyJob, MomentumJob, SumJob, Survey},
     limit::MemoryLimit,
