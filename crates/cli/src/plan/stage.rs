@@ -179,7 +179,7 @@ impl<'a> Stage<'a> {
             }
             let receives = match pass.direction {
                 Direction::Forward => pass.chunk > 0,
-                Direction::Backward => pass.chunk + 1 < job.chunks.len() && !differentiated.is_empty(),
+                _ => pass.chunk + 1 < job.chunks.len() && !differentiated.is_empty(),
             };
             if receives && job.stages > 1 {
                 rank.messages += working::hidden_states(job);
