@@ -1,6 +1,7 @@
 //! Flat, typed memory on a device, and borrowed ranges of it.
 
 use std::any::Any;
+use std::ffi::c_void;
 use std::fmt;
 use std::ops::Range;
 
@@ -207,7 +208,38 @@ pub struct ViewMut<'a> {
     len: usize,
 }
 
+impl View<'_> {
+    /// The address of the first element, for another library to read: in host memory, or on the buffer's GPU.
+    ///
+    /// It is valid while the buffer lives. On a GPU, the elements are ready, and may be used, only in the order of the
+    /// compute stream, whose handle `Gpu::stream_ptr` gives.
+    ///
+    /// ```
+    /// let buffer = zero_device::Buffer::from_vec(vec![1.0f32, 2.0]);
+    /// assert_eq!(buffer.view().range(1..2).as_ptr(), buffer.as_slice::<f32>()?[1..].as_ptr().cast());
+    /// # Ok::<(), zero_device::Error>(())
+    /// ```
+    pub fn as_ptr(&self) -> *const c_void {
+        let first = match &self.buffer.memory {
+            Memory::Host(memory) => memory.slice().bytes().as_ptr().cast(),
+            #[cfg(feature = "cuda")]
+            Memory::Cuda(allocation) => allocation.as_ptr().cast_const(),
+        };
+        <*const c_void>::wrapping_byte_add(first, self.start * self.dtype().size())
+    }
+}
+
 impl ViewMut<'_> {
+    /// As [`View::as_ptr`], for another library to write.
+    pub fn as_mut_ptr(&mut self) -> *mut c_void {
+        let first = match &mut self.buffer.memory {
+            Memory::Host(memory) => memory.slice_mut().bytes().as_mut_ptr().cast(),
+            #[cfg(feature = "cuda")]
+            Memory::Cuda(allocation) => allocation.as_ptr(),
+        };
+        <*mut c_void>::wrapping_byte_add(first, self.start * self.dtype().size())
+    }
+
     /// The same elements under a shorter borrow, for calls that consume the view.
     pub fn reborrow(&mut self) -> ViewMut<'_> {
         ViewMut { buffer: self.buffer, start: self.start, len: self.len }

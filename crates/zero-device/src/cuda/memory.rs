@@ -1,5 +1,6 @@
 //! GPU memory behind a buffer, ranges of it, and its hand-over to and from a framework.
 
+use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -22,6 +23,10 @@ pub(crate) struct Allocation {
 impl Allocation {
     pub fn not_on_host(&self) -> Error {
         Error::WrongDevice { wanted: "cpu".into(), found: format!("{:?}", self.gpu) }
+    }
+
+    pub fn as_ptr(&self) -> *mut c_void {
+        std::ptr::without_provenance_mut(self.address.expect("a buffer owns its memory") as usize)
     }
 
     /// # Safety

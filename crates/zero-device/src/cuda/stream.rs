@@ -146,6 +146,34 @@ pub struct Flight<T> {
 }
 
 impl Gpu {
+    /// The compute stream, in whose order every buffer is allocated, used and freed. It changes once, when a
+    /// [framework](Self::framework) takes over.
+    pub fn stream(&self) -> Arc<CudaStream> {
+        self.compute().raw().clone()
+    }
+
+    /// The [compute stream](Self::stream) as a `CUstream` or `cudaStream_t`, for a framework that does not use cudarc.
+    /// It makes the GPU's primary context current on this thread. The handle is valid while the GPU lives.
+    ///
+    /// Work on that stream may read and write [buffers' memory](crate::View::as_ptr) with no event and no wait.
+    ///
+    /// ```no_run
+    /// # fn launch_my_kernel(_: *mut std::ffi::c_void, _: usize, _: *mut std::ffi::c_void) {}
+    /// use zero_device::{DType, Device};
+    ///
+    /// let device = Device::cuda(0)?;
+    /// let mut gradient = device.scratch(DType::BF16, 1024)?;
+    /// let stream = device.gpu().expect("it was opened as one").stream_ptr()?;
+    /// launch_my_kernel(gradient.view_mut().as_mut_ptr(), 1024, stream);
+    /// # Ok::<(), zero_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the driver fails.
+    pub fn stream_ptr(&self) -> Result<*mut c_void> {
+        self.bind().map(|()| self.stream().cu_stream().cast())
+    }
+
     /// Has `work` add to `lane`, behind all that the compute stream has been given so far.
     ///
     /// `cargo` must own every buffer that the work uses.
