@@ -1,10 +1,15 @@
-//! The optimizer's contract, parameter groups, and the optimizers that a config can name.
+//! The optimizer's contract, and parameter groups.
 
-use anyhow::ensure;
-use zero_device::{AdamJob, AdamStep, Device, MomentumJob, MomentumStep, View, ViewMut};
+pub(crate) mod owners;
+mod rules;
 
-use crate::config::UpdateRule;
-use crate::param::ParamId;
+use zero_device::{Device, View, ViewMut};
+
+use crate::error::{Error, Result};
+use crate::param::{ParamId, ParamSpec};
+
+/// The name of the master weights among a parameter's state.
+pub(crate) const MASTER: &str = "master";
 
 /// Settings that some parameters have in place of the config's. [`Setup::group`](crate::Setup::group) names one.
 ///
@@ -43,12 +48,17 @@ impl Group {
     }
 }
 
-/// A range of this rank's shard of one parameter in a step. The views all have one length, and no padding.
+/// One parameter in a step: a range of this rank's shard, or all of it if it is [needed whole](Optimizer::needs_whole).
+/// The views all have one length, and no padding.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Update<'a> {
     /// The parameter.
     pub id: ParamId,
+    /// The whole parameter's shape.
+    pub shape: &'a [usize],
+    /// Where the views start in the flattened parameter.
+    pub offset: usize,
     /// Which update of this parameter it is, from 1. Steps in which no rank used it do not count.
     pub count: u64,
     /// The scheduled learning rate of its group.
@@ -63,16 +73,16 @@ pub struct Update<'a> {
     pub gradient: View<'a>,
     /// The fp32 weights to update.
     pub master: ViewMut<'a>,
-    /// One fp32 view for each name in [`Optimizer::state`], zero at first.
+    /// One fp32 view for each name in [`Optimizer::state_of`], zero at first.
     pub state: Vec<ViewMut<'a>>,
     /// The half-precision weights, for an optimizer that [writes them](Optimizer::writes_weights).
     pub weight: Option<ViewMut<'a>>,
 }
 
-/// An element-wise update rule over fp32 shards. Its state is declared, and kept for it: sharded, offloaded,
+/// An update rule over fp32 shards or whole parameters. Its state is declared, and kept for it: sharded, offloaded,
 /// checkpointed and resharded. Methods that are added later will have defaults.
 ///
-/// The config's own rule, [`UpdateRule`], implements it, so another optimizer can wrap that.
+/// The config's own rule, [`UpdateRule`](crate::config::UpdateRule), implements it, so another optimizer can wrap that.
 ///
 /// ```
 /// use zero_partition::{Buffer, Config, DType, Device, Job, Optimizer, ParamId, ParamSpec, Setup, Update};
@@ -110,9 +120,70 @@ pub trait Optimizer: Send {
     /// The names of the fp32 values that it keeps for each element.
     fn state(&self) -> &[&str];
 
+    /// Those of the [names](Self::state) that it keeps for this parameter: by default, all.
+    fn state_of(&self, param: &ParamSpec) -> &[&str] {
+        let _ = param;
+        self.state()
+    }
+
+    /// Whether this parameter's update needs all its elements at once, as Muon's and LAMB's do. Each such parameter
+    /// then goes whole to one of the ranks that shard it, and the results go back to the shards. Owners are balanced,
+    /// and hold a bucket at a time. Which rank owns what depends on the layout, so keep nothing about it in `self`.
+    ///
+    /// ```
+    /// use zero_partition::{Buffer, Config, DType, Device, Job, Optimizer, ParamId, ParamSpec, Setup, Update};
+    ///
+    /// /// Steps of one length, whatever the gradient's.
+    /// struct Normalised;
+    ///
+    /// impl Optimizer for Normalised {
+    ///     fn state(&self) -> &[&str] {
+    ///         &[]
+    ///     }
+    ///
+    ///     fn needs_whole(&self, _: &ParamSpec) -> bool {
+    ///         true
+    ///     }
+    ///
+    ///     fn update(&mut self, _: &Device, updates: Vec<Update<'_>>) -> anyhow::Result<()> {
+    ///         for update in updates {
+    ///             let gradient = update.gradient.typed::<f32>()?;
+    ///             let norm = gradient.iter().map(|value| value * value).sum::<f32>().sqrt();
+    ///             for (weight, value) in update.master.typed::<f32>()?.iter_mut().zip(gradient) {
+    ///                 *weight -= update.lr as f32 * value / norm;
+    ///             }
+    ///         }
+    ///         Ok(())
+    ///     }
+    /// }
+    ///
+    /// let config: Config = "{train_batch_size: 2, optimizer: {params: {lr: 5}}}".parse()?;
+    /// let shards = Job::new().threads(2, |comm| {
+    ///     let (id, weight) = (ParamId::new(0), ParamSpec::new("weight", [2], DType::F32));
+    ///     let mut partition = Setup::new(&comm, &config).optimizer(Normalised).partition(vec![weight])?;
+    ///     partition.reduce_scatter(vec![(id, Some(Buffer::from_vec(vec![3.0f32, 4.0])))])?;
+    ///     partition.step()?;
+    ///     anyhow::Ok(partition.ds_tensor(id)?.to_vec::<f32>()?)
+    /// })?;
+    /// assert_eq!(shards, [[-3.0], [-4.0]]);
+    /// # anyhow::Ok(())
+    /// ```
+    fn needs_whole(&self, param: &ParamSpec) -> bool {
+        let _ = param;
+        false
+    }
+
+    /// Whether `update` can compute on a GPU's memory, with kernels of its own on
+    /// [the views' pointers](View::as_ptr). If not, `device` is always the host, and a GPU's data is copied there
+    /// and back.
+    fn uses_gpu(&self) -> bool {
+        false
+    }
+
     /// Updates the master weights and the state of parameters that got a gradient.
     ///
-    /// With offloaded state it is called many times a step, each time with a few ranges, and `device` is the host.
+    /// The views are on `device`. It may be called many times a step, each time with a few ranges or a bucket of whole
+    /// parameters. Ranges of offloaded state are updated on the host.
     ///
     /// # Errors
     /// An error on any rank ends the job on all, and may leave some weights updated.
@@ -124,95 +195,22 @@ pub trait Optimizer: Send {
     }
 }
 
-/// The coefficients of one update, for the kernel that serves the rule.
-enum Step {
-    Adam(AdamStep),
-    Momentum(MomentumStep),
-}
-
-impl UpdateRule {
-    fn coefficients(self, update: &Update<'_>) -> Step {
-        let (gradient_scale, lr) = (update.gradient_scale as f32, update.lr);
-        let (l2, shrink) = match self {
-            Self::Adam { decoupled: false, .. } | Self::Sgd { .. } => (update.weight_decay as f32, 1.0),
-            Self::Adam { .. } | Self::Lion { .. } => (0.0, (1.0 - lr * update.weight_decay) as f32),
-        };
-        let scheduled = |betas| <[f64; 2]>::from(update.betas.unwrap_or(betas));
-        let narrow = |pair: [f64; 2]| pair.map(|share| share as f32);
-        let blend = |direction, carry, signed| {
-            let (direction, carry) = (narrow(direction), narrow(carry));
-            Step::Momentum(MomentumStep {
-                gradient_scale,
-                l2,
-                shrink,
-                lr: lr as f32,
-                direction,
-                carry,
-                signed,
-            })
-        };
-        match self {
-            Self::Adam { betas, eps, bias_correction, .. } => {
-                let betas = scheduled(betas);
-                let [mean_correction, variance_correction] = betas
-                    .map(|beta| if bias_correction { 1.0 - beta.powf(update.count as f64) } else { 1.0 });
-                Step::Adam(AdamStep {
-                    gradient_scale,
-                    l2,
-                    shrink,
-                    betas: narrow(betas),
-                    complements: narrow(betas.map(|beta| 1.0 - beta)),
-                    step_size: (lr / mean_correction) as f32,
-                    deviation_scale: variance_correction.sqrt().recip() as f32,
-                    // An element that never had a gradient would otherwise become 0 / 0.
-                    eps: (eps as f32).max(f32::MIN_POSITIVE),
-                })
-            }
-            Self::Sgd { momentum, nesterov: true, .. } => {
-                blend([momentum * momentum, 1.0 + momentum], [momentum, 1.0], 0)
-            }
-            Self::Sgd { momentum, dampening, .. } => {
-                // As in PyTorch, the first gradient enters whole, and so does each if there is no momentum.
-                let carry =
-                    [momentum, if update.count == 1 || momentum == 0.0 { 1.0 } else { 1.0 - dampening }];
-                blend(carry, carry, 0)
-            }
-            Self::Lion { betas } => {
-                let [direction, carry] = scheduled(betas).map(|beta| [beta, 1.0 - beta]);
-                blend(direction, carry, 1)
+/// Refuses names of state that a checkpoint could not tell apart.
+pub(crate) fn check_state(optimizer: &dyn Optimizer, specs: &[ParamSpec]) -> Result<()> {
+    let own = specs.iter().filter(|spec| spec.is_trainable()).map(|spec| optimizer.state_of(spec));
+    for names in [optimizer.state()].into_iter().chain(own) {
+        for (at, name) in names.iter().enumerate() {
+            if *name == MASTER || names[..at].contains(name) {
+                return Err(Error::Layout(format!(
+                    "checkpoints would hold `{name}` twice; give the optimizer's states distinct names, other than \
+                     `{MASTER}`"
+                )));
+            } else if !optimizer.state().contains(name) {
+                return Err(Error::Layout(format!(
+                    "the optimizer's `state_of` names `{name}`; list that in its `state` too"
+                )));
             }
         }
     }
-}
-
-impl Optimizer for UpdateRule {
-    fn state(&self) -> &[&str] {
-        Self::state(self)
-    }
-
-    fn update(&mut self, device: &Device, updates: Vec<Update<'_>>) -> anyhow::Result<()> {
-        let (mut adam, mut momentum) = (Vec::new(), Vec::new());
-        for update in updates {
-            let (step, names) = (self.coefficients(&update), Self::state(self));
-            ensure!(
-                update.state.len() == names.len(),
-                "this rule's state is {names:?}; pass exactly those views"
-            );
-            let Update { gradient, master, mut state, weight, .. } = update;
-            match step {
-                Step::Adam(step) => {
-                    let [mean, variance] = state.try_into().expect("the views were counted");
-                    adam.push(AdamJob { step, gradient, master, mean, variance, weight });
-                }
-                Step::Momentum(step) => {
-                    momentum.push(MomentumJob { step, gradient, master, moment: state.pop(), weight })
-                }
-            }
-        }
-        Ok(if momentum.is_empty() { device.adam(adam) } else { device.momentum(momentum) }?)
-    }
-
-    fn writes_weights(&self) -> bool {
-        true
-    }
+    Ok(())
 }
