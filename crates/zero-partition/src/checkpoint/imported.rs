@@ -99,6 +99,7 @@ impl Imported<'_> {
             global_batch: self.global_batch,
             loss_scaler: self.loss_scaler,
             trouble: Trouble::default(),
+            overrides: Default::default(),
             optimizer_state: self.optimizer_state.iter().map(|&name| name.to_owned()).collect(),
             config: self.config.entries().into_iter().collect(),
             frozen_source: self.frozen_source.map(|(name, _)| name.to_owned()),

@@ -10,6 +10,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 use zero_device::DType;
 
+pub(crate) use crate::optimizer::MASTER;
 use crate::param::{self, ParamSpec};
 use crate::scaler::{MOST_STEPS, ScalerState};
 use crate::trouble::Trouble;
@@ -23,8 +24,6 @@ pub(crate) const BLOCK: usize = 1 << 18;
 
 /// The field that holds a frozen parameter, in its own dtype. All others are fp32.
 pub(crate) const WEIGHT: &str = "weight";
-/// The field that holds a trainable parameter.
-pub(crate) const MASTER: &str = "master";
 
 /// An XXH3 hash, as hexadecimal text because JSON readers round large numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,12 +61,23 @@ pub(crate) struct Manifest {
     /// Optional within version 1: no bit of a resumed run depends on it.
     #[serde(default)]
     pub trouble: Trouble,
+    #[serde(default)]
+    pub overrides: Overrides,
     pub optimizer_state: Vec<String>,
     pub config: BTreeMap<String, String>,
     pub frozen_source: Option<String>,
     pub state: Value,
     pub files: BTreeMap<String, FileEntry>,
     pub params: Vec<Param>,
+}
+
+/// What the caller changed during the run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Overrides {
+    /// A group, or `None` for the default one, with its fixed rate, or `None` for the caller's schedule.
+    pub rates: Vec<(Option<String>, Option<f64>)>,
+    /// Whether a parameter trains, by name, where that differs from its declaration.
+    pub trainable: BTreeMap<String, bool>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

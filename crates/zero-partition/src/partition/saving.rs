@@ -28,7 +28,7 @@ impl Partition {
 
     fn fields(&self, id: ParamId) -> Vec<&str> {
         match self.specs[id.0].is_trainable() {
-            true => [&[MASTER], self.optimizer.state()].concat(),
+            true => [&[MASTER], self.optimizer.state_of(&self.specs[id.0])].concat(),
             false if self.from_source[id.0] => Vec::new(),
             false => vec![WEIGHT],
         }
@@ -68,7 +68,7 @@ impl Partition {
         // Only the stages that hold a weight know that it was edited.
         let all = share(&self.topology.world, "list the weights to save", &self.from_source)?;
         let left_out: Vec<bool> =
-            (0..self.specs.len()).map(|id| all[self.homes[id] * self.topology.data_ranks()][id]).collect();
+            (0..self.specs.len()).map(|id| all[self.homes[id] * self.topology.stage_ranks()][id]).collect();
         let tallies = self.tallies(|id| left_out[id.0])?;
         let params = self.specs.iter().enumerate().map(|(id, spec)| {
             let fields = match (left_out[id], spec.is_trainable()) {
@@ -86,6 +86,7 @@ impl Partition {
             global_batch: self.global_batch,
             loss_scaler: self.scaler.state(),
             trouble: self.health.trouble.clone(),
+            overrides: Default::default(),
             optimizer_state: self.optimizer.state().iter().map(|&name| name.to_owned()).collect(),
             config: self.config.entries().into_iter().collect(),
             frozen_source: self.frozen_source.clone(),
