@@ -8,8 +8,8 @@ use zero_device::{CopyJob, DType, Device, ViewMut};
 use super::{Held, Partition, Training};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::manifest::{MASTER, WEIGHT};
-use crate::error::{Error, Result};
-use crate::optimizer::Group;
+use crate::error::Result;
+use crate::optimizer::{Group, check_state};
 use crate::param::{ParamId, ParamSpec};
 use crate::setup::Setup;
 use crate::source::{self, Initialiser};
@@ -17,13 +17,7 @@ use crate::storage::{Access, Piece, Row};
 
 impl Partition {
     pub(super) fn load(&mut self, setup: &Setup<'_>, ids: &[ParamId]) -> Result<()> {
-        let fields = [&[MASTER], self.optimizer.state()].concat();
-        if let Some(at) = (1..fields.len()).find(|&at| fields[..at].contains(&fields[at])) {
-            return Err(Error::Layout(format!(
-                "checkpoints would hold `{}` twice; give the optimizer's states distinct names, other than `{MASTER}`",
-                fields[at]
-            )));
-        }
+        check_state(&*self.optimizer, &self.specs)?;
         if let Some(checkpoint) = setup.checkpoint {
             checkpoint.check_fit(&self.specs, self.optimizer.state())?;
         }
@@ -67,7 +61,12 @@ impl Partition {
         let own_master = spec.dtype() != DType::F32 || self.storage.offloads();
         Ok(Training {
             master: own_master.then(|| self.storage.state(len)).transpose()?,
-            state: self.optimizer.state().iter().map(|_| self.storage.state(len)).collect::<Result<_>>()?,
+            state: self
+                .optimizer
+                .state_of(spec)
+                .iter()
+                .map(|_| self.storage.state(len))
+                .collect::<Result<_>>()?,
             updates: checkpoint
                 .and_then(|checkpoint| checkpoint.param(spec.name()))
                 .map_or(0, |saved| saved.updates),
@@ -93,8 +92,8 @@ impl Partition {
         }
 
         let initialiser = Initialiser::new(self.seed);
-        let (source, host, state) =
-            (setup.source.unwrap_or(&initialiser), &self.storage.host, self.optimizer.state());
+        let (source, host, optimizer) =
+            (setup.source.unwrap_or(&initialiser), &self.storage.host, &self.optimizer);
         let fill = |piece: Piece<'_, (&ParamSpec, usize, Option<&Checkpoint>, bool)>| {
             let &(spec, first, saved, own_master) = piece.tag;
             let (start, mut outputs) = (first + piece.start, piece.outputs.into_iter());
@@ -109,7 +108,7 @@ impl Partition {
                 if spec.is_trainable() { MASTER } else { WEIGHT },
                 master.as_mut().map_or(weight.reborrow(), ViewMut::reborrow),
             )?;
-            state.iter().zip(outputs).try_for_each(|(field, out)| read(field, out))?;
+            optimizer.state_of(spec).iter().zip(outputs).try_for_each(|(field, out)| read(field, out))?;
             master.map_or(Ok(()), |master| cast(host, &master, weight.reborrow()))?;
             source::check_finite(spec, start, weight.host()?.bytes()).map_err(|_| {
                 checkpoint.misfit(format!("its `{}` is not finite; resume from an earlier one", spec.name()))
