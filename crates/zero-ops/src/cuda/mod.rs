@@ -31,6 +31,7 @@ mod kernels;
 mod linear;
 mod matrix;
 mod norm;
+mod product;
 mod rope;
 
 pub use array::{Array, View};
@@ -42,4 +43,5 @@ pub use error::{Error, Result};
 pub use kernels::Kernels;
 pub use linear::Linear;
 pub use norm::Norm;
+pub(crate) use product::Products;
 pub use rope::Rotation;

@@ -17,6 +17,7 @@ mod gemm;
 mod linear;
 mod norm;
 mod output;
+mod product;
 mod rope;
 mod scratch;
 mod simd;
