@@ -21,6 +21,7 @@
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
+pub mod gemm;
 pub mod host;
 mod mask;
 
