@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 
 use zero_partition::stage::{Mode, Outcome, Placement};
 use zero_partition::{
-    Engine, Gathered, Loss, MicroBatch, Model, ParamId, Partition, Result, Setup, StepReport, UnitSpec, agree,
+    Engine, Gathered, Loss, MicroBatch, Model, ParamId, Partition, Result, Setup, StepReport, Trainer,
+    UnitSpec, agree,
 };
 
 use crate::executor::execute;
@@ -41,13 +42,34 @@ impl Stages {
         self.kind = kind;
         self
     }
+
+    /// Where the units of a model go, given the number of parameters' elements in each.
+    ///
+    /// ```
+    /// use zero_pipe::{ScheduleKind, Stages};
+    ///
+    /// let placement = Stages::new(2).schedule(ScheduleKind::ZeroBubbleV).placement(&[5; 4])?;
+    /// assert_eq!([0, 1, 2, 3].map(|unit| placement.stage_of(unit)), [0, 1, 1, 0]);
+    /// # Ok::<(), zero_partition::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If there are more chunks than units, or given bounds do not make the chunks.
+    pub fn placement(&self, elements: &[usize]) -> Result<Placement> {
+        let chunks = self.count.saturating_mul(self.kind.chunks_per_stage());
+        let bounds = self.split.bounds(elements, chunks)?;
+        Placement::with_stages(
+            bounds,
+            (0..chunks).map(|chunk| self.kind.stage_of(chunk, self.count)).collect(),
+        )
+    }
 }
 
 /// One rank's stage of a pipelined model.
 ///
 /// Every method that takes `&mut self` is collective over all ranks. The ranks of one pipeline, which have the
 /// same [`data_rank`](zero_partition::Topology::data_rank), pass the same micro-batches: only the first stage
-/// reads the inputs, and any stage may read the labels.
+/// reads the inputs, and any stage may read the labels. It is a [`Trainer`], as an [`Engine`] is.
 ///
 /// ```
 /// use zero_partition::{MicroBatch, Model, Result, Setup};
@@ -78,13 +100,12 @@ impl<M: Model> Pipeline<M> {
     /// config's micro-batches, and as for [`Setup::engine`].
     pub fn new(setup: Setup<'_>, model: M, stages: Stages) -> Result<Self> {
         agree(setup.comm(), vec![("the pipeline".into(), format!("{stages:?}"))])?;
-        let Stages { count, split, kind } = stages;
+        let Stages { count, kind, .. } = stages;
         let numel = |id: &ParamId| model.params().get(id.index()).map_or(0, |spec| spec.numel());
         let weight = |unit: &UnitSpec| unit.params().iter().map(numel).fold(0, usize::saturating_add);
         let weights: Vec<_> = model.units().iter().map(weight).collect();
-        let placement =
-            Placement::new(split.bounds(&weights, count.saturating_mul(kind.chunks_per_stage()))?, count)?;
-        let batch = setup.batch(placement.data_ranks(setup.comm().size())?)?;
+        let placement = stages.placement(&weights)?;
+        let batch = setup.batch(setup.data_ranks(count)?)?;
         // A resumed run cannot choose its batch, and makes do with idle passes.
         if !setup.resumes() {
             kind.check_micro_batches(count, batch.accumulation())?;
@@ -124,8 +145,7 @@ impl<M: Model> Pipeline<M> {
     /// # Errors
     /// As for [`Engine::train_batch`], and if a pipeline's stages were given different batches.
     pub fn train_batch(&mut self, batches: &[MicroBatch<M::Tensor>]) -> Result<(Loss, StepReport)> {
-        let outcome = self.run(Mode::Train, batches)?;
-        Ok((outcome.loss, outcome.step.expect("training takes a step")))
+        Trainer::train_batch(self, batches)
     }
 
     /// The loss of any number of micro-batches, as [`Engine::eval_batch`]. Every rank learns it.
@@ -133,15 +153,15 @@ impl<M: Model> Pipeline<M> {
     /// # Errors
     /// As for [`Engine::eval_batch`].
     pub fn eval_batch(&mut self, batches: &[MicroBatch<M::Tensor>]) -> Result<Loss> {
-        Ok(self.run(Mode::Evaluate, batches)?.loss)
+        Trainer::eval_batch(self, batches)
     }
 
-    /// The outputs of each micro-batch on the last stage, and nothing on the others.
+    /// The outputs of each micro-batch on the stage that has the last unit, and nothing on the others.
     ///
     /// # Errors
     /// As for [`Engine::predict_batch`].
     pub fn predict_batch(&mut self, batches: &[MicroBatch<M::Tensor>]) -> Result<Vec<Vec<M::Tensor>>> {
-        Ok(self.run(Mode::Predict, batches)?.outputs)
+        Trainer::predict_batch(self, batches)
     }
 
     /// Gathers parameters of this stage to read or edit. Edit a tied weight alike on every stage that holds it.
@@ -151,13 +171,25 @@ impl<M: Model> Pipeline<M> {
     pub fn gathered(&mut self, ids: &[ParamId]) -> Result<Gathered<'_>> {
         self.engine.gathered(ids)
     }
+}
 
-    fn run(&mut self, mode: Mode, batches: &[MicroBatch<M::Tensor>]) -> Result<Outcome<M::Tensor>> {
+impl<M: Model> Trainer for Pipeline<M> {
+    type Model = M;
+
+    fn engine(&self) -> &Engine<M> {
+        &self.engine
+    }
+
+    fn engine_mut(&mut self) -> &mut Engine<M> {
+        &mut self.engine
+    }
+
+    fn run_batch(&mut self, mode: Mode, batches: &[MicroBatch<M::Tensor>]) -> Result<Outcome<M::Tensor>> {
         let (topology, full) = (self.partition().topology().clone(), self.engine.batch().accumulation());
         let mut run = self.engine.begin(mode, batches)?;
         let (stages, count) = (topology.stages(), run.micro_batches());
         self.timing = Timing::default();
-        if mode == Mode::Train {
+        if mode.trains() {
             let schedule = match self.schedule.get() {
                 Some(schedule) if count == full => schedule,
                 _ => {

@@ -2,7 +2,7 @@
 
 use zero_partition::{Error, Result};
 
-/// How units are divided into consecutive parts: one for each stage, or several under an interleaved schedule.
+/// How units are divided into consecutive parts: one for each stage, or several under a schedule with chunks.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Split {
@@ -30,7 +30,7 @@ impl Split {
         if !(1..=units).contains(&parts) {
             return Err(Error::Layout(format!(
                 "a model of {units} units cannot be cut into {parts} parts; use 1 to {units} stages, \
-                 counting each chunk of an interleaved stage"
+                 counting each chunk of an interleaved or zero-bubble-v stage"
             )));
         }
         match self {

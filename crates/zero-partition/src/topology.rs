@@ -72,20 +72,6 @@ impl Placement {
         self.stages
     }
 
-    /// How many of a job's `ranks` each stage gets.
-    ///
-    /// # Errors
-    /// If the stages do not divide them.
-    pub fn data_ranks(&self, ranks: usize) -> Result<usize> {
-        let stages = self.stages;
-        if !ranks.is_multiple_of(stages) {
-            return Err(Error::Layout(format!(
-                "{ranks} rank(s) cannot be divided among {stages} stages; use a multiple of {stages} ranks"
-            )));
-        }
-        Ok(ranks / stages)
-    }
-
     /// The number of chunks, over all stages.
     pub fn chunks(&self) -> usize {
         self.table.len()
@@ -116,11 +102,46 @@ impl Placement {
     }
 }
 
+/// A way in which ranks share the computation of one micro-batch inside a unit.
+///
+/// ```
+/// use zero_partition::{Axis, Context};
+///
+/// /// The positions of a sample that this rank computes.
+/// fn own<T>(context: &Context<T>, len: usize) -> std::ops::Range<usize> {
+///     let (rank, ranks) = context.group(Axis::Sequence).map_or((0, 1), |group| (group.rank(), group.size()));
+///     len * rank / ranks..len * (rank + 1) / ranks
+/// }
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Axis {
+    /// Each rank takes some of every sample's positions. See [`Setup::sequence_ranks`](crate::Setup::sequence_ranks).
+    Sequence,
+}
+
+/// How many of a job's `ranks` see different data.
+pub(crate) fn data_ranks(ranks: usize, stages: usize, sequence_ranks: usize) -> Result<usize> {
+    if stages == 0 || !ranks.is_multiple_of(stages) {
+        return Err(Error::Layout(format!(
+            "{ranks} rank(s) cannot be divided among {stages} stages; use a multiple of {stages} ranks"
+        )));
+    }
+    let stage_ranks = ranks / stages;
+    if !stage_ranks.is_multiple_of(sequence_ranks) {
+        return Err(Error::Layout(format!(
+            "a stage's {stage_ranks} rank(s) cannot be divided into groups of {sequence_ranks} that share a sequence; \
+             make the sequence ranks a divisor of {stage_ranks}"
+        )));
+    }
+    Ok(stage_ranks / sequence_ranks)
+}
+
 /// A rank's place in the job.
 ///
-/// As in DeepSpeed, rank = stage × data ranks + data rank. Ranks with one data rank form a pipeline and see the
-/// same micro-batches. A stage's parameters are sharded over all its ranks, or, under hybrid sharding, over
-/// each run of consecutive ones.
+/// As in DeepSpeed, rank = (stage × data ranks + data rank) × sequence ranks + sequence rank. All ranks with one data
+/// rank see the same micro-batches. A stage's parameters are sharded over all its ranks, or, under hybrid sharding,
+/// over each run of consecutive ones.
 #[derive(Clone, Debug)]
 pub struct Topology {
     pub(crate) world: Comm,
@@ -130,6 +151,8 @@ pub struct Topology {
     pub(crate) replicas: Comm,
     /// The ranks that reduce each micro-batch's gradients together: the stage's, unless each copy sums its own.
     pub(crate) reducers: Comm,
+    /// The ranks that share each sample, if there are several.
+    sequence: Option<Comm>,
     stages: usize,
 }
 
@@ -138,25 +161,28 @@ impl Topology {
     pub(crate) fn new(
         world: &Comm,
         placement: &Placement,
+        sequence_ranks: usize,
         shard_ranks: Option<usize>,
         reduction: Reduction,
     ) -> Result<Self> {
-        let (rank, size) = (world.rank(), world.size());
-        let (stages, data_ranks) = (placement.stages, placement.data_ranks(size)?);
-        let shard_ranks = shard_ranks.unwrap_or(data_ranks);
-        if !data_ranks.is_multiple_of(shard_ranks) {
+        let (rank, stages) = (world.rank(), placement.stages);
+        let stage_ranks = data_ranks(world.size(), stages, sequence_ranks)? * sequence_ranks;
+        let shard_ranks = shard_ranks.unwrap_or(stage_ranks);
+        if !stage_ranks.is_multiple_of(shard_ranks) {
             return Err(Error::Layout(format!(
-                "{data_ranks} data-parallel rank(s) cannot be divided into groups of {shard_ranks} that shard \
-                 the model; use a divisor of {data_ranks}"
+                "{stage_ranks} data-parallel rank(s) cannot be divided into groups of {shard_ranks} that shard \
+                 the model; use a divisor of {stage_ranks}"
             )));
         }
         let shards = world.split("shard groups", rank / shard_ranks)?;
-        let replicas = world.split("replica groups", rank / data_ranks * shard_ranks + rank % shard_ranks)?;
+        let replicas =
+            world.split("replica groups", rank / stage_ranks * shard_ranks + rank % shard_ranks)?;
         let reducers = match reduction {
-            Reduction::Ordered if replicas.size() > 1 => world.split("stage groups", rank / data_ranks)?,
+            Reduction::Ordered if replicas.size() > 1 => world.split("stage groups", rank / stage_ranks)?,
             _ => shards.clone(),
         };
-        Ok(Self { world: world.clone(), shards, replicas, reducers, stages })
+        let sequence = (sequence_ranks > 1).then(|| world.split("sequence groups", rank / sequence_ranks));
+        Ok(Self { world: world.clone(), shards, replicas, reducers, sequence: sequence.transpose()?, stages })
     }
 
     /// All the ranks.
@@ -181,16 +207,37 @@ impl Topology {
 
     /// The number of ranks that see different data.
     pub fn data_ranks(&self) -> usize {
-        self.world.size() / self.stages
+        self.stage_ranks() / self.sequence_ranks()
     }
 
     /// Which of them this rank is. In micro-step `m` it takes micro-batch `m × data_ranks + data_rank`.
     pub fn data_rank(&self) -> usize {
-        self.world.rank() % self.data_ranks()
+        self.data_rank_of(self.world.rank())
+    }
+
+    pub(crate) fn data_rank_of(&self, rank: usize) -> usize {
+        rank % self.stage_ranks() / self.sequence_ranks()
+    }
+
+    /// The number of ranks that share each sample: 1 without sequence parallelism.
+    pub fn sequence_ranks(&self) -> usize {
+        self.sequence.as_ref().map_or(1, Comm::size)
+    }
+
+    /// Which of them this rank is.
+    pub fn sequence_rank(&self) -> usize {
+        self.sequence.as_ref().map_or(0, Comm::rank)
+    }
+
+    /// The ranks whose place differs from this one's only along `axis`, or `None` if it is alone.
+    pub fn group(&self, axis: Axis) -> Option<&Comm> {
+        match axis {
+            Axis::Sequence => self.sequence.as_ref(),
+        }
     }
 
     /// The rank of this rank's pipeline that runs `stage`.
     pub fn rank_at(&self, stage: usize) -> usize {
-        stage * self.data_ranks() + self.data_rank()
+        stage * self.stage_ranks() + self.world.rank() % self.stage_ranks()
     }
 }

@@ -50,8 +50,7 @@ pub(super) fn check(schedule: &Schedule) -> Result<(), String> {
     if !stuck.is_empty() {
         return Err(format!("deadlock: {}", stuck.join(", and ")));
     }
-    for direction in [Direction::Forward, Direction::Backward].into_iter().take(1 + usize::from(shape.trains))
-    {
+    for &direction in shape.directions() {
         for chunk in 0..shape.chunks {
             let micro = run.count(chunk, direction);
             if micro != shape.micro_batches {
@@ -88,8 +87,11 @@ impl DryRun {
 
     fn compute(&mut self, stage: usize, pass: Pass) -> Result<(), String> {
         let fed = self.shape.source(pass).is_none() || self.delivered.contains(&pass);
-        let taped =
-            pass.direction == Direction::Forward || pass.micro < self.count(pass.chunk, Direction::Forward);
+        let taped = match pass.direction {
+            Direction::Forward => true,
+            Direction::Backward => pass.micro < self.count(pass.chunk, Direction::Forward),
+            _ => pass.micro < self.count(pass.chunk, Direction::Backward),
+        };
         if self.shape.stage_of(pass) != stage || !fed || !taped {
             return Err(format!("stage {stage} runs {} without its input", Named(pass)));
         }
@@ -181,12 +183,26 @@ mod tests {
 
     #[test]
     fn any_dropped_action_is_caught() {
-        let whole = Schedule::training(ScheduleKind::OneFOneB, 2, 3).unwrap();
-        for (stage, actions) in whole.actions.iter().enumerate() {
-            for index in 0..actions.len() {
-                assert!(!problem(|stages| drop(stages[stage].remove(index))).is_empty());
+        for kind in [ScheduleKind::OneFOneB, ScheduleKind::ZeroBubble, ScheduleKind::ZeroBubbleV] {
+            let whole = Schedule::training(kind, 2, 3).unwrap();
+            for (stage, actions) in whole.actions.iter().enumerate() {
+                for index in 0..actions.len() {
+                    let mut schedule = whole.clone();
+                    schedule.actions[stage].remove(index);
+                    assert!(check(&schedule).is_err(), "{kind:?} without {:?}", actions[index]);
+                }
             }
         }
+    }
+
+    #[test]
+    fn weight_gradients_before_their_backward_pass_are_caught() {
+        let mut schedule = Schedule::training(ScheduleKind::ZeroBubble, 1, 1).unwrap();
+        schedule.actions[0].swap(1, 2);
+        assert_eq!(
+            check(&schedule).unwrap_err(),
+            "stage 0 runs the weight-gradient pass of micro-batch 0 in chunk 0 without its input"
+        );
     }
 
     #[test]

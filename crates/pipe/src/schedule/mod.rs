@@ -26,11 +26,39 @@ pub enum ScheduleKind {
     /// 1F1B with this many chunks of the model on each stage, which divides the idle time and multiplies the
     /// messages. The micro-batches must be a multiple of the stages.
     Interleaved(usize),
+    /// ZB-H1: 1F1B with the weights' gradients put off into its idle time, which leaves a third of it. No stage holds
+    /// more micro-batches' activations than 1F1B's first.
+    ZeroBubble,
+    /// ZB-V: likewise, with two chunks on each stage, going down the stages and back up. Only the wait for the first
+    /// forward pass is left. The first stage has the last unit.
+    ZeroBubbleV,
 }
 
 impl ScheduleKind {
-    pub(crate) fn chunks_per_stage(self) -> usize {
-        if let Self::Interleaved(chunks) = self { chunks } else { 1 }
+    /// How many chunks of the model each stage runs.
+    pub fn chunks_per_stage(self) -> usize {
+        match self {
+            Self::OneFOneB | Self::GPipe | Self::ZeroBubble => 1,
+            Self::Interleaved(chunks) => chunks,
+            Self::ZeroBubbleV => 2,
+        }
+    }
+
+    pub(crate) fn stage_of(self, chunk: usize, stages: usize) -> usize {
+        match self {
+            Self::ZeroBubbleV => chunk.min(2 * stages - 1 - chunk),
+            _ => chunk % stages,
+        }
+    }
+
+    /// The passes that each micro-batch makes through each chunk in training.
+    fn directions(self) -> &'static [Direction] {
+        match self {
+            Self::ZeroBubble | Self::ZeroBubbleV => {
+                &[Direction::Forward, Direction::Backward, Direction::Weights]
+            }
+            _ => &[Direction::Forward, Direction::Backward],
+        }
     }
 
     pub(crate) fn check_micro_batches(self, stages: usize, micro_batches: usize) -> Result<()> {
@@ -44,7 +72,7 @@ impl ScheduleKind {
     }
 }
 
-/// Reads `1f1b`, `gpipe`, `interleaved` (2 chunks a stage) or `interleaved:N`.
+/// Reads `1f1b`, `gpipe`, `interleaved` (2 chunks a stage), `interleaved:N`, `zero-bubble` or `zero-bubble-v`.
 impl FromStr for ScheduleKind {
     type Err = Error;
 
@@ -53,6 +81,8 @@ impl FromStr for ScheduleKind {
             "1f1b" => Some(Self::OneFOneB),
             "gpipe" => Some(Self::GPipe),
             "interleaved" | "interleaved-1f1b" => Some(Self::Interleaved(2)),
+            "zero-bubble" => Some(Self::ZeroBubble),
+            "zero-bubble-v" => Some(Self::ZeroBubbleV),
             other => other
                 .strip_prefix("interleaved:")
                 .and_then(|chunks| chunks.parse().ok())
@@ -60,7 +90,7 @@ impl FromStr for ScheduleKind {
         };
         kind.ok_or_else(|| {
             Error::Layout(format!(
-                "`{name}` is not a schedule; use 1f1b, gpipe, interleaved or interleaved:N"
+                "`{name}` is not a schedule; use 1f1b, gpipe, interleaved, interleaved:N, zero-bubble or zero-bubble-v"
             ))
         })
     }
@@ -80,6 +110,7 @@ pub(crate) enum Action {
 /// The size of a pipeline, from which follows how passes feed each other.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
+    kind: ScheduleKind,
     stages: usize,
     /// In all, over the stages.
     chunks: usize,
@@ -89,7 +120,11 @@ pub(crate) struct Shape {
 
 impl Shape {
     pub(crate) fn stage_of(self, pass: Pass) -> usize {
-        pass.chunk % self.stages
+        self.kind.stage_of(pass.chunk, self.stages)
+    }
+
+    fn directions(self) -> &'static [Direction] {
+        if self.trains { self.kind.directions() } else { &[Direction::Forward] }
     }
 
     /// The pass whose result `pass` takes.
@@ -104,13 +139,14 @@ impl Shape {
 
     fn neighbour(self, pass: Pass, later: bool) -> Option<Pass> {
         let chunk = pass.chunk.checked_add_signed(if later { 1 } else { -1 })?;
-        (chunk < self.chunks).then_some(Pass { chunk, ..pass })
+        (chunk < self.chunks && pass.direction != Direction::Weights).then_some(Pass { chunk, ..pass })
     }
 }
 
 /// What every stage does for one global batch, checked to be complete and free of deadlock.
 ///
-/// It prints as a timeline, in which a backward pass takes twice as long as a forward pass.
+/// It prints as a timeline, in which a backward pass takes twice as long as a forward pass, or as long if
+/// the weights' gradients are a pass of their own.
 #[derive(Clone, Debug)]
 pub struct Schedule {
     pub(crate) shape: Shape,
@@ -137,12 +173,14 @@ impl Schedule {
             ScheduleKind::OneFOneB => (generate::one_f_one_b, 1),
             ScheduleKind::GPipe => (generate::gpipe, 1),
             ScheduleKind::Interleaved(_) => (generate::interleaved, stages),
+            ScheduleKind::ZeroBubble => (generate::zero_bubble, 1),
+            ScheduleKind::ZeroBubbleV => (generate::zero_bubble_v, 1),
         };
         Self::build(Self::shape(kind, stages, micro_batches.next_multiple_of(group), true)?, passes)
     }
 
     pub(crate) fn check_length(kind: ScheduleKind, stages: usize, micro_batches: usize) -> Result<()> {
-        let most = MOST_PASSES / 2 / stages.saturating_mul(kind.chunks_per_stage());
+        let most = MOST_PASSES / kind.directions().len() / stages.saturating_mul(kind.chunks_per_stage());
         if micro_batches > most {
             return Err(Error::Layout(format!(
                 "a step of {micro_batches} micro-batches is over the limit of {most} on {stages} stage(s); \
@@ -162,7 +200,7 @@ impl Schedule {
 
     fn shape(kind: ScheduleKind, stages: usize, micro_batches: usize, trains: bool) -> Result<Shape> {
         match stages.checked_mul(kind.chunks_per_stage()) {
-            Some(chunks) if chunks > 0 => Ok(Shape { stages, chunks, micro_batches, trains }),
+            Some(chunks) if chunks > 0 => Ok(Shape { kind, stages, chunks, micro_batches, trains }),
             _ => Err(Error::Layout(format!(
                 "{stages} stages under {kind:?} make no pipeline; use at least 1 of each"
             ))),
@@ -178,7 +216,15 @@ impl Schedule {
     }
 
     /// The passes of `stage`, in order: none if there is no such stage.
-    #[doc(hidden)]
+    ///
+    /// ```
+    /// use zero_partition::stage::Direction::{Backward, Forward, Weights};
+    /// use zero_pipe::{Schedule, ScheduleKind};
+    ///
+    /// let schedule = Schedule::training(ScheduleKind::ZeroBubble, 2, 1)?;
+    /// assert!(schedule.passes(1).map(|pass| pass.direction).eq([Forward, Backward, Weights]));
+    /// # Ok::<(), zero_partition::Error>(())
+    /// ```
     pub fn passes(&self, stage: usize) -> impl Iterator<Item = Pass> {
         self.actions.get(stage).into_iter().flatten().filter_map(|action| match action {
             Action::Compute(pass) => Some(*pass),
@@ -193,7 +239,11 @@ pub(crate) struct Named(pub Pass);
 impl fmt::Display for Named {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Pass { direction, chunk, micro } = self.0;
-        let direction = if direction == Direction::Forward { "forward" } else { "backward" };
+        let direction = match direction {
+            Direction::Forward => "forward",
+            Direction::Backward => "backward",
+            _ => "weight-gradient",
+        };
         write!(f, "the {direction} pass of micro-batch {micro} in chunk {chunk}")
     }
 }

@@ -39,7 +39,12 @@ fn end(timeline: &Timeline) -> usize {
 impl Schedule {
     fn timeline(&self) -> Timeline {
         let passes: Vec<_> = (0..self.shape.stages).map(|stage| self.passes(stage).collect()).collect();
-        play(self.shape, &passes, |pass| if pass.direction == Direction::Forward { 1 } else { 2 })
+        let is_split = self.shape.directions().contains(&Direction::Weights);
+        play(
+            self.shape,
+            &passes,
+            |pass| if pass.direction == Direction::Backward && !is_split { 2 } else { 1 },
+        )
     }
 
     /// The *bubble*: the share of the stages' time in which they wait, if all chunks take equally long.
@@ -51,12 +56,17 @@ impl Schedule {
     }
 }
 
-/// A row for each stage. `F2` is the forward pass of micro-batch 2, and `B2c3` its backward pass in chunk 3.
+/// A row for each stage. `F2` is the forward pass of micro-batch 2, `B2c3` its backward pass in chunk 3, and `W2` its
+/// weights' gradients.
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let timeline = self.timeline();
         let label = |pass: &Pass| {
-            let letter = if pass.direction == Direction::Forward { 'F' } else { 'B' };
+            let letter = match pass.direction {
+                Direction::Forward => 'F',
+                Direction::Backward => 'B',
+                _ => 'W',
+            };
             let chunk = if self.shape.chunks > self.shape.stages {
                 format!("c{}", pass.chunk)
             } else {

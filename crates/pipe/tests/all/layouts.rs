@@ -61,3 +61,46 @@ fn stages_that_take_their_batches_by_the_jobs_rank_are_refused() {
     let error = outcome.unwrap_err().to_string();
     assert!(error.contains("labels differ from rank 0's") && error.contains("data_rank"), "{error}");
 }
+
+#[test]
+fn stages_compare_all_that_both_were_given_in_every_batch() -> Result<()> {
+    let config = config(json!({}));
+    on_ranks(2, |comm| {
+        let mut pipeline = Pipeline::new(Setup::new(&comm, &config), Toy::tangled(), Stages::new(2))?;
+        let (same, own) = (|| tensor(vec![0.5f32; 4]), || tensor(vec![comm.rank() as f32; 4]));
+        let batch = |x, mask, label| [MicroBatch::new(4.0).input("x", x).side("mask", mask).label(label)];
+        for _ in 0..7 {
+            for (wrong, name) in [
+                (batch(own(), same(), same()), "inputs `x`"),
+                (batch(same(), own(), same()), "side data `mask`"),
+                (batch(same(), same(), own()), "labels"),
+            ] {
+                let error = pipeline.train_batch(&wrong).unwrap_err().to_string();
+                assert!(error.contains(&format!("its {name} differ from rank 0's")), "{error}");
+            }
+            pipeline.train_batch(&batch(same(), same(), same()))?;
+        }
+        let needed =
+            if comm.rank() == 0 { MicroBatch::new(4.0).input("x", own()) } else { MicroBatch::new(4.0) };
+        pipeline.train_batch(&[needed])?;
+        anyhow::Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn uneven_batches_may_exceed_the_accumulation() -> Result<()> {
+    let train = |ranks, stages: Stages, global: usize, uneven| {
+        let config = config(json!({"train_batch_size": global}));
+        on_ranks(ranks, |comm| {
+            let setup = Setup::new(&comm, &config).uneven_batches(uneven);
+            let mut pipeline = Pipeline::new(setup, Toy::tangled(), stages.clone())?;
+            let trained = pipeline.train_batch(&share(pipeline.partition().topology(), 0, 7))?;
+            anyhow::Ok((trained, masters(pipeline.partition())?))
+        })
+    };
+    let want = train(1, Stages::new(1), 7, false)?.remove(0);
+    assert_eq!(train(4, Stages::new(2).schedule(Interleaved(2)), 4, true)?[0], want);
+    assert!(train(4, Stages::new(2), 4, false).is_err());
+    Ok(())
+}

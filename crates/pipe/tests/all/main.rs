@@ -4,6 +4,7 @@
 mod gpu;
 mod layouts;
 mod schedules;
+mod sequences;
 #[path = "../../../zero-partition/tests/toy/mod.rs"]
 mod toy;
 mod training;

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 use zero_partition::Result;
-use zero_partition::stage::Direction;
-use zero_pipe::ScheduleKind::{GPipe, Interleaved, OneFOneB};
+use zero_partition::stage::{Direction, Placement};
+use zero_pipe::ScheduleKind::{GPipe, Interleaved, OneFOneB, ZeroBubble, ZeroBubbleV};
 use zero_pipe::{Schedule, ScheduleKind, Split};
 
 use crate::{field, recorded};
@@ -46,6 +46,42 @@ fn every_size_passes_the_check_with_the_known_bubble() -> Result<()> {
     Ok(())
 }
 
+/// In passes of equal length, both wait `stages - 1` on each stage once the pipeline fills: a third of 1F1B's wait, and
+/// a sixth, since a V's passes are half as long.
+#[test]
+fn zero_bubble_schedules_of_every_size_pass_the_check_within_1f1bs_memory() -> Result<()> {
+    for (stages, micro_batches) in (1..=8).flat_map(|stages| (0..=18).map(move |micro| (stages, micro))) {
+        let usual = Schedule::training(OneFOneB, stages, micro_batches)?.idle_share();
+        for (kind, chunks, filled) in [(ZeroBubble, 1, stages), (ZeroBubbleV, 2, 2 * stages - 1)] {
+            let case = format!("{kind:?} {stages} {micro_batches}");
+            Schedule::inference(kind, stages, micro_batches)?;
+            let schedule = Schedule::training(kind, stages, micro_batches)?;
+            assert!(schedule.idle_share() <= usual, "{case}");
+            if micro_batches >= filled {
+                let bubble = (stages - 1) as f64 / (3 * chunks * micro_batches + stages - 1) as f64;
+                assert_eq!(schedule.idle_share(), bubble, "{case}");
+            }
+            for stage in 0..stages {
+                let mut held = 0;
+                for pass in schedule.passes(stage) {
+                    held += usize::from(pass.direction == Direction::Forward);
+                    held -= usize::from(pass.direction == Direction::Weights);
+                    assert!(held <= chunks * stages, "{case}");
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_table_of_stages_must_cover_the_chunks_and_the_stages() {
+    for table in [vec![0], vec![0, 2], vec![1, 1], vec![0, 1, 0]] {
+        let error = Placement::with_stages(vec![0, 1, 2], table).unwrap_err().to_string();
+        assert!(error.contains("a stage to each of 2 chunks"), "{error}");
+    }
+}
+
 /// The forward passes before a stage's first backward pass set its peak of activations. The interleaved
 /// counts are Megatron-LM's warm-up, 2 (stages - stage - 1) + (chunks - 1) stages, and one more.
 #[test]
@@ -65,6 +101,11 @@ fn a_schedule_prints_as_a_timeline() -> Result<()> {
                 stage 1 | .  F0 B0--- F1 B1--- F2 B2--- .  .\n\
                 idle 25.0%";
     assert_eq!(Schedule::training("1F1B".parse()?, 2, 3)?.to_string(), want);
+    let split = "stage 0 | F0 F1 .  B0 W0 F2 B1 W1 B2 W2\n\
+                 stage 1 | .  F0 B0 F1 B1 W0 F2 B2 W1 W2\n\
+                 idle 10.0%";
+    assert_eq!(Schedule::training("zero-bubble".parse()?, 2, 3)?.to_string(), split);
+    assert_eq!("zero-bubble-v".parse::<ScheduleKind>()?, ZeroBubbleV);
     let chunked = "stage 0 | F0c0 F0c1 B0c1----- B0c0-----\nidle 0.0%";
     assert_eq!(Schedule::training(Interleaved(2), 1, 1)?.to_string(), chunked);
     assert_eq!("interleaved:3".parse::<ScheduleKind>()?, Interleaved(3));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::{Value, json};
 use zero_partition::*;
-use zero_pipe::ScheduleKind::{GPipe, Interleaved, OneFOneB};
+use zero_pipe::ScheduleKind::{GPipe, Interleaved, OneFOneB, ZeroBubble, ZeroBubbleV};
 use zero_pipe::{Pipeline, Split, Stages};
 
 use crate::toy::{Toy, config, masters, micro_batch, share, tensor};
@@ -25,27 +25,28 @@ pub fn fp16(power: u32) -> Value {
 type Trace = (Vec<(Loss, (Loss, StepReport))>, Vec<f32>);
 
 /// Evaluates and trains in turn. The later batches have fewer micro-batches than there are stages or ranks.
+fn run(mut trainer: impl Trainer<Model = Toy>, steps_apart: bool) -> Result<Trace> {
+    let (topology, mut reports) = (trainer.partition().topology().clone(), Vec::new());
+    for (step, count) in [12, 12, 7, 1].into_iter().enumerate() {
+        let evaluated = trainer.eval_batch(&share(&topology, 9, count + 1))?;
+        let batches = share(&topology, step, count);
+        let trained = match steps_apart && step % 2 == 0 {
+            true => (trainer.backward_batch(&batches)?, trainer.step()?),
+            false => trainer.train_batch(&batches)?,
+        };
+        reports.push((evaluated, trained));
+    }
+    Ok((reports, masters(trainer.partition())?))
+}
+
 fn trace(ranks: usize, stages: Option<&Stages>, changes: &Value, evicts_under_tape: bool) -> Result<Trace> {
     let config = config(changes.clone());
     let mut traces = job().threads(ranks, |comm| {
         let mut toy = Toy::tangled();
         toy.evicts_under_tape = evicts_under_tape;
-        // An engine and a pipeline have the same methods, but no trait.
-        macro_rules! run {
-            ($trainer:expr) => {{
-                let mut trainer = $trainer?;
-                let mut reports = Vec::new();
-                for (step, count) in [12, 12, 7, 1].into_iter().enumerate() {
-                    let topology = trainer.partition().topology().clone();
-                    let evaluated = trainer.eval_batch(&share(&topology, 9, count + 1))?;
-                    reports.push((evaluated, trainer.train_batch(&share(&topology, step, count))?));
-                }
-                anyhow::Ok((reports, masters(trainer.partition())?))
-            }};
-        }
         match stages {
-            Some(stages) => run!(Pipeline::new(Setup::new(&comm, &config), toy, stages.clone())),
-            None => run!(Setup::new(&comm, &config).engine(toy)),
+            Some(stages) => run(Pipeline::new(Setup::new(&comm, &config), toy, stages.clone())?, true),
+            None => run(Setup::new(&comm, &config).engine(toy)?, ranks > 1),
         }
     })?;
     assert!(traces.iter().all(|trace| trace.0 == traces[0].0), "every rank learns the loss");
@@ -57,7 +58,8 @@ fn any_split_and_schedule_give_the_bits_of_one_stage() -> Result<()> {
     for changes in [fp16(8), json!({"zero_optimization": {"max_reuse_distance": 1e9}})] {
         let want = trace(1, None, &changes, true)?;
         assert!(want.0.iter().all(|(_, (_, step))| !step.skipped()));
-        for kind in [OneFOneB, GPipe, Interleaved(2)] {
+        assert_eq!(trace(2, None, &changes, true)?, want);
+        for kind in [OneFOneB, GPipe, Interleaved(2), ZeroBubble, ZeroBubbleV] {
             for (stages, ranks) in [(1, 1), (2, 2), (2, 4), (3, 3), (3, 6)] {
                 for (split, evicts) in [(Split::Even, true), (Split::Parameters, false)] {
                     let stages = Stages::new(stages).schedule(kind).split(split);
@@ -67,6 +69,53 @@ fn any_split_and_schedule_give_the_bits_of_one_stage() -> Result<()> {
         }
         assert_eq!(trace(6, Some(&Stages::new(6)), &changes, false)?, want);
     }
+    Ok(())
+}
+
+#[test]
+fn zero_bubble_defers_only_where_it_can_and_gathers_nothing_more() -> Result<()> {
+    let config = config(fp16(8));
+    let train = |kind, splits, recompute| {
+        job().threads(4, |comm| {
+            let mut toy = Toy::tangled();
+            toy.splits_backward = splits;
+            let stages = Stages::new(2).split(Split::Even).schedule(kind);
+            let mut pipeline = Pipeline::new(Setup::new(&comm, &config).recompute(recompute), toy, stages)?;
+            let trained = pipeline.train_batch(&share(pipeline.partition().topology(), 0, 12))?;
+            let toy = pipeline.engine().model();
+            anyhow::Ok(((trained, masters(pipeline.partition())?, toy.installs), toy.most_deferred))
+        })
+    };
+    let want: Vec<_> = train(OneFOneB, true, false)?.into_iter().map(|rank| rank.0).collect();
+    // The second stage holds two micro-batches' work, of three units each. A whole pass holds one unit's.
+    for (splits, recompute, deferred) in
+        [(true, false, [1, 1, 6, 6]), (false, false, [1; 4]), (true, true, [1; 4])]
+    {
+        let (got, most): (Vec<_>, Vec<_>) = train(ZeroBubble, splits, recompute)?.into_iter().unzip();
+        assert_eq!((&got, &most[..]), (&want, &deferred[..]), "{splits} {recompute}");
+        let (trained, weights, _) = train(ZeroBubbleV, splits, recompute)?.remove(0).0;
+        assert_eq!((&trained, &weights), (&want[0].0, &want[0].1));
+    }
+    Ok(())
+}
+
+#[test]
+fn gradients_wait_for_their_step() -> Result<()> {
+    let config = config(json!({}));
+    job().threads(2, |comm| {
+        let stages = Stages::new(2).schedule(ZeroBubbleV);
+        let mut pipeline = Pipeline::new(Setup::new(&comm, &config), Toy::tangled(), stages)?;
+        let (batches, before) = ([micro_batch(0, 0)], masters(pipeline.partition())?);
+        pipeline.backward_batch(&batches)?;
+        assert_eq!(masters(pipeline.partition())?, before);
+        assert!(pipeline.train_batch(&batches).unwrap_err().to_string().contains("call `step` first"));
+        assert!(pipeline.backward_batch(&batches).is_err());
+        // The V ends where it began.
+        assert_eq!(pipeline.predict_batch(&batches)?.len(), usize::from(comm.rank() == 0));
+        assert!(!pipeline.step()?.skipped());
+        assert!(pipeline.backward_batch(&[])?.mean().is_nan() && pipeline.step()?.skipped());
+        anyhow::Ok(())
+    })?;
     Ok(())
 }
 

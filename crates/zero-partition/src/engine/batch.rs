@@ -1,5 +1,7 @@
 //! Micro-batches on their way into the model, and the loss that comes out.
 
+use std::collections::BTreeMap;
+
 use zero_device::{Buffer, DType, Device};
 
 use super::{Context, Model, Shaped};
@@ -12,26 +14,34 @@ struct Input<T> {
     cast: bool,
 }
 
+/// What every unit may read of a micro-batch.
+#[derive(Clone, Debug)]
+pub(crate) struct SideData<T> {
+    pub labels: Vec<T>,
+    pub named: BTreeMap<String, T>,
+}
+
 /// What one rank computes on at a time.
 ///
 /// ```
-/// # let (images, positions, classes) = ((), (), ());
+/// # let (images, positions, padding, classes) = ((), (), (), ());
 /// let batch = zero_partition::MicroBatch::new(32.0) // 32 rows
 ///     .input("images", images)
 ///     .exact_input("positions", positions)
+///     .side("padding", padding)
 ///     .label(classes);
 /// ```
 #[derive(Clone, Debug)]
 pub struct MicroBatch<T> {
     pub(super) weight: f64,
     inputs: Vec<Input<T>>,
-    pub(crate) labels: Vec<T>,
+    pub(super) side: SideData<T>,
 }
 
 impl<T: Clone> MicroBatch<T> {
     /// A micro-batch whose loss is a sum over `weight` terms: its labelled tokens, or its rows.
     pub fn new(weight: f64) -> Self {
-        Self { weight, inputs: Vec::new(), labels: Vec::new() }
+        Self { weight, inputs: Vec::new(), side: SideData { labels: Vec::new(), named: BTreeMap::new() } }
     }
 
     /// Adds an input of the first unit. If the config enables fp16 or bf16, a floating-point one is cast to it.
@@ -51,13 +61,32 @@ impl<T: Clone> MicroBatch<T> {
     /// Adds side data, which every unit finds unchanged in [`Context::labels`](crate::Context::labels).
     #[must_use]
     pub fn label(mut self, tensor: T) -> Self {
-        self.labels.push(tensor);
+        self.side.labels.push(tensor);
+        self
+    }
+
+    /// Adds side data that every unit, on any stage, finds unchanged in [`Context::side`] under `name`. It replaces
+    /// earlier side data of that name.
+    #[must_use]
+    pub fn side(mut self, name: impl Into<String>, tensor: T) -> Self {
+        self.side.named.insert(name.into(), tensor);
         self
     }
 
     /// The context of a unit that runs on this micro-batch outside any job.
     pub(crate) fn context(&self, training: bool, records: bool, replay: bool, seed: u64) -> Context<'_, T> {
-        Context { labels: &self.labels, training, records, replay, seed }
+        Context { side: &self.side, groups: None, training, records, replay, seed }
+    }
+
+    /// Every tensor, with the words that name it in an error. Labels have only their places, so their number is
+    /// part of their name.
+    pub(super) fn tensors(&self) -> impl Iterator<Item = (String, &T)> {
+        let SideData { labels, named } = &self.side;
+        let inputs = self.inputs.iter().map(|input| (format!("inputs `{}`", input.name), &input.tensor));
+        let named = named.iter().map(|(name, tensor)| (format!("side data `{name}`"), tensor));
+        let name = if labels.len() == 1 { "labels".into() } else { format!("{} labels", labels.len()) };
+        let labels = labels.iter().map(move |label| (name.clone(), label));
+        labels.chain(named).chain(inputs)
     }
 
     /// The inputs as the first unit gets them.

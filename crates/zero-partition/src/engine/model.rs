@@ -1,9 +1,15 @@
 //! What a framework's adapter gives the engine.
 
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use zero_comm::Comm;
 use zero_device::{Buffer, DType, Device};
 
+use super::batch::SideData;
 use crate::param::{ParamId, ParamSpec, UnitSpec};
 use crate::source::{Initialiser, Source};
+use crate::topology::{Axis, Topology};
 
 /// A tensor outside any framework.
 #[derive(Debug)]
@@ -27,17 +33,48 @@ impl Shaped {
 /// What a unit's forward pass is told besides its inputs.
 #[derive(Debug)]
 pub struct Context<'a, T> {
-    pub(crate) labels: &'a [T],
+    pub(super) side: &'a SideData<T>,
+    /// `None` where the rank computes alone.
+    pub(super) groups: Option<Groups<'a>>,
     pub(crate) training: bool,
     pub(crate) records: bool,
     pub(crate) replay: bool,
     pub(crate) seed: u64,
 }
 
+/// The groups that a unit may ask for, and a note that one has.
+#[derive(Debug)]
+pub(super) struct Groups<'a> {
+    pub topology: &'a Topology,
+    pub asked: &'a AtomicBool,
+}
+
 impl<T> Context<'_, T> {
     /// The micro-batch's side data, such as labels and masks, exactly as given.
     pub fn labels(&self) -> &[T] {
-        self.labels
+        &self.side.labels
+    }
+
+    /// The side data that [`MicroBatch::side`](crate::MicroBatch::side) gave this name, if it gave any.
+    ///
+    /// ```
+    /// fn scale(x: f32, context: &zero_partition::Context<f32>) -> f32 {
+    ///     context.side("temperature").map_or(x, |temperature| x / temperature)
+    /// }
+    /// let batch = zero_partition::MicroBatch::new(1.0).input("x", 3.0f32).side("temperature", 0.7);
+    /// ```
+    pub fn side(&self, name: &str) -> Option<&T> {
+        self.side.named.get(name)
+    }
+
+    /// The ranks that run this unit on this micro-batch together along `axis`, or `None` if this rank is alone.
+    ///
+    /// They run the same passes in the same order, replays included, so a unit may make collective calls on the
+    /// group. For those of its backward pass, it keeps a clone in its tape.
+    pub fn group(&self, axis: Axis) -> Option<&Comm> {
+        let Groups { topology, asked } = self.groups.as_ref()?;
+        asked.store(true, Ordering::Relaxed);
+        topology.group(axis)
     }
 
     /// Whether this is training, where dropout applies.
@@ -56,7 +93,8 @@ impl<T> Context<'_, T> {
     }
 
     /// The only randomness that a unit may use. It depends on the job's seed, the step, the micro-batch's place
-    /// in the global batch and the unit, and so not on the number of ranks.
+    /// in the global batch and the unit, and so not on the number of ranks. The ranks of a [group](Self::group) have
+    /// the same seed, so draw by an element's place in the whole sample.
     pub fn seed(&self) -> u64 {
         self.seed
     }
@@ -71,6 +109,45 @@ impl GradSink {
     /// Leave out a parameter that the pass did not use.
     pub fn put(&mut self, id: ParamId, gradient: Buffer) {
         self.0.push((id, gradient));
+    }
+}
+
+/// The work that [`Model::backward_inputs`] leaves for later: the rest of a unit's parameters' gradients.
+///
+/// It runs with the unit's parameters evicted, so it owns all that it reads.
+///
+/// ```
+/// use zero_partition::{Buffer, Deferred, ParamId};
+///
+/// let (x, dy) = (2.0f32, 0.5); // of y = w × x
+/// let weight_gradient = Deferred::new(move |sink| {
+///     sink.put(ParamId::new(0), Buffer::from_vec(vec![x * dy]));
+///     Ok(())
+/// });
+/// ```
+#[must_use = "the gradients that it would give are otherwise lost"]
+pub struct Deferred(Box<DeferredWork>);
+
+type DeferredWork = dyn FnOnce(&mut GradSink) -> anyhow::Result<()>;
+
+impl Deferred {
+    /// `work` hands over the gradients that the first half of the pass left out.
+    pub fn new(work: impl FnOnce(&mut GradSink) -> anyhow::Result<()> + 'static) -> Self {
+        Self(Box::new(work))
+    }
+
+    /// Does the work.
+    ///
+    /// # Errors
+    /// If the work fails.
+    pub fn run(self, sink: &mut GradSink) -> anyhow::Result<()> {
+        (self.0)(sink)
+    }
+}
+
+impl fmt::Debug for Deferred {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Deferred")
     }
 }
 
@@ -215,6 +292,25 @@ pub trait Model {
         gradients: Vec<Option<Self::Tensor>>,
         sink: &mut GradSink,
     ) -> anyhow::Result<Vec<Option<Self::Tensor>>>;
+
+    /// Whether [`backward_inputs`](Self::backward_inputs) leaves work for later. If not, a zero-bubble schedule
+    /// runs whole backward passes, and gains nothing. It must be the same on all ranks.
+    fn splits_backward(&self) -> bool {
+        false
+    }
+
+    /// Like [`backward`](Self::backward), but leaves for later what only the parameters' gradients need, so that the
+    /// stage before this one can start sooner. Each parameter's gradient is handed over once, now or later, with the
+    /// bits that `backward` gives it.
+    #[allow(clippy::type_complexity)]
+    fn backward_inputs(
+        &mut self,
+        tape: Self::Tape,
+        gradients: Vec<Option<Self::Tensor>>,
+        sink: &mut GradSink,
+    ) -> anyhow::Result<(Vec<Option<Self::Tensor>>, Option<Deferred>)> {
+        Ok((self.backward(tape, gradients, sink)?, None))
+    }
 
     /// A tensor's dtype.
     fn dtype(&self, tensor: &Self::Tensor) -> anyhow::Result<DType>;

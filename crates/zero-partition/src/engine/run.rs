@@ -1,48 +1,21 @@
 //! One global batch, as passes that a schedule puts in order.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+mod begin;
+mod pass;
 
+use std::collections::{HashMap, VecDeque};
+use std::fmt;
+use std::sync::atomic::AtomicBool;
+
+pub use pass::{Direction, Mode, Pass};
 use zero_device::{Buffer, DType};
 
-use super::units::{Frame, Trail};
+use super::units::{Frame, Trail, Unreduced};
 use super::{Engine, Loss, MicroBatch, Model, Shaped};
 use crate::agreement::share;
 use crate::error::{Error, Result};
 use crate::partition::StepReport;
 use crate::setup::Setup;
-
-/// What a batch is run for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Mode {
-    /// The loss, its gradients and a step.
-    Train,
-    /// The loss alone.
-    Evaluate,
-    /// The last unit's outputs, whatever they are.
-    Predict,
-}
-
-/// Which way a pass goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Direction {
-    /// From inputs to outputs.
-    Forward,
-    /// From the outputs' gradients to the inputs'.
-    Backward,
-}
-
-/// One micro-batch through one chunk of units.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Pass {
-    /// Forward or backward.
-    pub direction: Direction,
-    /// The chunk, as the placement numbers them.
-    pub chunk: usize,
-    /// The micro-batch, among this rank's.
-    pub micro: usize,
-}
 
 /// What a finished [`Run`] gives.
 #[derive(Debug)]
@@ -52,16 +25,30 @@ pub struct Outcome<T> {
     pub loss: Loss,
     /// The step, in [`Mode::Train`].
     pub step: Option<StepReport>,
-    /// The outputs of each of this rank's micro-batches, on the last stage in [`Mode::Predict`].
+    /// The outputs of each of this rank's micro-batches, in [`Mode::Predict`] on the stage of the last chunk.
     pub outputs: Vec<Vec<T>>,
 }
 
-/// What an engine's passes keep between batches.
-pub(super) struct Passes {}
+/// How an engine runs its passes, and what they keep between batches.
+#[derive(Default)]
+pub(super) struct Passes {
+    pub offloads_inputs: bool,
+    uneven_batches: bool,
+    /// The number of batches begun after which the next is compared by content.
+    next_comparison: u64,
+    /// Whether a unit has asked for a group on this rank, and whether the ranks have seen that one of them did.
+    pub group_asked: AtomicBool,
+    group_checked: bool,
+    warned_of_whole_passes: bool,
+}
 
 impl Passes {
-    pub fn new(_: &Setup<'_>) -> Self {
-        Self {}
+    pub fn new(setup: &Setup<'_>) -> Self {
+        Self {
+            offloads_inputs: setup.offload_inputs,
+            uneven_batches: setup.uneven_batches,
+            ..Self::default()
+        }
     }
 }
 
@@ -73,121 +60,16 @@ pub struct Run<'a, M: Model> {
     batches: &'a [MicroBatch<M::Tensor>],
     /// The cast inputs of each micro-batch, on the first stage.
     inputs: Vec<Vec<M::Tensor>>,
-    /// The number of micro-batches of each data rank.
+    /// The number of micro-batches of each rank of a stage.
     counts: Vec<usize>,
     weight: f64,
     passes: VecDeque<Pass>,
     trails: HashMap<(usize, usize), Trail<M>>,
+    /// By chunk and micro-batch, for each planned `Weights` pass: what its backward pass has left, once that has run.
+    unreduced: HashMap<(usize, usize), Option<Vec<Unreduced>>>,
     /// The last unit's sums, micro-batch after micro-batch. They stay on the device until the end.
     sums: Vec<Buffer>,
     outputs: Vec<Vec<M::Tensor>>,
-}
-
-impl<M: Model> Engine<M> {
-    /// Collective: starts a global batch for a pipeline's executor. Plain training has
-    /// [`train_batch`](Self::train_batch) instead.
-    ///
-    /// # Errors
-    /// On every rank, if any rank's micro-batches are unusable. The engine can go on with another batch.
-    #[doc(hidden)]
-    pub fn begin<'a>(&'a mut self, mode: Mode, batches: &'a [MicroBatch<M::Tensor>]) -> Result<Run<'a, M>> {
-        let live_handles = self.forwards > 0 && Arc::strong_count(&self.identity) > 1;
-        if mode == Mode::Train && (self.backward_ran || live_handles) {
-            return Err(Error::Misuse("`train_batch` cannot follow `forward`; call `step` first"));
-        }
-        let inputs = self.admit(mode, batches).map_err(|problem| format!("{problem:#}"));
-        let weights = inputs
-            .as_ref()
-            .map(|_| batches.iter().map(|batch| batch.weight).collect())
-            .map_err(String::clone);
-        let topology = self.partition.topology();
-        let all = share::<Result<Vec<f64>, String>>(
-            topology.world(),
-            format!("begin a batch: {mode:?}"),
-            &weights,
-        )?;
-        let all = all
-            .into_iter()
-            .enumerate()
-            .map(|(rank, weights)| weights.map_err(|problem| Error::Batch { rank, problem }));
-        let all = all.collect::<Result<Vec<_>>>()?;
-
-        let data_ranks = topology.data_ranks();
-        if let Some(rank) = (data_ranks..all.len()).find(|rank| all[*rank] != all[rank % data_ranks]) {
-            let problem = format!(
-                "it differs from rank {}'s; give all stages of a pipeline the same",
-                rank % data_ranks
-            );
-            return Err(Error::Batch { rank, problem });
-        }
-        let given: usize = all[..data_ranks].iter().map(Vec::len).sum();
-        let most = self.batch.micro_batches();
-        if mode == Mode::Train && given > most {
-            let problem = format!(
-                "the ranks have {given} micro-batches in all, but the global batch has {most}; \
-                 deal micro-batch i to data rank i % {data_ranks}, and leave the other ranks idle"
-            );
-            return Err(Error::Batch { rank: most % data_ranks, problem });
-        }
-        self.batches += 1;
-        // A loop that deals wrongly does so from the start, so ever fewer batches pay for the look.
-        if topology.stages() > 1 && self.batches.is_power_of_two() {
-            self.compare_labels(batches)?;
-        }
-        let weight: f64 = in_global_order(&all[..data_ranks], 1).flatten().sum();
-        // A batch with no labels has no gradient, and must not decay the weights either.
-        let empty = mode == Mode::Train && weight == 0.0;
-        Ok(Run {
-            counts: all[..data_ranks].iter().map(|weights| if empty { 0 } else { weights.len() }).collect(),
-            engine: self,
-            mode,
-            batches: if empty { &[] } else { batches },
-            inputs: inputs.unwrap_or_default(),
-            weight,
-            passes: VecDeque::new(),
-            trails: HashMap::new(),
-            sums: Vec::new(),
-            outputs: Vec::new(),
-        })
-    }
-
-    /// Collective: checks that the stages of each pipeline have the same labels, where they have any. The first pairs
-    /// its inputs with the last one's.
-    fn compare_labels(&self, batches: &[MicroBatch<M::Tensor>]) -> Result<()> {
-        let labels: Vec<_> = batches.iter().flat_map(|batch| batch.labels.clone()).collect();
-        // Side data need not be of a kind that the adapter can export.
-        let mine = self.hash(&labels).ok().map(|hash| (labels.len(), hash));
-        let topology = self.partition.topology();
-        let all = share(topology.world(), "compare the stages' labels", &mine)?;
-        let first = |rank: usize| rank % topology.data_ranks();
-        let differs = |rank: &usize| {
-            all[*rank].zip(all[first(*rank)]).is_some_and(|(own, first)| own.0 == first.0 && own.1 != first.1)
-        };
-        (0..all.len()).find(differs).map_or(Ok(()), |rank| {
-            let problem = format!(
-                "its labels differ from rank {}'s, which feeds its pipeline; choose micro-batches by \
-                 `Topology::data_rank` and `data_ranks`, not by the job's rank and size",
-                first(rank)
-            );
-            Err(Error::Batch { rank, problem })
-        })
-    }
-
-    fn admit(&self, mode: Mode, batches: &[MicroBatch<M::Tensor>]) -> anyhow::Result<Vec<Vec<M::Tensor>>> {
-        let (given, most) = (batches.len(), self.batch.accumulation());
-        anyhow::ensure!(
-            mode != Mode::Train || given <= most,
-            "it has {given} micro-batches, but gradient_accumulation_steps is {most}; pass at most that many"
-        );
-        if let Some(batch) = batches.iter().find(|batch| !(batch.weight.is_finite() && batch.weight >= 0.0)) {
-            anyhow::bail!(
-                "a micro-batch has weight {}; give its number of labelled tokens or rows",
-                batch.weight
-            );
-        }
-        let entering = batches.iter().filter(|_| self.partition.topology().stage() == 0);
-        entering.map(|batch| batch.admit(&self.model, self.partition.device(), self.half)).collect()
-    }
 }
 
 /// Micro-batches' records of `width` values each, from ranks' lists into the order of the global batch.
@@ -198,7 +80,19 @@ fn in_global_order<T>(ranks: &[Vec<T>], width: usize) -> impl Iterator<Item = &[
         .flat_map(move |at| ranks.iter().filter_map(move |rank| rank.get(at..at + width)))
 }
 
-impl<M: Model> Run<'_, M> {
+impl<'a, M: Model> Run<'a, M> {
+    fn new(
+        engine: &'a mut Engine<M>,
+        mode: Mode,
+        batches: &'a [MicroBatch<M::Tensor>],
+        inputs: Vec<Vec<M::Tensor>>,
+        counts: Vec<usize>,
+        weight: f64,
+    ) -> Self {
+        let (passes, trails, unreduced, sums, outputs) = Default::default();
+        Self { engine, mode, batches, inputs, counts, weight, passes, trails, unreduced, sums, outputs }
+    }
+
     /// The most micro-batches that any rank has. Every rank must run at least this many; beyond its own, a pass
     /// only joins the collectives.
     pub fn micro_batches(&self) -> usize {
@@ -209,15 +103,22 @@ impl<M: Model> Run<'_, M> {
     /// must take micro-batches in ascending order.
     pub fn plan(&mut self, passes: impl IntoIterator<Item = Pass>) {
         self.passes = passes.into_iter().collect();
-        let mut itinerary = Vec::new();
-        for pass in self.passes.iter().filter(|pass| pass.chunk < self.engine.placement.chunks()) {
-            let units = self.engine.placement.units(pass.chunk);
-            match pass.direction {
-                Direction::Forward => itinerary.extend(units),
-                Direction::Backward => itinerary.extend(self.engine.differentiated(units).rev()),
-            }
+        let Engine { placement, first_trainable, residency, .. } = &mut *self.engine;
+        let passes = self.passes.iter().filter(|pass| pass.chunk < placement.chunks());
+        residency.expect(passes.flat_map(|pass| pass.units(placement, *first_trainable)));
+        for pass in self.passes.iter().filter(|pass| pass.direction == Direction::Weights) {
+            self.unreduced.entry((pass.chunk, pass.micro)).or_default();
         }
-        self.engine.residency.expect(itinerary);
+        if !self.unreduced.is_empty()
+            && !self.engine.splits_backward()
+            && !std::mem::replace(&mut self.engine.passes.warned_of_whole_passes, true)
+            && self.engine.partition.topology().world().rank() == 0
+        {
+            tracing::warn!(
+                "the schedule cannot fill its idle time: backward passes are not split when units are recomputed, \
+                 or by this adapter"
+            );
+        }
     }
 
     /// Runs the next pass on what the neighbouring chunk gave, and returns what to give the following one.
@@ -233,7 +134,7 @@ impl<M: Model> Run<'_, M> {
     fn next_pass(&mut self, received: Vec<Option<Shaped>>) -> Result<Vec<Option<Shaped>>> {
         let (placement, topology) = (&self.engine.placement, self.engine.partition.topology());
         let own = |pass: &Pass| {
-            pass.chunk < placement.chunks() && pass.chunk % placement.stages() == topology.stage()
+            pass.chunk < placement.chunks() && placement.stage_of_chunk(pass.chunk) == topology.stage()
         };
         let pass = self
             .passes
@@ -246,6 +147,7 @@ impl<M: Model> Run<'_, M> {
         let results = match pass.direction {
             Direction::Forward => self.forward(pass, received)?,
             Direction::Backward => self.backward(pass, received)?,
+            Direction::Weights => self.weight_gradients(pass).map(|()| Vec::new())?,
         };
         let device = self.engine.partition.device();
         let export = |tensor: M::Tensor| {
@@ -260,16 +162,16 @@ impl<M: Model> Run<'_, M> {
     }
 
     fn forward(&mut self, pass: Pass, received: Vec<Option<M::Tensor>>) -> Result<Vec<Option<M::Tensor>>> {
-        let (topology, training) = (self.engine.partition.topology(), self.mode == Mode::Train);
+        let (topology, training) = (self.engine.partition.topology(), self.mode.trains());
         let work = self.batches.get(pass.micro).map(|batch| {
             let index = pass.micro * topology.data_ranks() + topology.data_rank();
             let inputs = match pass.chunk {
                 0 => std::mem::take(&mut self.inputs[pass.micro]),
                 _ => received.into_iter().flatten().collect(),
             };
-            (Frame { labels: batch.labels.clone(), index, training }, inputs)
+            (Frame::new(batch, index, training), inputs)
         });
-        let dry = work.is_none();
+        let idle = work.is_none();
         let turns = self.passes.front() == Some(&Pass { direction: Direction::Backward, ..pass });
         let (outputs, trail) =
             self.engine.forward_units(self.engine.placement.units(pass.chunk), work, turns)?;
@@ -278,9 +180,9 @@ impl<M: Model> Run<'_, M> {
         }
         match self.mode {
             _ if !self.is_last(pass) => return Ok(outputs.into_iter().map(Some).collect()),
-            _ if dry => {}
+            _ if idle => {}
             Mode::Predict => self.outputs.push(outputs),
-            Mode::Train | Mode::Evaluate => self.keep_sums(&outputs, pass.micro)?,
+            Mode::Train | Mode::Backward | Mode::Evaluate => self.keep_sums(&outputs, pass.micro)?,
         }
         Ok(Vec::new())
     }
@@ -320,24 +222,60 @@ impl<M: Model> Run<'_, M> {
             gradients =
                 vec![Some(self.engine.import(Shaped::new(seed, self.engine.loss_shape.clone(), false))?)];
         }
-        let gradients = self.engine.backward_units(trail, gradients)?;
+        // No stage waits for the first chunk, so a split with nothing in between would only hold gradients longer.
+        let is_pointless =
+            pass.chunk == 0 && self.passes.front() == Some(&Pass { direction: Direction::Weights, ..pass });
+        let later = self.unreduced.get_mut(&(pass.chunk, pass.micro)).map(|later| later.insert(Vec::new()));
+        let later = later.filter(|_| self.engine.splits_backward() && !is_pointless);
+        let gradients = self.engine.backward_units(trail, gradients, later)?;
         Ok(if pass.chunk == 0 { Vec::new() } else { gradients })
     }
 
-    /// Collective: shares the loss with every rank and, in training, takes the step.
+    fn weight_gradients(&mut self, pass: Pass) -> Result<()> {
+        let units = self.unreduced.remove(&(pass.chunk, pass.micro)).flatten();
+        let units = units.ok_or(Error::Misuse("the plan has weight gradients before their backward pass"))?;
+        self.engine.weight_gradients(units)
+    }
+
+    /// Collective, once: refuses a model that has ignored its sequence group. Each rank has then returned the whole
+    /// loss, which would count once for each.
+    fn check_group(&mut self) -> Result<()> {
+        let has_a_loss = self.mode != Mode::Predict && self.micro_batches() > 0;
+        let Engine { partition, passes, .. } = &mut *self.engine;
+        let (world, ranks) = (partition.topology().world(), partition.topology().sequence_ranks());
+        if ranks > 1 && has_a_loss && !passes.group_checked {
+            if !share(world, "check the use of the sequence group", &*passes.group_asked.get_mut())?
+                .contains(&true)
+            {
+                return partition.end_job_on_error(Err(Error::Layout(format!(
+                    "{ranks} ranks share each sample, but no unit asked for `Context::group(Axis::Sequence)` to take \
+                     its part; use a model that does, or 1 sequence rank"
+                ))));
+            }
+            passes.group_checked = true;
+        }
+        Ok(())
+    }
+
+    /// Collective: shares the loss with every rank and, in [`Mode::Train`], takes the step.
     ///
     /// # Errors
     /// As for [`Engine::step`], and if passes are left.
-    pub fn finish(self) -> Result<Outcome<M::Tensor>> {
-        let Self { engine, mode, counts, weight, sums, outputs, .. } = self;
-        if !self.passes.is_empty() || !self.trails.is_empty() {
-            return engine
-                .end_job_on_error(Err(Error::Misuse("a batch was finished with passes left to run")));
+    pub fn finish(mut self) -> Result<Outcome<M::Tensor>> {
+        if !(self.passes.is_empty() && self.trails.is_empty() && self.unreduced.is_empty()) {
+            let left = Error::Misuse("a batch was finished with passes left to run");
+            return self.engine.end_job_on_error(Err(left));
         }
+        self.check_group()?;
+        if self.mode == Mode::Backward {
+            (self.engine.forwards, self.engine.backward_ran) = (self.micro_batches(), true);
+        }
+        let Self { engine, mode, counts, weight, sums, outputs, .. } = self;
+        let first_of_last = engine.placement.stage_of_chunk(engine.placement.chunks() - 1) * counts.len();
         let views: Vec<_> = sums.iter().map(Buffer::view).collect();
         let (step, all) = match mode {
             Mode::Train => engine.step_sharing(&views, weight > 0.0).map(|(step, all)| (Some(step), all))?,
-            Mode::Evaluate => {
+            Mode::Backward | Mode::Evaluate => {
                 let mine = engine.partition.device().survey(&[], &views)?.scalars;
                 let all = engine
                     .partition
@@ -346,9 +284,9 @@ impl<M: Model> Run<'_, M> {
                     .exchange("share the loss", bytemuck::cast_slice(&mine))?;
                 (None, all.iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes)).collect())
             }
-            Mode::Predict => (None, vec![Vec::new(); counts.len()]),
+            Mode::Predict => (None, vec![Vec::new(); engine.partition.topology().world().size()]),
         };
-        let last_stage = &all[all.len() - counts.len()..];
+        let last_stage = &all[first_of_last..][..counts.len()];
         let width =
             last_stage.iter().zip(&counts).filter_map(|(sums, &count)| sums.len().checked_div(count)).min();
         let mut loss = Loss { sums: vec![0.0; width.unwrap_or(0)], weight };
@@ -356,5 +294,11 @@ impl<M: Model> Run<'_, M> {
             loss.sums.iter_mut().zip(micro_batch).for_each(|(sum, &term)| *sum += f64::from(term));
         }
         Ok(Outcome { loss, step, outputs })
+    }
+}
+
+impl<M: Model> fmt::Debug for Run<'_, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Run({:?}, {} passes left)", self.mode, self.passes.len())
     }
 }
