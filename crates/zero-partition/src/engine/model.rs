@@ -259,14 +259,11 @@ pub trait Model {
         anyhow::bail!("this adapter does not support running statistics; declare the parameter frozen")
     }
 
-    /// Tells the model, between passes and with the parameter evicted, that it was frozen or unfrozen. The engine
-    /// drops a frozen parameter's gradient, so by default only unfreezing one that was declared frozen is refused.
+    /// Tells the model, between passes, that a parameter which it declared trainable was frozen or unfrozen. The
+    /// engine drops a frozen parameter's gradient anyway, so this only lets the adapter save computing it. One that
+    /// does so makes [`params`](Self::params) follow.
     fn set_trainable(&mut self, id: ParamId, trainable: bool) -> anyhow::Result<()> {
-        anyhow::ensure!(
-            !trainable || self.params()[id.0].is_trainable(),
-            "this adapter cannot unfreeze a parameter that was declared frozen; declare it trainable, and freeze it \
-             before the first step"
-        );
+        let _ = (id, trainable);
         Ok(())
     }
 
