@@ -20,9 +20,9 @@ const INFERENCE_WINDOW: usize = 8;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Stages {
-    count: usize,
+    pub(crate) count: usize,
     split: Split,
-    kind: ScheduleKind,
+    pub(crate) kind: ScheduleKind,
 }
 
 impl Stages {
