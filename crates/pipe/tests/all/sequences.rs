@@ -39,7 +39,7 @@ impl Mixer {
         let init = Init::Uniform { low: 0.1, high: 0.6 };
         Self {
             params: (0..UNITS)
-                .map(|id| ParamSpec::new(format!("w{id}"), [2], DType::F32).init(init.clone()))
+                .map(|id| ParamSpec::new(format!("w{id}"), [2], DType::F32).init(init))
                 .collect(),
             units: (0..UNITS).map(|id| UnitSpec::new(format!("u{id}"), [ParamId::new(id)])).collect(),
             weights: (0..UNITS).map(|_| None).collect(),
