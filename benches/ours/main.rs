@@ -43,6 +43,7 @@ const CASES: &[(&str, Work)] = &[
     ("reduce-scatter", Work::Ranks(collectives::reduce_scatter)),
     ("optimizer-step", Work::Ranks(optimizer::step)),
     ("pipeline", Work::Ranks(pipeline::train)),
+    ("zero-bubble", Work::Ranks(pipeline::zero_bubble)),
     ("train-lora", Work::Jobs(|| training::speed(Run::new, Lora))),
     ("train-full", Work::Jobs(|| training::speed(Run::new, Full))),
     ("unsharded-lora", Work::Jobs(|| training::speed(Run::unsharded, Lora))),

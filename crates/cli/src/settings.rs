@@ -74,6 +74,9 @@ pub struct Settings {
     /// Samples in a step, over all ranks; given alone, it is reached by accumulating micro-batches of 1
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
+    /// Ranks that share each sample, for long ones; they count as one data-parallel rank [default: 1]
+    #[arg(long, value_name = "N")]
+    sequence_ranks: Option<NonZeroUsize>,
     /// The model's dtype [default: the config's; with no config, its file's]
     #[arg(long, value_enum)]
     precision: Option<Precision>,
@@ -137,6 +140,7 @@ impl Settings {
         let fill = self.micro_batch.into_iter().fold(fill, Fill::micro_batch);
         let fill = self.accumulation.into_iter().fold(fill, Fill::accumulation);
         let fill = self.batch_size.into_iter().fold(fill, Fill::global_batch);
+        let fill = self.sequence_ranks.map(NonZeroUsize::get).into_iter().fold(fill, Fill::sequence_ranks);
         // A resumed run keeps its own micro-batch.
         let fill = if self.batch_size.is_some() && self.resumed.is_none() {
             fill.default_micro_batch(1)
@@ -229,7 +233,14 @@ impl Settings {
             refuse!("{stages} stages cannot share {ranks} rank(s); make --ranks a multiple of {stages}");
         }
         let config = config.on_ranks(ranks);
-        let data_ranks = ranks / config.pipeline_stages().unwrap_or(1);
-        Ok((config, data_ranks))
+        let (stage_ranks, sequence_ranks) =
+            (ranks / config.pipeline_stages().unwrap_or(1), config.sequence_ranks());
+        if !stage_ranks.is_multiple_of(sequence_ranks) {
+            refuse!(
+                "--sequence-ranks (`sequence_parallel_size`) is {sequence_ranks}, but a stage has {stage_ranks} \
+                 rank(s); use a divisor of that, or more --ranks"
+            );
+        }
+        Ok((config, stage_ranks / sequence_ranks))
     }
 }

@@ -58,7 +58,9 @@ pub use agreement::agree;
 pub use checkpoint::Checkpoint;
 pub use checkpoints::Checkpoints;
 pub use config::Config;
-pub use engine::{Context, Engine, GradSink, Handle, Loss, MicroBatch, Model, Shaped};
+pub use engine::{
+    Context, Deferred, Engine, GradSink, Handle, Loss, MicroBatch, Model, Shaped, Trainer, stage,
+};
 pub use error::{Error, Result};
 pub use files::{Safetensors, sync_folder};
 pub use optimizer::{Group, Optimizer, Update};
@@ -67,15 +69,6 @@ pub use param_id::ParamId;
 pub use partition::{Content, Gathered, Partition, StepReport};
 pub use setup::Setup;
 pub use source::{Initialiser, Source};
-pub use topology::Topology;
+pub use topology::{Axis, Topology};
 pub use zero_comm::{self as comm, Comm, Job, Pending, Reduction};
 pub use zero_device::{self as device, Buffer, DType, Device, bf16, f16};
-
-/// What a pipeline's executor needs: an engine that holds some of the units, and runs them one pass at a time.
-///
-/// It is `zero-pipe`'s alone, which depends on this exact version, and may change in any release.
-#[doc(hidden)]
-pub mod stage {
-    pub use crate::engine::{Direction, Mode, Outcome, Pass, Run};
-    pub use crate::topology::Placement;
-}

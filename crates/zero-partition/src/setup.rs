@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::optimizer::{Group, Optimizer};
 use crate::param::{ParamSpec, UnitSpec};
 use crate::source::Source;
-use crate::topology::{Placement, Topology};
+use crate::topology::{self, Placement, Topology};
 
 /// Builds a [`Partition`](crate::Partition) or an [`Engine`](crate::Engine).
 ///
@@ -40,6 +40,9 @@ pub struct Setup<'a> {
     pub(crate) shard_ranks: Option<usize>,
     pub(crate) seed: u64,
     pub(crate) recompute: bool,
+    pub(crate) offload_inputs: bool,
+    pub(crate) uneven_batches: bool,
+    pub(crate) sequence_ranks: usize,
 }
 
 impl<'a> Setup<'a> {
@@ -57,6 +60,9 @@ impl<'a> Setup<'a> {
             shard_ranks: None,
             seed: 0,
             recompute: config.recompute(),
+            offload_inputs: false,
+            uneven_batches: false,
+            sequence_ranks: config.sequence_ranks(),
         }
     }
 
@@ -133,11 +139,56 @@ impl<'a> Setup<'a> {
         self
     }
 
+    /// Whether the inputs that recomputation keeps wait in host memory, so that a device holds the activations of
+    /// one unit at a time. It turns [`recompute`](Self::recompute) on, and changes no bit.
+    pub fn offload_inputs(mut self, offload: bool) -> Self {
+        self.offload_inputs = offload;
+        self
+    }
+
+    /// Whether a training batch may have more micro-batches than the config gives it, as packed rows do. Otherwise
+    /// that is taken for a loop that deals wrongly, and refused.
+    pub fn uneven_batches(mut self, uneven: bool) -> Self {
+        self.uneven_batches = uneven;
+        self
+    }
+
+    /// Sequence parallelism: each run of this many ranks is one data rank, and shares every sample. The default is
+    /// the config's `sequence_parallel_size`. Parameters are still sharded over all ranks of a stage.
+    ///
+    /// All of them pass the same, whole micro-batches. The model finds them with
+    /// [`Context::group`](crate::Context::group), computes its rank's positions, and returns their loss. The engine
+    /// adds up the ranks' losses and gradients, and refuses a model that never asks for the group.
+    ///
+    /// ```
+    /// use zero_partition::{Config, DType, Error, Job, ParamSpec, Setup};
+    ///
+    /// let config = Config::default();
+    /// let places = Job::new().threads(4, |comm| {
+    ///     let params = vec![ParamSpec::new("weight", [8], DType::F32)];
+    ///     let partition = Setup::new(&comm, &config).sequence_ranks(2).partition(params)?;
+    ///     Ok::<_, Error>((partition.topology().data_rank(), partition.topology().sequence_rank()))
+    /// })?;
+    /// assert_eq!(places, [(0, 0), (0, 1), (1, 0), (1, 1)]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn sequence_ranks(mut self, ranks: usize) -> Self {
+        self.sequence_ranks = ranks;
+        self
+    }
+
+    /// How many ranks will see different data, on this many pipeline `stages`.
+    ///
+    /// # Errors
+    /// If the stages and the sequence ranks do not divide the ranks.
+    pub fn data_ranks(&self, stages: usize) -> Result<usize> {
+        topology::data_ranks(self.comm.size(), stages, self.sequence_ranks)
+    }
+
     /// The batch sizes on `data_ranks` ranks, which for a resumed run need not divide them.
     ///
     /// # Errors
     /// If the config's do not fit the ranks or the checkpoint.
-    #[doc(hidden)]
     pub fn batch(&self, data_ranks: usize) -> Result<Batch> {
         let saved = self.checkpoint.and_then(|checkpoint| Some((checkpoint, checkpoint.global_batch()?)));
         let Some((checkpoint, saved)) = saved else { return Ok(self.config.batch(data_ranks)?) };
@@ -192,9 +243,12 @@ impl<'a> Setup<'a> {
             ("whether frozen weights have a named source", self.frozen_source.is_some().to_string()),
             ("the seed", self.seed.to_string()),
             ("recomputation", self.recompute.to_string()),
+            ("whether kept inputs are offloaded", self.offload_inputs.to_string()),
+            ("whether batches are uneven", self.uneven_batches.to_string()),
+            ("the ranks that share a sequence", self.sequence_ranks.to_string()),
         ];
         let choices = choices.map(|(what, value)| (what.to_owned(), value));
         agree(self.comm, config.chain(params).chain(units).chain(choices).collect())?;
-        Topology::new(self.comm, placement, self.shard_ranks, self.reduction)
+        Topology::new(self.comm, placement, self.sequence_ranks, self.shard_ranks, self.reduction)
     }
 }

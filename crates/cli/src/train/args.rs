@@ -76,7 +76,8 @@ pub struct Args {
     /// Pipeline stages; the ranks are shared out evenly among them [default: the config's, or 1]
     #[arg(long, value_name = "N", help_heading = "Layout")]
     pub stages: Option<NonZeroUsize>,
-    /// The order in which a pipeline runs its micro-batches: 1f1b, gpipe, interleaved or interleaved:CHUNKS
+    /// The order in which a pipeline runs its micro-batches: 1f1b, gpipe, interleaved, interleaved:CHUNKS, zero-bubble
+    /// or zero-bubble-v
     #[arg(long, value_name = "NAME", default_value = "1f1b", help_heading = "Layout")]
     pub schedule: ScheduleKind,
     /// Shard within groups of this many ranks, and replicate across the groups [default: all of a stage's ranks]
@@ -88,6 +89,9 @@ pub struct Args {
     /// Recompute each block's activations in the backward pass, to save memory
     #[arg(long, help_heading = "Layout")]
     pub recompute: bool,
+    /// Recompute, and keep each block's inputs in host memory until its backward pass
+    #[arg(long, help_heading = "Layout")]
+    pub offload_inputs: bool,
 
     /// Save a checkpoint every N steps, or after each epoch
     #[arg(long, value_name = "N|epoch", help_heading = "Checkpoints")]

@@ -197,6 +197,7 @@ fn load(
         .weights(llama)
         .frozen_source(&inputs.model_name)
         .seed(args.seed())
+        .offload_inputs(args.offload_inputs)
         .recompute(args.recompute || config.recompute());
     let setup = inputs.groups.iter().fold(setup, |setup, (name, group)| setup.group(name, *group));
     let setup = checkpoint.into_iter().fold(setup, Setup::resume);

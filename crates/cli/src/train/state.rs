@@ -80,7 +80,7 @@ pub struct ParamGroup {
 impl State {
     /// Collective: the state of a run before its first step.
     pub(super) fn new(args: &Args, comm: &Comm, inputs: &Inputs) -> Result<Self> {
-        let (batch, stages) = (inputs.batch, inputs.config.pipeline_stages().unwrap_or(1));
+        let batch = inputs.batch;
         let inherited = Inherited {
             global_batch: batch.global(),
             micro_batch: batch.micro(),
@@ -102,7 +102,7 @@ impl State {
                 "samples": inputs.data.train.len(),
                 "last_step": inputs.steps,
                 "ranks": comm.size(),
-                "config": inputs.config.to_json(comm.size() / stages)?,
+                "config": inputs.config.to_json(batch.ranks())?,
             }),
             ..Self::of_model(&inputs.llama, &inputs.model_name, inherited)?
         })

@@ -175,6 +175,11 @@ impl Fill {
         self.with(STAGES, stages, Rule::Insist)
     }
 
+    /// The number of ranks that share each sample.
+    pub fn sequence_ranks(self, ranks: usize) -> Self {
+        self.with(SEQUENCE_RANKS, ranks, Rule::Insist)
+    }
+
     /// Enables TensorBoard's events, directly in `folder`, whatever the config's `tensorboard` section says.
     pub fn tensorboard(self, folder: impl Into<String>) -> Self {
         Self { tensorboard: Some(folder.into()), ..self }

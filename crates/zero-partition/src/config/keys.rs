@@ -74,6 +74,7 @@ pub(super) const RANGE_STEP_RATE: &str = "scheduler.params.lr_range_test_step_ra
 pub(super) const RANGE_STAIRCASE: &str = "scheduler.params.lr_range_test_staircase";
 /// The keys in which schedulers state the optimizer's rate once more.
 pub(super) const SCHEDULED_LRS: [&str; 3] = [MAX_LR, CYCLE_MAX_LR, RANGE_MIN_LR];
+pub(super) const SEQUENCE_RANKS: &str = "sequence_parallel_size";
 pub(super) const STAGES: &str = "pipeline.stages";
 pub(super) const CHECKPOINT_INTERVAL: &str = "pipeline.activation_checkpoint_interval";
 /// The `enabled`, `output_path` and `job_name` of a monitor's section.
@@ -164,6 +165,7 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (RANGE_STEP_SIZE, POSITIVE, Some(Setting::Count(2000))),
     (RANGE_STEP_RATE, Number, Some(Setting::Number(1.0))),
     (RANGE_STAIRCASE, Flag, Some(Setting::Flag(false))),
+    (SEQUENCE_RANKS, SIZE, None),
     (STAGES, POSITIVE, None),
     (CHECKPOINT_INTERVAL, SIZE, Some(Setting::Count(0))),
     (TENSORBOARD[0], Flag, None),
@@ -351,7 +353,6 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
         "gradient_allreduce_op",
         Fate::RefusedUnless("mean", "gradients are always averaged; remove the key"),
     ),
-    ("", "sequence_parallel_size", SPLIT_LAYERS),
     (
         "zero_optimization",
         "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param",

@@ -191,6 +191,11 @@ impl Config {
         self.resolved.count(keys::CHECKPOINT_INTERVAL) > 0
     }
 
+    /// The ranks that share each sample: `sequence_parallel_size`, or 1 if that is missing or 0.
+    pub fn sequence_ranks(&self) -> usize {
+        self.resolved.optional_count(keys::SEQUENCE_RANKS).unwrap_or(1).max(1)
+    }
+
     /// `pipeline.stages`, if it is set.
     pub fn pipeline_stages(&self) -> Option<usize> {
         self.resolved.optional_count(keys::STAGES)

@@ -6,16 +6,19 @@ mod model;
 mod residency;
 mod run;
 mod snapshot;
+pub mod stage;
+mod trainer;
 mod units;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use batch::{Loss, MicroBatch};
-pub use model::{Context, GradSink, Model, Shaped};
+pub use model::{Context, Deferred, GradSink, Model, Shaped};
 use residency::Residency;
 pub use run::{Direction, Mode, Outcome, Pass, Run};
 pub(crate) use snapshot::Snapshot;
+pub use trainer::Trainer;
 use units::{Frame, Trail};
 use zero_device::{DType, View};
 
@@ -35,9 +38,9 @@ use crate::topology::Placement;
 ///
 /// fn train<M: Model>(comm: &Comm, config: &Config, model: M, load: impl Fn(usize) -> MicroBatch<M::Tensor>) -> Result<()> {
 ///     let mut engine = Setup::new(comm, config).engine(model)?;
-///     let count = engine.batch().micro_batches();
+///     let (topology, count) = (engine.partition().topology().clone(), engine.batch().micro_batches());
 ///     for step in 0..100 {
-///         let mine = (comm.rank()..count).step_by(comm.size());
+///         let mine = (topology.data_rank()..count).step_by(topology.data_ranks());
 ///         let batches: Vec<_> = mine.map(|index| load(step * count + index)).collect();
 ///         let (loss, report) = engine.train_batch(&batches)?;
 ///         println!("step {}: loss {:.4}", report.step(), loss.mean());
@@ -137,8 +140,7 @@ impl<M: Model> Engine<M> {
     fn run_whole(&mut self, mode: Mode, batches: &[MicroBatch<M::Tensor>]) -> Result<Outcome<M::Tensor>> {
         self.whole_model()?;
         let mut run = self.begin(mode, batches)?;
-        let directions =
-            &[Direction::Forward, Direction::Backward][..if mode == Mode::Train { 2 } else { 1 }];
+        let directions = &[Direction::Forward, Direction::Backward][..if mode.trains() { 2 } else { 1 }];
         let micro_batches = run.micro_batches();
         run.plan(
             (0..micro_batches).flat_map(|micro| {
@@ -168,7 +170,7 @@ impl<M: Model> Engine<M> {
     pub fn forward(&mut self, batch: &MicroBatch<M::Tensor>) -> Result<(Vec<M::Tensor>, Handle<M>)> {
         let (units, topology) = (self.whole_model()?, self.partition.topology());
         let index = self.forwards * topology.data_ranks() + topology.data_rank();
-        let frame = Frame { labels: batch.labels.clone(), index, training: true };
+        let frame = Frame::new(batch, index, true);
         let inputs = batch.admit(&self.model, self.partition.device(), self.half);
         let inputs = inputs
             .map_err(|cause| Error::Batch { rank: topology.world().rank(), problem: format!("{cause:#}") });
@@ -197,7 +199,7 @@ impl<M: Model> Engine<M> {
         }
         self.backward_ran = true;
         self.residency.expect(handle.trail.units.clone().rev());
-        let result = self.backward_units(handle.trail, gradients);
+        let result = self.backward_units(handle.trail, gradients, None);
         self.end_job_on_error(result).map(drop)
     }
 

@@ -30,6 +30,10 @@ pub struct Toy {
     pub params: Vec<ParamSpec>,
     pub units: Vec<UnitSpec>,
     pub evicts_under_tape: bool,
+    pub splits_backward: bool,
+    /// Held by each deferred half of a backward pass.
+    deferred: Rc<()>,
+    pub most_deferred: usize,
     /// The gradient of this parameter is infinite in micro-batches that have a second label. Setting it also
     /// stops the seeded noise of training, so that a step's number does not matter.
     pub poisoned: Option<ParamId>,
@@ -67,6 +71,9 @@ impl Toy {
             seen: vec![Vec::new(); units.len()],
             units: units.iter().enumerate().map(unit).collect(),
             evicts_under_tape: true,
+            splits_backward: true,
+            deferred: Rc::default(),
+            most_deferred: 0,
             poisoned: None,
             on_forward: |_| {},
             on_gradient: |_, _| {},
@@ -233,6 +240,23 @@ impl Model for Toy {
         gradients: Vec<Option<Tensor>>,
         sink: &mut GradSink,
     ) -> Result<Vec<Option<Tensor>>> {
+        let (of_inputs, deferred) = self.backward_inputs(tape, gradients, sink)?;
+        deferred.map_or(Ok(()), |deferred| deferred.run(sink))?;
+        Ok(of_inputs)
+    }
+
+    fn splits_backward(&self) -> bool {
+        self.splits_backward
+    }
+
+    /// It defers the gradients of the parameters with even ids.
+    fn backward_inputs(
+        &mut self,
+        tape: Tape,
+        gradients: Vec<Option<Tensor>>,
+        sink: &mut GradSink,
+    ) -> Result<(Vec<Option<Tensor>>, Option<Deferred>)> {
+        let mut later = Vec::new();
         let mut dy = floats(&gradients[0].as_ref().context("no gradient")?.buffer)?;
         if tape.unit + 1 == self.units.len() {
             dy = tape.values[tape.values.len() - 1].iter().map(|y| 2.0 * y * dy[0]).collect();
@@ -249,11 +273,21 @@ impl Model for Toy {
             }
             if spec.is_trainable() {
                 (self.on_gradient)(id, &mut dw);
-                sink.put(id, rounded(dw, spec.dtype())?);
+                match id.index() % 2 {
+                    0 => later.push((id, rounded(dw, spec.dtype())?)),
+                    _ => sink.put(id, rounded(dw, spec.dtype())?),
+                }
             }
         }
         let shape = [dy.len()];
-        Ok(vec![Some(Rc::new(Shaped::new(rounded(dy, tape.dtype)?, shape, false))), None])
+        self.most_deferred = self.most_deferred.max(Rc::strong_count(&self.deferred));
+        let pin = self.deferred.clone();
+        let deferred = Deferred::new(move |sink| {
+            later.into_iter().for_each(|(id, gradient)| sink.put(id, gradient));
+            drop(pin);
+            Ok(())
+        });
+        Ok((vec![Some(Rc::new(Shaped::new(rounded(dy, tape.dtype)?, shape, false))), None], Some(deferred)))
     }
 
     fn dtype(&self, tensor: &Tensor) -> Result<DType> {
