@@ -1,28 +1,35 @@
 //! Whole parameters to read or edit.
 
-use std::iter::repeat;
+use zero_comm::Call;
+use zero_device::Buffer;
 
-use zero_device::{Buffer, CopyJob};
-
-use super::{Held, Partition};
+use super::edits::{digest, editor};
+use super::{Content, Partition};
+use crate::agreement::share;
 use crate::error::{Error, Result};
 use crate::param::ParamId;
-use crate::storage::{Access, Row};
 
-/// Whole parameters in host memory. Edits go back to the shards on [`commit`](Self::commit), or on drop.
+/// Whole parameters in host memory. Edits go back to the shards on [`commit`](Self::commit), or on drop, and both
+/// are collective over the ranks that gathered.
 ///
-/// Each rank keeps its own range of its own copy, so all must make the same edits. The master weights of an
-/// edited parameter restart from the edited values.
+/// An edit made on one rank applies everywhere, as under DeepSpeed's `modifier_rank`. Several ranks may make the same
+/// edit; different ones are refused. The master weights of an edited parameter restart from the edited values. Another
+/// pipeline stage that holds the parameter too takes the edit at the next batch or step.
 ///
 /// ```
 /// # use zero_partition::{Config, DType, Error, Job, ParamId, ParamSpec, Setup};
-/// # let (comm, config) = (Job::new().join()?, Config::default());
-/// let mut partition = Setup::new(&comm, &config).partition(vec![ParamSpec::new("w", [3], DType::F32)])?;
-/// let id = ParamId::new(0);
-/// let mut gathered = partition.gathered(&[id])?;
-/// gathered.get_mut(id).unwrap().as_mut_slice::<f32>()?[1] = 7.0;
-/// gathered.commit()?;
-/// assert_eq!(partition.ds_tensor(id)?.as_slice::<f32>()?, [0.0, 7.0, 0.0]);
+/// # let config = Config::default();
+/// let shards = Job::new().threads(2, |comm| {
+///     let mut partition = Setup::new(&comm, &config).partition(vec![ParamSpec::new("w", [4], DType::F32)])?;
+///     let id = ParamId::new(0);
+///     let mut gathered = partition.gathered(&[id])?;
+///     if comm.rank() == 0 {
+///         gathered.get_mut(id).unwrap().as_mut_slice::<f32>()?[3] = 7.0;
+///     }
+///     gathered.commit()?;
+///     Ok::<_, Error>(partition.ds_tensor(id)?.to_vec::<f32>()?)
+/// })?;
+/// assert_eq!(shards, [[0.0, 0.0], [0.0, 7.0]]);
 /// # Ok::<(), Error>(())
 /// ```
 ///
@@ -38,80 +45,116 @@ use crate::storage::{Access, Row};
 #[derive(Debug)]
 pub struct Gathered<'a> {
     partition: &'a mut Partition,
-    /// Each with whether it was edited.
-    params: Vec<(ParamId, Buffer, bool)>,
+    params: Vec<Whole>,
+    committed: bool,
 }
+
+#[derive(Debug)]
+struct Whole {
+    id: ParamId,
+    values: Buffer,
+    /// The digest of the values as gathered, once they have been lent for editing.
+    original: Option<u64>,
+}
+
+/// What a rank did to a parameter that it took for editing: the digest of its values, and whether they changed.
+type Edit = (u64, bool);
 
 impl Partition {
     /// Collective: gathers `ids` to read or edit.
     ///
     /// # Errors
     /// As for [`allgather_params_coalesced`](Self::allgather_params_coalesced).
+    #[doc(alias = "GatheredParameters", alias = "summon_full_params")]
     pub fn gathered(&mut self, ids: &[ParamId]) -> Result<Gathered<'_>> {
         let buffers = self.allgather_params_coalesced(ids)?.wait()?;
-        let params =
-            ids.iter().zip(buffers).map(|(&id, full)| Ok((id, self.device().download(full)?, false)));
-        Ok(Gathered { params: params.collect::<Result<_>>()?, partition: self })
+        let whole = |(&id, full)| Ok(Whole { id, values: self.device().download(full)?, original: None });
+        let params = ids.iter().zip(buffers).map(whole).collect::<Result<_>>()?;
+        Ok(Gathered { params, partition: self, committed: false })
     }
 
-    pub(super) fn overwrite(&mut self, id: ParamId, full: Buffer) -> Result<()> {
-        let (spec, range) = (&self.specs[id.0], self.range(id));
-        if (full.dtype(), full.len()) != (spec.dtype(), spec.numel()) {
-            return Err(spec.error("was replaced by a buffer of another dtype or length; edit it in place"));
+    /// Collective over the stage: each of its ranks' edits, by position among `params`.
+    fn compare_edits(&mut self, params: &[Whole]) -> Result<Vec<Vec<(usize, Edit)>>> {
+        let lent = params.iter().enumerate().filter_map(|(at, whole)| Some((at, whole, whole.original?)));
+        let mine = lent.map(|(at, Whole { id, values, .. }, original)| {
+            let spec = &self.specs[id.0];
+            if (values.dtype(), values.len()) != (spec.dtype(), spec.numel()) || !values.is_on_host() {
+                return Err(spec
+                    .error("was replaced by a buffer of another dtype, length or device; edit it in place"));
+            }
+            self.check_editable(*id)?;
+            let digest = digest(values);
+            Ok((at, (digest, digest != original)))
+        });
+        let mine = mine.collect::<Result<Vec<_>>>();
+        // One rank may hold the weights for any time, as to write them to a file.
+        let call = || Call::new("commit gathered parameters").patient();
+        let copy = share(&self.topology.shards, call(), &mine.as_ref().map_err(Error::to_string).cloned())?;
+        let all = share(&self.topology.replicas, call(), &copy)?.concat();
+        mine?;
+        let peer = |(rank, edits): (usize, Result<_, String>)| {
+            edits.map_err(|cause| Error::Peer { rank, cause, bad_input: true })
+        };
+        self.ranks_of(self.topology.stage()).zip(all).map(peer).collect()
+    }
+
+    /// Collective over the stage.
+    fn apply_edits(&mut self, params: &[Whole]) -> Result<()> {
+        let (all, ranks) = (self.compare_edits(params)?, self.ranks_of(self.topology.stage()));
+        let mut accepted = Vec::new();
+        for (at, whole) in params.iter().enumerate() {
+            let edits = ranks.clone().zip(&all).filter_map(|(rank, edits)| {
+                edits.iter().find(|edit| edit.0 == at).map(|&(_, (digest, changed))| (rank, digest, changed))
+            });
+            // A rank that took the values and left them alone has no say against one that changed them.
+            let any_changed = edits.clone().any(|edit| edit.2);
+            let editors: Vec<_> =
+                edits.filter(|edit| edit.2 == any_changed).map(|edit| (edit.0, edit.1)).collect();
+            if let Some((root, digest)) = editor(&self.specs[whole.id.0], &editors)? {
+                let takers = ranks.clone().filter(|rank| editors.binary_search(&(*rank, digest)).is_err());
+                accepted.push((whole, root, digest, takers.collect::<Vec<_>>()));
+            }
         }
-        let Some(Held { weight, training, fingerprint }) = &mut self.held[id.0] else {
-            return Err(Error::UnknownParam(id));
-        };
-        fingerprint.set(None);
-        self.edits += 1;
-        self.from_source[id.0] = false;
-        let master = training.as_mut().and_then(|training| training.master.as_mut());
-        let row = Row {
-            tag: (),
-            len: range.len(),
-            arrays: [weight].into_iter().chain(master).map(Access::Write).collect(),
-        };
-        self.storage.stream(&self.storage.host, vec![row], |pieces| {
-            let outputs = pieces
-                .into_iter()
-                .flat_map(|piece| piece.outputs.into_iter().zip(repeat(range.start + piece.start)));
-            let copies =
-                outputs.map(|(to, start)| CopyJob { from: full.view().range(start..start + to.len()), to });
-            Ok(self.storage.host.copy(copies.collect())?)
-        })
+        for (whole, root, digest, takers) in accepted {
+            let spread = self.spread(whole.id, Content::Weights, Some(&whole.values), root, &takers);
+            self.end_job_on_error(spread)?;
+            self.note_stage_edit(whole.id, digest);
+        }
+        Ok(())
     }
 }
 
 impl Gathered<'_> {
     /// The flattened parameter, if it is one of those gathered.
     pub fn get(&self, id: ParamId) -> Option<&Buffer> {
-        self.params.iter().find(|param| param.0 == id).map(|param| &param.1)
+        self.params.iter().find(|whole| whole.id == id).map(|whole| &whole.values)
     }
 
     /// The flattened parameter to edit, if it is one of those gathered.
     pub fn get_mut(&mut self, id: ParamId) -> Option<&mut Buffer> {
-        let (_, full, edited) = self.params.iter_mut().find(|param| param.0 == id)?;
-        *edited = true;
-        Some(full)
+        let Whole { values, original, .. } = self.params.iter_mut().find(|whole| whole.id == id)?;
+        original.get_or_insert_with(|| digest(values));
+        Some(values)
     }
 
-    /// Writes the edits back. Dropping does so too, but can report a failure only by ending the job.
+    /// Collective: writes the edits back. Dropping does so too, but can report a failure only by ending the job.
     ///
     /// # Errors
-    /// If a buffer was replaced by one of another kind, or another gather of the parameter is in flight.
+    /// On every rank, with nothing changed: if two ranks edited a parameter differently, a buffer was replaced by one
+    /// of another kind, or another gather of an edited parameter is in flight.
     pub fn commit(mut self) -> Result<()> {
-        self.write_back()
-    }
-
-    fn write_back(&mut self) -> Result<()> {
-        let mut edited = self.params.drain(..).filter(|param| param.2);
-        edited.try_for_each(|(id, full, _)| self.partition.overwrite(id, full))
+        self.committed = true;
+        self.partition.apply_edits(&self.params)
     }
 }
 
 impl Drop for Gathered<'_> {
     fn drop(&mut self) {
-        if let Err(error) = self.write_back() {
+        // A rank that panics ends the job, and must not wait for the others first.
+        if !self.committed
+            && !std::thread::panicking()
+            && let Err(error) = self.partition.apply_edits(&self.params)
+        {
             self.partition.topology.world.abort(error);
         }
     }

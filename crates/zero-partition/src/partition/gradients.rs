@@ -1,288 +1,233 @@
-//! The fp32 sums of gradients, from the first reduction of a step to each parameter's total.
-//!
-//! A parameter has one sum for each unit that uses it. Every sum receives its micro-batches in global order,
-//! whatever the schedule interleaves between them, and the sums are added in unit order at the step. That is why
-//! a tied weight gets the same bits on any number of ranks and stages.
+//! The gradients between a backward pass and the step: completing, measuring, scaling and discarding them.
 
-use std::collections::BTreeMap;
+use std::cell::{OnceCell, RefCell};
 
-use zero_comm::{Call, Gradient, Message, Pending, Reduce, Reduction, shard_len};
-use zero_device::{Buffer, DType, Device, SumJob};
+use zero_device::{DType, MomentumJob, MomentumStep, SquareSum};
 
-use super::describe;
-use super::replicas::{self, Resharding};
-use crate::buckets::buckets;
+use super::Partition;
+use super::sums::Sums;
+use crate::agreement::agree;
 use crate::error::{Error, Result};
 use crate::param::{ParamId, ParamSpec};
-use crate::storage::{Access, Array, Row, Storage};
-use crate::topology::Topology;
+use crate::storage::{Access, Array, Row};
 
-/// One use of a parameter.
-#[derive(Clone, Copy)]
-pub(super) struct Site {
-    pub unit: usize,
-    pub stage: usize,
-}
-
-struct Sum {
-    site: Site,
-    /// The sum of another stage is filled only at the step.
-    array: Array,
-    /// Whether the array's contents are from an earlier step, and count as zero.
-    stale: bool,
-}
-
-/// A parameter and the position of one of its sums.
-type Slot = (ParamId, usize);
-
+/// The sums, in one of two cells. Reading a gradient completes it, which moves them through a shared reference.
 pub(super) struct Gradients {
-    topology: Topology,
-    storage: Storage,
-    order: Reduction,
-    /// By parameter: empty for one that is frozen or not held.
-    sums: Vec<Vec<Sum>>,
-    /// By parameter, where the sums are sharded over more ranks than the weights. Elsewhere the first sum is the total.
-    totals: Vec<Option<Array>>,
-    /// Which parameters this rank gave a gradient to since the last step.
-    used: Vec<bool>,
-    /// At most one reduction runs behind the caller, which bounds the whole gradients alive.
-    in_flight: Option<(Vec<Slot>, Pending<Vec<Buffer>>)>,
-    /// Whole fp32 gradients that wait for the step, where reduction is deferred.
-    deferred: Option<BTreeMap<Slot, Option<Buffer>>>,
+    /// While terms are added.
+    open: RefCell<Option<Sums>>,
+    /// While each parameter's total is complete.
+    settled: OnceCell<Sums>,
+    /// The loss scale of the settled totals, once they have been used or discarded. The next term starts from zero.
+    spent: Option<f64>,
 }
+
+const IN_ONE_CELL: &str = "the sums are open or settled";
 
 impl Gradients {
-    pub fn new(
-        topology: &Topology,
-        storage: &Storage,
-        specs: &[ParamSpec],
-        sites: &[Vec<Site>],
-        order: Reduction,
-        defer: bool,
-    ) -> Result<Self> {
-        let here = |site: &Site| site.stage == topology.stage();
-        let sums_of = |(spec, sites): (&ParamSpec, &Vec<Site>)| {
-            let needed = spec.is_trainable() && sites.iter().any(here);
-            let len = shard_len(spec.numel(), topology.reducers.size());
-            let sum = |&site: &Site| Ok(Sum { site, array: storage.state(len)?, stale: true });
-            sites.iter().filter(|_| needed).map(sum).collect::<Result<_>>()
-        };
-        let sums: Vec<Vec<Sum>> = specs.iter().zip(sites).map(sums_of).collect::<Result<_>>()?;
-        let total_of = |(spec, sums): (&ParamSpec, &Vec<Sum>)| {
-            let needed = !sums.is_empty() && topology.reducers.size() > topology.shards.size();
-            needed.then(|| storage.state(shard_len(spec.numel(), topology.shards.size()))).transpose()
-        };
-        Ok(Self {
-            topology: topology.clone(),
-            storage: storage.clone(),
-            order,
-            totals: specs.iter().zip(&sums).map(total_of).collect::<Result<_>>()?,
-            sums,
-            used: vec![false; specs.len()],
-            in_flight: None,
-            deferred: (defer && topology.shards.size() > 1).then(BTreeMap::new),
-        })
+    pub fn new(sums: Sums) -> Self {
+        Self { open: RefCell::new(Some(sums)), settled: OnceCell::new(), spent: None }
     }
 
-    fn device(&self) -> &Device {
-        self.topology.world.device()
+    /// The sums, open or settled.
+    pub fn sums(&mut self) -> &mut Sums {
+        self.settled.get_mut().or(self.open.get_mut().as_mut()).expect(IN_ONE_CELL)
     }
 
-    fn slot(&self, id: ParamId, unit: usize) -> Option<Slot> {
-        let site = |sum: &Sum| sum.site.unit == unit && sum.site.stage == self.topology.stage();
-        Some((id, self.sums[id.0].iter().position(site)?))
-    }
-
-    pub fn has_sum(&self, id: ParamId, unit: usize) -> bool {
-        self.slot(id, unit).is_some()
-    }
-
-    /// The parameter's whole gradient shard, from [`settle`](Self::settle) until the next [`add`](Self::add).
+    /// The parameter's whole gradient shard, from [`settle`](Self::settle) until the next [`open`](Self::open).
     pub fn total(&self, id: ParamId) -> Option<&Array> {
-        self.totals[id.0].as_ref().or_else(|| Some(&self.sums[id.0].first()?.array))
+        self.settled.get()?.total(id)
     }
 
     /// Starts fetching the offloaded sums that the unit's next reduction will add to.
     pub fn read_ahead(&self, unit: usize, ids: &[ParamId]) -> Result<()> {
-        let away = |slot: &Slot| self.in_flight.as_ref().is_some_and(|(slots, _)| slots.contains(slot));
-        let slots = ids.iter().filter_map(|&id| self.slot(id, unit)).filter(|slot| !away(slot));
-        let mut needed = slots.map(|(id, index)| &self.sums[id.0][index]).filter(|sum| !sum.stale);
-        needed.try_for_each(|sum| sum.array.read_ahead(&self.storage))
+        self.open.borrow().as_ref().map_or(Ok(()), |sums| sums.read_ahead(unit, ids))
     }
 
-    /// Adds gradients that the caller has checked.
-    pub fn add(
-        &mut self,
-        specs: &[ParamSpec],
-        unit: usize,
-        gradients: Vec<(ParamId, Option<Buffer>)>,
-    ) -> Result<()> {
-        let mut terms = Vec::with_capacity(gradients.len());
-        for (id, gradient) in gradients {
-            self.used[id.0] |= gradient.is_some();
-            let gradient = gradient.map(|full| self.device().upload(full)).transpose()?;
-            terms.push((self.slot(id, unit).ok_or(Error::UnknownParam(id))?, gradient));
+    /// Collective: the sums, to add to.
+    pub fn open(&mut self, specs: &[ParamSpec]) -> Result<&mut Sums> {
+        if let Some(sums) = self.settled.take() {
+            let sums = self.open.get_mut().insert(sums);
+            if self.spent.take().is_some() { sums.clear() } else { sums.reopen(specs) }?;
         }
-        let Some(deferred) = &mut self.deferred else {
-            return self.reduce(specs, terms, |spec| spec.dtype());
-        };
-        let device = self.topology.world.device();
-        let mut wholes = Vec::with_capacity(terms.len());
-        for (slot, term) in terms {
-            let earlier = deferred.entry(slot).or_default();
-            if let Some(term) = term {
-                let fresh = earlier.is_none();
-                let whole = earlier.take().map_or_else(|| device.scratch(DType::F32, term.len()), Ok)?;
-                wholes.push((slot, whole, fresh, term));
-            }
-        }
-        let jobs = wholes.iter_mut().map(|(_, whole, fresh, term)| SumJob {
-            sum: whole.view_mut(),
-            fresh: *fresh,
-            terms: vec![term.view()],
-        });
-        device.accumulate(jobs.collect())?;
-        deferred.extend(wholes.into_iter().map(|(slot, whole, ..)| (slot, Some(whole))));
-        Ok(())
+        Ok(self.sums())
     }
 
-    fn reduce(
-        &mut self,
-        specs: &[ParamSpec],
-        terms: Vec<(Slot, Option<Buffer>)>,
-        dtype: impl Fn(&ParamSpec) -> DType,
-    ) -> Result<()> {
-        if terms.is_empty() {
-            return Ok(());
-        }
-        self.land()?;
-        let slots: Vec<Slot> = terms.iter().map(|term| term.0).collect();
-        let parts = terms.into_iter().map(|((id, index), gradient)| {
-            let (spec, sum) = (&specs[id.0], &mut self.sums[id.0][index]);
-            let gradient = gradient.map_or(Gradient::Zeros(dtype(spec)), Gradient::Full);
-            let fresh = std::mem::take(&mut sum.stale);
-            Ok(Reduce { gradient, numel: spec.numel(), sum: sum.array.take(&self.storage, fresh)?, fresh })
-        });
-        let parts = parts.collect::<Result<_>>()?;
-        let call = describe(specs, &slots.iter().map(|slot| slot.0).collect::<Vec<_>>());
-        self.in_flight = Some((slots, self.topology.reducers.reduce_scatter(call, parts, self.order)?));
-        // With nobody to wait for, the best time to add is while the gradients are in cache.
-        if self.topology.reducers.size() == 1 { self.land() } else { Ok(()) }
+    /// Collective: the sums, with their totals complete.
+    fn settle(&self, specs: &[ParamSpec]) -> Result<&Sums> {
+        let mut open = self.open.borrow_mut();
+        open.as_mut().map(|sums| sums.settle(specs)).transpose()?;
+        Ok(self.settled.get_or_init(|| open.take().expect(IN_ONE_CELL)))
     }
 
-    fn land(&mut self) -> Result<()> {
-        if let Some((slots, pending)) = self.in_flight.take() {
-            for ((id, index), buffer) in slots.into_iter().zip(pending.wait()?) {
-                self.sums[id.0][index].array.put(&self.storage, buffer)?;
-            }
-        }
-        Ok(())
+    /// Follows a step under this loss scale.
+    pub fn spend(&mut self, scale: f64) {
+        self.spent = self.settled.get().map(|_| scale);
     }
 
-    /// Collective: completes every parameter's total, and returns which ones this rank used.
-    /// Each collective has at most `bucket` elements, or one parameter.
-    pub fn settle(&mut self, specs: &[ParamSpec], bucket: usize) -> Result<Vec<bool>> {
-        if let Some(deferred) = self.deferred.as_mut().map(std::mem::take) {
-            for terms in buckets(deferred, bucket, |((id, _), _)| specs[id.0].numel()) {
-                self.reduce(specs, terms, |_| DType::F32)?;
-            }
-        }
-        self.land()?;
-        self.clear_untouched()?;
-        self.fetch_from_other_stages(specs)?;
-        self.add_uses()?;
-        if self.topology.replicas.size() > 1 {
-            self.join_replicas(specs, bucket)?;
-        }
-        self.sums.iter_mut().flatten().for_each(|sum| sum.stale = true);
-        Ok(std::mem::replace(&mut self.used, vec![false; specs.len()]))
+    pub fn is_spent(&self) -> bool {
+        self.spent.is_some()
     }
 
-    fn clear_untouched(&mut self) -> Result<()> {
-        let stage = self.topology.stage();
-        let untouched = self.sums.iter_mut().flatten().filter(|sum| sum.stale && sum.site.stage == stage);
-        let rows = untouched.map(|sum| Row {
-            tag: (),
-            len: sum.array.len(),
-            arrays: vec![Access::Write(&mut sum.array)],
-        });
-        add_rows(&self.storage, rows.collect(), true)
-    }
-
-    /// Every stage that holds a tied weight gets all its sums, and so makes the same update.
-    fn fetch_from_other_stages(&mut self, specs: &[ParamSpec]) -> Result<()> {
-        let (mut sends, mut receives, mut slots) = (Vec::new(), Vec::new(), Vec::new());
-        let stage = self.topology.stage();
-        for (id, sums) in self.sums.iter().enumerate() {
-            let mut others: Vec<_> =
-                sums.iter().map(|sum| sum.site.stage).filter(|&other| other != stage).collect();
-            if others.is_empty() {
-                continue;
-            }
-            others.sort_unstable();
-            others.dedup();
-            for (index, sum) in sums.iter().enumerate() {
-                let call =
-                    Call::new(format!("the gradient of `{}` in unit {}", specs[id].name(), sum.site.unit));
-                if sum.site.stage != stage {
-                    receives.push((self.topology.rank_at(sum.site.stage), call));
-                    slots.push((id, index));
-                    continue;
-                }
-                for &other in &others {
-                    let buffers = vec![sum.array.copy(&self.storage)?];
-                    sends.push((
-                        self.topology.rank_at(other),
-                        call.clone(),
-                        Message { header: Vec::new(), buffers },
-                    ));
-                }
-            }
-        }
-        if !slots.is_empty() {
-            for ((id, index), mut message) in
-                slots.into_iter().zip(self.topology.world.send_receive(sends, receives)?.wait()?)
-            {
-                self.sums[id][index].array.put(&self.storage, message.buffers.remove(0))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn add_uses(&mut self) -> Result<()> {
-        let tied =
-            self.sums.iter_mut().filter(|sums| sums.len() > 1).filter_map(|sums| sums.split_first_mut());
-        let rows = tied.map(|(first, rest)| {
-            let (len, terms) = (first.array.len(), rest.iter().map(|sum| Access::Read(&sum.array)));
-            Row { tag: (), len, arrays: terms.chain([Access::Update(&mut first.array)]).collect() }
-        });
-        add_rows(&self.storage, rows.collect(), false)
-    }
-
-    /// Makes the totals those of all the stage's copies.
-    fn join_replicas(&mut self, specs: &[ParamSpec], bucket: usize) -> Result<()> {
-        let Self { topology, storage, sums, totals, .. } = self;
-        let firsts = sums
-            .iter_mut()
-            .enumerate()
-            .filter_map(|(id, sums)| Some((ParamId(id), &mut sums.first_mut()?.array)));
-        if topology.reducers.size() == topology.shards.size() {
-            return replicas::add(topology, storage, specs, firsts, bucket);
-        }
-        let gradients =
-            firsts.zip(totals.iter_mut().flatten()).map(|((id, sum), total)| Resharding { id, sum, total });
-        replicas::redistribute(topology, storage, specs, gradients, bucket)
+    /// Whether this rank has given a gradient that no step has used.
+    pub fn is_pending(&mut self) -> bool {
+        !self.is_spent() && self.sums().used.contains(&true)
     }
 }
 
-/// Adds the arrays that each row reads to the one that it writes.
-fn add_rows(storage: &Storage, rows: Vec<Row<'_, ()>>, fresh: bool) -> Result<()> {
-    storage.stream(storage.worker(), rows, |pieces| {
-        let jobs = pieces.into_iter().map(|mut piece| SumJob {
-            sum: piece.outputs.remove(0),
-            fresh,
-            terms: piece.inputs,
+impl Partition {
+    /// Collective: the L2 norm of each parameter's gradient, by id, without the loss scale.
+    ///
+    /// Every rank and stage gets the same, with the same bits on any layout. A gradient that is not finite has an
+    /// infinite norm, and a frozen or unused parameter 0. After a step they are that step's, before its clipping.
+    ///
+    /// ```
+    /// # use zero_partition::{Buffer, Config, DType, Job, ParamId, ParamSpec, Setup};
+    /// # let (comm, config) = (Job::new().join()?, Config::default());
+    /// let specs = vec![ParamSpec::new("w", [2], DType::F32), ParamSpec::new("base", [2], DType::F32).frozen()];
+    /// let mut partition = Setup::new(&comm, &config).partition(specs)?;
+    /// partition.reduce_scatter(vec![(ParamId::new(0), Some(Buffer::from_vec(vec![3f32, 4.0])))])?;
+    /// assert_eq!(partition.gradient_norms()?, [5.0, 0.0]);
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the job has failed.
+    pub fn gradient_norms(&self) -> Result<Vec<f64>> {
+        self.settled()?;
+        let mut squares = vec![SquareSum::default(); self.specs.len()];
+        for (id, _) in self.first_copies().filter(|(id, _)| self.is_trainable(*id)) {
+            squares[id.0] = self.end_job_on_error(self.survey([id].into_iter(), &[]))?.0;
+        }
+        let mine: Vec<u8> = squares.iter().flat_map(|sum| sum.to_bytes()).collect();
+        squares.fill(SquareSum::default());
+        for theirs in self.topology.world.exchange("the gradients' norms", &mine)? {
+            for (sum, bytes) in squares.iter_mut().zip(theirs.as_chunks().0) {
+                *sum = sum.merge(SquareSum::from_bytes(*bytes));
+            }
+        }
+        let scale = self.gradients.spent.unwrap_or(self.scaler.scale());
+        Ok(squares.into_iter().map(|sum| sum.norm().map_or(f64::INFINITY, |norm| norm / scale)).collect())
+    }
+
+    /// Collective: multiplies each trainable parameter's gradient by its `factor`, in fp32 and where it lies.
+    ///
+    /// With [`gradient_norms`](Self::gradient_norms), this is your own clipping. The config's, if any, follows at the
+    /// step. A gradient that is not finite stays so, and the step is skipped.
+    ///
+    /// ```
+    /// # use zero_partition::{Buffer, Config, DType, Job, ParamId, ParamSpec, Setup};
+    /// # let (comm, config) = (Job::new().join()?, Config::default());
+    /// # let mut partition = Setup::new(&comm, &config).partition(vec![ParamSpec::new("w", [2], DType::F32)])?;
+    /// partition.reduce_scatter(vec![(ParamId::new(0), Some(Buffer::from_vec(vec![3f32, 4.0])))])?;
+    /// let norms = partition.gradient_norms()?;
+    /// partition.scale_gradients(|id| (2.5 / norms[id.index()]).min(1.0))?; // each parameter on its own
+    /// assert_eq!(partition.step()?.grad_norm(), Some(2.5));
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// On every rank, with nothing changed: if the step has already been taken, or a factor is not finite or differs
+    /// between ranks.
+    #[doc(alias = "clip_grad_norm_")]
+    pub fn scale_gradients(&mut self, mut factor: impl FnMut(ParamId) -> f64) -> Result<()> {
+        let trainable = (0..self.specs.len()).map(ParamId).filter(|&id| self.is_trainable(id));
+        let factors: Vec<_> = trainable.map(|id| (id, factor(id) as f32)).collect();
+        let fact = |(id, factor): &(ParamId, f32)| {
+            (format!("the factor of `{}`'s gradient", self.specs[id.0].name()), factor.to_string())
+        };
+        agree(&self.topology.world, factors.iter().map(fact).collect())?;
+        let mut by_id = vec![1.0; self.specs.len()];
+        for (id, factor) in factors {
+            if !factor.is_finite() {
+                return Err(self.specs[id.0]
+                    .error(format!("cannot have its gradient scaled by {factor}; use a finite factor")));
+            }
+            by_id[id.0] = factor;
+        }
+        self.settle_to_change()?;
+        let scaled = self.scale(by_id);
+        self.end_job_on_error(scaled)
+    }
+
+    /// SGD's kernel does it: with a zero gradient, all that is left of an update is the decay.
+    fn scale(&mut self, factors: Vec<f32>) -> Result<()> {
+        let totals = self.gradients.sums().totals_mut().zip(factors).filter(|(_, factor)| *factor != 1.0);
+        let rows = totals.filter_map(|(total, tag)| {
+            total.map(|total| Row { tag, len: total.len(), arrays: vec![Access::Update(total)] })
         });
-        Ok(storage.worker().accumulate(jobs.collect())?)
-    })
+        let worker = self.storage.worker();
+        self.storage.stream(worker, rows.collect(), |pieces| {
+            let longest = pieces.iter().map(|piece| piece.outputs[0].len()).max().unwrap_or(0);
+            let zeros = worker.zeros(DType::F32, longest)?;
+            let jobs = pieces.into_iter().map(|mut piece| {
+                let step = MomentumStep { shrink: *piece.tag, ..bytemuck::Zeroable::zeroed() };
+                let master = piece.outputs.remove(0);
+                MomentumJob {
+                    step,
+                    gradient: zeros.view().range(0..master.len()),
+                    master,
+                    moment: None,
+                    weight: None,
+                }
+            });
+            Ok(worker.momentum(jobs.collect())?)
+        })
+    }
+
+    /// Collective: forgets the gradients since the last step.
+    ///
+    /// Go on with another batch as if this one had not been, or call `step` to count it as a skipped one. Either way
+    /// the weights, the optimizer's state and the schedule stay. If the gradients had overflowed, a dynamic loss scale
+    /// still falls, so that a loop which discards large gradients finds its scale.
+    ///
+    /// ```
+    /// # use zero_partition::{Buffer, Config, DType, Job, ParamId, ParamSpec, Setup};
+    /// # let (comm, config) = (Job::new().join()?, Config::default());
+    /// # let mut partition = Setup::new(&comm, &config).partition(vec![ParamSpec::new("w", [1], DType::F32)])?;
+    /// partition.reduce_scatter(vec![(ParamId::new(0), Some(Buffer::from_vec(vec![1e6f32])))])?;
+    /// if partition.gradient_norms()?[0] > 100.0 {
+    ///     partition.discard_gradients()?;
+    /// }
+    /// assert!(partition.step()?.skipped());
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the gradients overflowed at the minimum loss scale, or only some ranks call it.
+    #[doc(alias = "zero_grad")]
+    pub fn discard_gradients(&mut self) -> Result<()> {
+        const CALL: &str = "discard the gradients";
+        let mut scaled = Ok(());
+        if !self.scaler.is_dynamic() || self.gradients.is_spent() {
+            self.topology.world.barrier(CALL)?;
+        } else if self.verdict(CALL, 0, &[])?.norm.is_none() {
+            scaled = self.move_scale(true);
+        }
+        self.gradients.spend(self.scaler.scale());
+        let cleared = self.gradients.open(&self.specs).and_then(Sums::clear);
+        self.changes.discarded = true;
+        self.end_job_on_error(cleared).and(scaled)
+    }
+
+    /// Collective: starts a step's gradients, on the stages that will add nothing to them too.
+    pub(crate) fn open_gradients(&mut self) -> Result<()> {
+        let opened = self.gradients.open(&self.specs).map(drop);
+        self.end_job_on_error(opened)
+    }
+
+    /// Collective: the sums, with their totals complete.
+    pub(super) fn settled(&self) -> Result<&Sums> {
+        self.end_job_on_error(self.gradients.settle(&self.specs))
+    }
+
+    /// Collective: completes the totals, unless a step has used them.
+    pub(super) fn settle_to_change(&self) -> Result<()> {
+        if self.gradients.is_spent() {
+            return Err(Error::Misuse(
+                "the step has already used these gradients; change them between the backward pass and `step`, \
+                 with `backward_batch` in place of `train_batch`",
+            ));
+        }
+        self.settled().map(drop)
+    }
 }

@@ -23,8 +23,7 @@ pub(super) struct Health {
     pub trouble: Trouble,
     /// Since the last search. It is an estimate, and so saves and exports look at the weights themselves.
     distance: f64,
-    /// The largest rate and weight decay of any group, on any stage.
-    lr: f64,
+    /// The largest weight decay of any group, on any stage.
     weight_decay: f64,
     /// Nothing bounds the updates of the caller's own optimizer.
     own_optimizer: bool,
@@ -36,7 +35,6 @@ impl Health {
         Self {
             trouble: Trouble::default(),
             distance: 0.0,
-            lr: groups.clone().filter_map(|group| group.lr).fold(optimizer.lr(), f64::max),
             weight_decay: groups
                 .filter_map(|group| group.weight_decay)
                 .fold(optimizer.weight_decay(), f64::max),
@@ -84,7 +82,7 @@ impl Partition {
     /// Collective: follows an update by gradients of this `norm`, which clipping divided by `excess`.
     pub(super) fn note_update(&mut self, norm: f64, excess: f64) -> Result<()> {
         let health = &mut self.health;
-        let lr = self.schedule.lr(health.lr, self.updates - 1);
+        let lr = self.rates.largest();
         let distance = lr * (1.0 + norm / excess + health.weight_decay);
         health.trouble.note_update(self.steps, norm, distance);
         health.distance += distance;

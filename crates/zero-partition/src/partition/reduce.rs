@@ -2,7 +2,7 @@
 
 use zero_device::Buffer;
 
-use super::Partition;
+use super::{Partition, Site};
 use crate::error::{Error, Result};
 use crate::param::ParamId;
 
@@ -21,14 +21,16 @@ impl Partition {
     /// # Errors
     /// If a parameter is frozen or listed twice, or a gradient has another dtype or length. No sum changes then.
     pub fn reduce_scatter(&mut self, gradients: Vec<(ParamId, Option<Buffer>)>) -> Result<()> {
+        gradients.iter().try_for_each(|gradient| self.check_trainable(gradient.0))?;
         self.reduce_unit(0, gradients)
     }
 
-    /// Like [`reduce_scatter`](Self::reduce_scatter), into the sums of one unit's use of the parameters.
+    /// Like [`reduce_scatter`](Self::reduce_scatter), into the sums of one unit's use of the parameters. It drops
+    /// the gradients of those that were frozen after their declaration, which a model need not know.
     pub(crate) fn reduce_unit(
         &mut self,
         unit: usize,
-        gradients: Vec<(ParamId, Option<Buffer>)>,
+        mut gradients: Vec<(ParamId, Option<Buffer>)>,
     ) -> Result<()> {
         let mut seen = std::collections::HashSet::new();
         for (id, gradient) in &gradients {
@@ -37,7 +39,8 @@ impl Partition {
             if !spec.is_trainable() {
                 return Err(Error::Frozen { param: param() });
             }
-            if !seen.insert(id) || !self.gradients.has_sum(*id, unit) {
+            let here = |site: &Site| site.unit == unit && site.stage == self.topology.stage();
+            if !seen.insert(id) || !self.sites[id.0].iter().any(here) {
                 return Err(Error::StrayGradient { param: param() });
             }
             let (len, dtype) = gradient.as_ref().map_or((numel, declared), |full| (full.len(), full.dtype()));
@@ -45,7 +48,8 @@ impl Partition {
                 return Err(Error::GradientMismatch { param: param(), len, dtype, numel, declared });
             }
         }
-        let added = self.gradients.add(&self.specs, unit, gradients);
+        gradients.retain(|gradient| self.is_trainable(gradient.0));
+        let added = self.gradients.open(&self.specs).and_then(|sums| sums.add(&self.specs, unit, gradients));
         self.end_job_on_error(added)
     }
 }

@@ -43,36 +43,40 @@ pub(super) fn add<'a>(
     Ok(())
 }
 
-/// A parameter's gradient as it is sharded over all the stage's ranks, and over those of one copy.
+/// A parameter's gradient, as it is sharded in two ways.
 pub(super) struct Resharding<'a> {
     pub id: ParamId,
-    pub sum: &'a Array,
-    pub total: &'a mut Array,
+    pub from: &'a Array,
+    pub to: &'a mut Array,
 }
 
-/// Collective: fills each total from the ranks whose sums overlap it.
+/// Collective over the stage: fills each shard of a gradient on runs of `to_ranks` ranks, from the shards that
+/// overlap it in the nearest run of `from_ranks`.
 pub(super) fn redistribute<'a>(
     topology: &Topology,
     storage: &Storage,
     specs: &[ParamSpec],
     gradients: impl Iterator<Item = Resharding<'a>>,
+    (from_ranks, to_ranks): (usize, usize),
     bucket: usize,
 ) -> Result<()> {
     let (stage, device) = (&topology.reducers, &storage.device);
-    let (rank, ranks, shards) = (stage.rank(), stage.size(), topology.shards.size());
-    for mut gradients in buckets(gradients, bucket, |gradient| gradient.total.len()) {
+    let (rank, ranks) = (stage.rank(), stage.size());
+    for mut gradients in buckets(gradients, bucket, |gradient| gradient.to.len().max(gradient.from.len())) {
         let ids: Vec<_> = gradients.iter().map(|gradient| gradient.id).collect();
-        // What one rank gives another: each piece's gradient, its range in the sum, and its range in the total.
+        // What one rank gives another: each piece's gradient, and its range in the giver's and the taker's shard.
         let pieces = |from: usize, to: usize| {
             ids.iter().enumerate().filter_map(move |(index, id)| {
-                let numel = specs[id.0].numel();
-                let (sum, total) = (shard_range(numel, ranks, from), shard_range(numel, shards, to % shards));
-                let shared = sum.start.max(total.start)..sum.end.min(total.end);
+                let range = |ranks: usize, rank: usize| shard_range(specs[id.0].numel(), ranks, rank % ranks);
+                let (given, taken) = (range(from_ranks, from), range(to_ranks, to));
+                let shared = given.start.max(taken.start)..given.end.min(taken.end);
                 let within = |shard: Range<usize>| shared.start - shard.start..shared.end - shard.start;
-                (!shared.is_empty()).then(|| (index, within(sum), within(total)))
+                (from / from_ranks == to / from_ranks && !shared.is_empty())
+                    .then(|| (index, within(given), within(taken)))
             })
         };
-        let sums = gradients.iter().map(|gradient| gradient.sum.copy(storage)).collect::<Result<Vec<_>>>()?;
+        let sums =
+            gradients.iter().map(|gradient| gradient.from.copy(storage)).collect::<Result<Vec<_>>>()?;
         let message_for = |to: usize| -> Result<Message> {
             let cut = pieces(rank, to).map(|(index, range, _)| {
                 let mut piece = device.scratch(DType::F32, range.len())?;
@@ -88,7 +92,7 @@ pub(super) fn redistribute<'a>(
         let receives = givers.iter().map(|&from| (from, call.clone())).collect();
         let messages = stage.send_receive(sends, receives)?.wait()?;
 
-        let totals = gradients.iter_mut().map(|gradient| gradient.total.take(storage, true));
+        let totals = gradients.iter_mut().map(|gradient| gradient.to.take(storage, true));
         let mut totals = totals.collect::<Result<Vec<_>>>()?;
         for (from, message) in givers.into_iter().zip(messages).chain([(rank, message_for(rank)?)]) {
             for ((index, _, range), piece) in pieces(from, rank).zip(&message.buffers) {
@@ -99,7 +103,7 @@ pub(super) fn redistribute<'a>(
         gradients
             .into_iter()
             .zip(totals)
-            .try_for_each(|(gradient, total)| gradient.total.put(storage, total))?;
+            .try_for_each(|(gradient, total)| gradient.to.put(storage, total))?;
     }
     Ok(())
 }

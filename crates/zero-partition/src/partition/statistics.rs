@@ -2,7 +2,7 @@
 
 use zero_device::{Buffer, Device};
 
-use super::Partition;
+use super::{Content, Partition};
 use crate::error::Result;
 use crate::finite::first_non_finite;
 use crate::param::ParamId;
@@ -19,7 +19,7 @@ impl Partition {
     /// Values that are not finite come from a batch that overflowed, and would spoil every later one. Such a
     /// statistic keeps those of the step before.
     pub(crate) fn share_statistics(&mut self, mine: &[Buffer]) -> Result<()> {
-        let (world, edits, mut bytes) = (self.topology.world.clone(), self.edits, Vec::new());
+        let (world, mut bytes) = (self.topology.world.clone(), Vec::new());
         for (id, values) in self.statistics_of(world.rank()).zip(mine) {
             let spec = &self.specs[id.0];
             if (values.dtype(), values.len()) != (spec.dtype(), spec.numel()) {
@@ -34,12 +34,11 @@ impl Partition {
                 let sent = rest.split_off(..values.size()).expect("ranks agree on the declarations");
                 values.host_mut()?.bytes().copy_from_slice(sent);
                 if self.held[id.0].is_some() && first_non_finite(values.host()?, values.dtype()).is_none() {
-                    self.overwrite(id, values)?;
+                    // Statistics move under live tapes anyway, so this is not noted as an edit that outdates one.
+                    self.store(id, Content::Weights, values.view().range(self.range(id)))?;
                 }
             }
         }
-        // Statistics move under live tapes anyway, so this is no edit that outdates one.
-        self.edits = edits;
         Ok(())
     }
 }

@@ -1,10 +1,8 @@
 //! The optimizer step: one verdict for all ranks and stages, then the update.
 
-use serde::{Deserialize, Serialize};
 use zero_device::{SquareSum, View};
 
 use super::Partition;
-use crate::agreement::share;
 use crate::error::{Error, Result};
 use crate::param::ParamId;
 use crate::storage::{Access, Row};
@@ -30,7 +28,7 @@ impl StepReport {
         self.grad_norm
     }
 
-    /// The learning rate of the default group.
+    /// The learning rate that the default group had in this step. [`Partition::last_lr`] has those of the others.
     pub fn lr(&self) -> f64 {
         self.lr
     }
@@ -46,14 +44,18 @@ impl StepReport {
     }
 }
 
-/// What each rank tells all others at a step.
-#[derive(Serialize, Deserialize)]
-struct Findings {
-    squares: Vec<u8>,
-    /// A bit for each parameter.
-    used: Vec<u64>,
-    /// As bits, since JSON has no NaN.
-    scalars: Vec<u32>,
+/// What the ranks have found in their gradients, put together.
+pub(super) struct Verdict {
+    /// Unscaled, or `None` if a gradient is not finite.
+    pub norm: Option<f64>,
+    /// Which parameters got a gradient on any rank.
+    used: Vec<bool>,
+    /// Whether some stage has yet to share its edit of a tied weight.
+    tied_edits: bool,
+    /// Whether all ranks have the same learning rates.
+    same_rates: bool,
+    /// Each rank's.
+    scalars: Vec<Vec<f32>>,
 }
 
 impl Partition {
@@ -66,13 +68,19 @@ impl Partition {
     /// # Errors
     /// On every rank, naming a parameter: if ten steps in a row are not finite (under a dynamic loss scale, if one is
     /// not at its minimum), or the update leaves weights that are not. If the optimizer fails on any rank, the job ends
-    /// on all. It is refused while a gather of a trainable parameter is in flight.
+    /// on all. It is refused while a gather of a trainable parameter is in flight, if the ranks' learning rates differ,
+    /// and on the partition of an engine, which has [its own](crate::Engine::step).
     pub fn step(&mut self) -> Result<StepReport> {
+        if self.global_batch.is_some() {
+            return Err(Error::Misuse(
+                "this partition is an engine's; call `step` on the engine or the pipeline",
+            ));
+        }
         Ok(self.step_sharing(&[], false)?.0)
     }
 
     /// A step that also returns every rank's `scalars`, which ride in its one read and its one exchange.
-    /// With `strict`, a parameter that is neither used nor optional is an error.
+    /// With `strict`, a parameter that has never had a gradient is an error, unless it is optional.
     pub(crate) fn step_sharing(
         &mut self,
         scalars: &[View<'_>],
@@ -86,44 +94,23 @@ impl Partition {
         for held in self.held.iter_mut().flatten().filter(|held| held.training.is_some()) {
             held.weight.reclaim()?;
         }
-        let used = self.gradients.settle(&self.specs, self.config.zero().reduce_bucket_size());
-        let used = self.end_job_on_error(used)?;
-        let (squares, scalars) =
-            self.end_job_on_error(self.survey(self.first_copies().map(|(id, _)| id), scalars))?;
-        let findings = Findings {
-            squares: squares.to_bytes().into(),
-            used: used
-                .chunks(64)
-                .map(|bits| bits.iter().rfold(0, |word, &bit| word << 1 | u64::from(bit)))
-                .collect(),
-            scalars: scalars.iter().map(|scalar| scalar.to_bits()).collect(),
-        };
-        let all = share(&self.topology.world, "optimizer step", &findings)?;
-
-        let squares =
-            all.iter().flat_map(|rank| rank.squares.as_chunks().0).map(|bytes| SquareSum::from_bytes(*bytes));
-        let used: Vec<bool> = (0..used.len())
-            .map(|id| all.iter().any(|rank| rank.used[id / 64] >> (id % 64) & 1 == 1))
-            .collect();
-        let scalars: Vec<Vec<f32>> =
-            all.iter().map(|rank| rank.scalars.iter().map(|&bits| f32::from_bits(bits)).collect()).collect();
-        if strict
-            && let Some((spec, _)) = (self.specs.iter().zip(&used))
-                .find(|(spec, used)| spec.is_trainable() && !spec.optional && spec.numel() > 0 && !**used)
-        {
-            return Err(Error::NoGradient { param: spec.name().to_owned() });
+        if self.gradients.is_spent() {
+            self.open_gradients()?;
         }
+        let rates = self.next_rates();
+        let Verdict { norm: grad_norm, used, tied_edits, same_rates, scalars } =
+            self.verdict("optimizer step", rates.fingerprint(), scalars)?;
+        self.adopt_rates(rates, same_rates)?;
+        if tied_edits {
+            self.share_tied_edits()?;
+        }
+        self.gradients.spend(self.scaler.scale());
+        self.note_used(&used, strict)?;
 
-        let loss_scale = self.scaler.scale();
-        let grad_norm =
-            squares.fold(SquareSum::default(), SquareSum::merge).norm().map(|norm| norm / loss_scale);
-        let lr = self.schedule.lr(self.config.optimizer().lr(), self.updates);
+        let (loss_scale, lr) = (self.scaler.scale(), self.rates.of(None));
         let any_used = used.contains(&true);
-        if any_used && let Err(stuck) = self.scaler.update(grad_norm.is_none()) {
-            return Err(Error::ScaleAtMinimum {
-                param: self.first_non_finite_gradient()?,
-                scale: stuck.scale,
-            });
+        if any_used {
+            self.move_scale(grad_norm.is_none())?;
         }
         let applied = grad_norm.filter(|_| any_used);
         self.steps += 1;
@@ -140,6 +127,45 @@ impl Partition {
             self.note_overflow(self.scaler.is_dynamic() && forward_is_finite)?;
         }
         Ok((StepReport { step: self.steps, grad_norm, lr, loss_scale, skipped: applied.is_none() }, scalars))
+    }
+
+    /// Collective: completes the gradients, and compares what the ranks find in them, in one exchange.
+    pub(super) fn verdict(&self, call: &str, rates: u64, scalars: &[View<'_>]) -> Result<Verdict> {
+        let used = &self.settled()?.used;
+        let (squares, scalars) =
+            self.end_job_on_error(self.survey(self.first_copies().map(|(id, _)| id), scalars))?;
+        let flags = [used, &[self.has_tied_edits()][..]].concat();
+        let bits: Vec<u8> = flags
+            .chunks(8)
+            .map(|bits| bits.iter().rfold(0, |byte, &bit| byte << 1 | u8::from(bit)))
+            .collect();
+        let (rates, mut any) = (rates.to_le_bytes(), vec![0; bits.len()]);
+        let mine = [&squares.to_bytes()[..], &rates, &bits, bytemuck::cast_slice(&scalars)].concat();
+
+        let (mut squares, mut same_rates, mut scalars) = (SquareSum::default(), true, Vec::new());
+        for findings in self.topology.world.exchange(call, &mine)? {
+            let (theirs, rest) = findings.split_first_chunk().expect("ranks make the same call");
+            let (their_rates, rest) = rest.split_at(rates.len());
+            let (bits, rest) = rest.split_at(any.len());
+            squares = squares.merge(SquareSum::from_bytes(*theirs));
+            same_rates &= their_rates == rates;
+            any.iter_mut().zip(bits).for_each(|(any, bits)| *any |= bits);
+            scalars.push(bytemuck::pod_collect_to_vec(rest));
+        }
+        let flag = |index: usize| any[index / 8] >> (index % 8) & 1 == 1;
+        Ok(Verdict {
+            norm: squares.norm().map(|norm| norm / self.scaler.scale()),
+            used: (0..used.len()).map(flag).collect(),
+            tied_edits: flag(used.len()),
+            same_rates,
+            scalars,
+        })
+    }
+
+    /// Collective: gives the loss scale a verdict.
+    pub(super) fn move_scale(&mut self, overflow: bool) -> Result<()> {
+        let Err(stuck) = self.scaler.update(overflow) else { return Ok(()) };
+        Err(Error::ScaleAtMinimum { param: self.first_non_finite_gradient()?, scale: stuck.scale })
     }
 
     /// The squares of these parameters' gradients, and `scalars`: in one read if nothing is offloaded.
