@@ -1,6 +1,6 @@
 //! Lending an engine's partition to the caller, and following what was changed in it.
 
-use super::{Engine, Mode, Model};
+use super::{Engine, Model};
 use crate::error::{Error, Result};
 use crate::param::UnitSpec;
 use crate::partition::Partition;
@@ -16,7 +16,7 @@ impl<M: Model> Engine<M> {
     /// use zero_partition::{MicroBatch, Model, Result, StepReport, Trainer};
     ///
     /// /// Clips to a norm of 1, and skips a batch whose norm is above 100.
-    /// fn step<M: Model>(trainer: &mut impl Trainer<M>, batches: &[MicroBatch<M::Tensor>]) -> Result<StepReport> {
+    /// fn step<M: Model>(trainer: &mut impl Trainer<Model = M>, batches: &[MicroBatch<M::Tensor>]) -> Result<StepReport> {
     ///     trainer.backward_batch(batches)?;
     ///     let norm = trainer.partition().gradient_norms()?.into_iter().fold(0.0, f64::hypot);
     ///     trainer.engine_mut().with_partition(|partition| match norm {
@@ -42,14 +42,15 @@ impl<M: Model> Engine<M> {
         self.end_job_on_error(finished)
     }
 
-    /// Collective over all stages: brings them and the model up to date, before passes in this `mode`.
-    pub(super) fn catch_up(&mut self, mode: Mode) -> Result<()> {
+    /// Collective over all stages: brings them and the model up to date, before a batch. One that `trains` starts a
+    /// step's gradients.
+    pub(super) fn catch_up(&mut self, trains: bool) -> Result<()> {
         if self.partition.topology().stages() > 1 {
             self.finish_gathers()?;
             self.partition.share_tied_edits()?;
         }
         self.follow_changes()?;
-        if mode == Mode::Train { self.partition.open_gradients() } else { Ok(()) }
+        if trains { self.partition.open_gradients() } else { Ok(()) }
     }
 
     /// Evicts the parameters that have changed, and tells the model which of them train.

@@ -121,7 +121,7 @@ impl Partition {
     }
 
     /// The dtype of a content that the parameter has now. Every rank finds the same.
-    pub(super) fn dtype_of(&self, id: ParamId, content: Content) -> Result<DType> {
+    fn dtype_of(&self, id: ParamId, content: Content) -> Result<DType> {
         let dtype = content.dtype(self.spec(id)?)?;
         match content {
             Content::Gradient => self.check_trainable(id)?,
@@ -131,14 +131,16 @@ impl Partition {
         Ok(dtype)
     }
 
-    /// Collective: makes the first stage that holds the parameter hold its present `content`, or fails on every rank.
-    pub(super) fn prepare_read(&self, id: ParamId, content: Content) -> Result<()> {
-        self.dtype_of(id, content)?;
+    /// Collective: the dtype of `content`, once the first stage that holds the parameter has its present values.
+    /// Otherwise it fails on every rank.
+    pub(super) fn prepare_read(&self, id: ParamId, content: Content) -> Result<DType> {
+        let dtype = self.dtype_of(id, content)?;
         match content {
-            Content::Gradient => self.settled().map(drop),
-            Content::Weights | Content::Master if self.is_tied(id) => self.check_tied_edits(),
-            _ => Ok(()),
+            Content::Gradient => _ = self.settled()?,
+            Content::Weights | Content::Master if self.is_tied(id) => self.check_tied_edits()?,
+            _ => {}
         }
+        Ok(dtype)
     }
 
     /// Collective: checks every rank's `values`, which should be `len` long. With `compare`, returns their digests.

@@ -51,6 +51,8 @@ impl Partition {
     /// [`params`](Self::params) still declares it trainable. One that never trained starts from its weights, with a
     /// state of zeros. Checkpoints hold these choices.
     ///
+    /// An engine can unfreeze only what its model declared trainable, since frameworks decide that as they make a weight.
+    ///
     /// ```
     /// # use zero_partition::{Buffer, Config, DType, Job, ParamId, ParamSpec, Setup};
     /// # let (comm, config) = (Job::new().join()?, Config::default());
@@ -114,6 +116,12 @@ impl Partition {
         let mut trainings = Vec::new();
         for &id in ids {
             can_train(&self.specs[id.0])?;
+            if self.global_batch.is_some() && !self.roles[id.0].declared {
+                return Err(self.specs[id.0].error(
+                    "was declared frozen, so its model computes no gradient for it; declare it trainable and freeze \
+                     it before the first step, or resume from a checkpoint with it declared trainable",
+                ));
+            }
             let Some(held) = self.held[id.0].as_ref().filter(|held| held.training.is_none()) else { continue };
             let spec = self.specs[id.0].clone().with_trainable(true);
             let mut training = self.training(&self.rates.groups, None, &spec, held.weight.len())?;
