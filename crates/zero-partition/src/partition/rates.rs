@@ -53,6 +53,13 @@ impl Rates {
         self.last.of(group).expect("a step starts by finding every group's rate")
     }
 
+    /// Whether a group has a rate of its own, and does not just take the default group's.
+    pub fn is_own(&self, group: Option<&str>) -> bool {
+        group.is_some_and(|name| {
+            self.groups[name].lr.is_some() || self.set.contains_key(&Some(name.to_owned()))
+        })
+    }
+
     pub fn largest(&self) -> f64 {
         self.last.0.iter().map(|rate| rate.1).fold(0.0, f64::max)
     }
@@ -95,7 +102,10 @@ fn check(group: &Name, lr: f64) -> Result<()> {
     if lr.is_finite() && lr >= 0.0 {
         return Ok(());
     }
-    Err(Error::Layout(format!("the learning rate of {} is {lr}; use a finite one from 0 up", describe(group))))
+    Err(Error::Layout(format!(
+        "the learning rate of {} is {lr}; use a finite one from 0 up",
+        describe(group)
+    )))
 }
 
 impl Partition {
@@ -148,7 +158,11 @@ impl Partition {
     /// # Errors
     /// If no such group is defined. A rate that is negative or not finite refuses its step.
     #[doc(alias = "LambdaLR", alias = "lr_scheduler")]
-    pub fn set_schedule(&mut self, group: Option<&str>, lr: impl Fn(u64) -> f64 + Send + 'static) -> Result<()> {
+    pub fn set_schedule(
+        &mut self,
+        group: Option<&str>,
+        lr: impl Fn(u64) -> f64 + Send + 'static,
+    ) -> Result<()> {
         let group = self.rates.name(group)?;
         self.rates.set.insert(group, Rate::Schedule(Box::new(lr)));
         Ok(())
@@ -184,7 +198,9 @@ impl Partition {
     /// Collective: makes `rates` the step's, if they are the `same` on all ranks and can be used.
     pub(super) fn adopt_rates(&mut self, rates: StepRates, same: bool) -> Result<()> {
         if !same {
-            let fact = |(group, lr): &(Name, f64)| (format!("the learning rate of {}", describe(group)), lr.to_string());
+            let fact = |(group, lr): &(Name, f64)| {
+                (format!("the learning rate of {}", describe(group)), lr.to_string())
+            };
             agree(&self.topology.world, rates.0.iter().map(fact).collect())?;
         }
         if let Some((group, _)) = self.rates.set.iter().find(|set| matches!(set.1, Rate::Awaited)) {

@@ -12,7 +12,7 @@ use zero_device::{Buffer, DType, Device, SumJob};
 use super::describe;
 use super::replicas::{self, Resharding};
 use crate::buckets::buckets;
-use crate::config::Zero;
+use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::param::{ParamId, ParamSpec};
 use crate::storage::{Access, Array, Row, Storage};
@@ -55,21 +55,31 @@ pub(super) struct Sums {
 }
 
 impl Sums {
-    /// With no parameter [entered](Self::insert) yet.
-    pub fn new(topology: &Topology, storage: &Storage, params: usize, order: Reduction, zero: &Zero) -> Self {
-        Self {
+    pub fn new(
+        topology: &Topology,
+        storage: &Storage,
+        config: &Config,
+        order: Reduction,
+        specs: &[ParamSpec],
+        sites: &[Vec<Site>],
+    ) -> Result<Self> {
+        // Below stage 2 a rank may keep whole gradients, so it need not reduce until the step.
+        let defers = order == Reduction::Local && config.zero().stage() < 2 && topology.shards.size() > 1;
+        let mut sums = Self {
             topology: topology.clone(),
             storage: storage.clone(),
             order,
-            bucket: zero.reduce_bucket_size(),
-            sums: (0..params).map(|_| Vec::new()).collect(),
-            totals: (0..params).map(|_| None).collect(),
-            used: vec![false; params],
+            bucket: config.zero().reduce_bucket_size(),
+            sums: specs.iter().map(|_| Vec::new()).collect(),
+            totals: specs.iter().map(|_| None).collect(),
+            used: vec![false; specs.len()],
             in_flight: None,
-            // Below stage 2 a rank may keep whole gradients, so it need not reduce until the step.
-            deferred: (order == Reduction::Local && zero.stage() < 2 && topology.shards.size() > 1)
-                .then(BTreeMap::new),
+            deferred: defers.then(BTreeMap::new),
+        };
+        for (id, spec) in specs.iter().enumerate().filter(|(_, spec)| spec.is_trainable()) {
+            sums.insert(ParamId(id), spec.numel(), &sites[id])?;
         }
+        Ok(sums)
     }
 
     /// Allocates the sums of a trainable parameter, if this stage holds it.
@@ -77,9 +87,12 @@ impl Sums {
         let Self { topology, storage, .. } = self;
         if sites.iter().any(|site| site.stage == topology.stage()) {
             let (reducers, shards) = (topology.reducers.size(), topology.shards.size());
-            let sum = |&site: &Site| Ok(Sum { site, array: storage.state(shard_len(numel, reducers))?, stale: true });
+            let sum = |&site: &Site| {
+                Ok(Sum { site, array: storage.state(shard_len(numel, reducers))?, stale: true })
+            };
             self.sums[id.0] = sites.iter().map(sum).collect::<Result<_>>()?;
-            self.totals[id.0] = (reducers > shards).then(|| storage.state(shard_len(numel, shards))).transpose()?;
+            self.totals[id.0] =
+                (reducers > shards).then(|| storage.state(shard_len(numel, shards))).transpose()?;
         }
         Ok(())
     }
@@ -223,7 +236,8 @@ impl Sums {
         for (index, sum) in sums.iter_mut().flat_map(|sums| sums.iter_mut().enumerate()) {
             sum.stale = index > 0 || !carries;
         }
-        let gradients = firsts(sums).zip(totals.iter().flatten()).map(|((id, to), from)| Resharding { id, from, to });
+        let gradients =
+            firsts(sums).zip(totals.iter().flatten()).map(|((id, to), from)| Resharding { id, from, to });
         replicas::redistribute(topology, storage, specs, gradients, (shards, reducers), *bucket)
     }
 
