@@ -73,7 +73,8 @@ impl Partition {
     /// step has used it.
     #[doc(alias = "safe_set_local_grad", alias = "safe_set_local_fp32_param")]
     pub fn write_shard(&mut self, id: ParamId, content: Content, values: &Buffer) -> Result<()> {
-        let (len, copied) = (self.shard_range(id)?.len(), self.topology.replicas.size() > 1 || self.is_tied(id));
+        let (len, copied) =
+            (self.shard_range(id)?.len(), self.topology.replicas.size() > 1 || self.is_tied(id));
         let digests = self.prepare_write(id, content, Some(values), len, copied)?;
         let shards = self.topology.shards.size();
         let mut by_shard = vec![Vec::new(); shards];
@@ -108,12 +109,18 @@ impl Partition {
     ///
     /// # Errors
     /// As for [`write_shard`](Self::write_shard), and if no rank passes values, or two pass different ones.
-    #[doc(alias = "safe_set_full_grad", alias = "safe_set_full_fp32_param", alias = "safe_set_full_optimizer_state")]
+    #[doc(
+        alias = "safe_set_full_grad",
+        alias = "safe_set_full_fp32_param",
+        alias = "safe_set_full_optimizer_state"
+    )]
     pub fn write(&mut self, id: ParamId, content: Content, whole: Option<&Buffer>) -> Result<()> {
         let digests = self.prepare_write(id, content, whole, self.spec(id)?.numel(), true)?;
-        let editors: Vec<_> = digests.iter().enumerate().filter_map(|(rank, digest)| Some((rank, (*digest)?))).collect();
+        let editors: Vec<_> =
+            digests.iter().enumerate().filter_map(|(rank, digest)| Some((rank, (*digest)?))).collect();
         let spec = &self.specs[id.0];
-        let (root, _) = editor(spec, &editors)?.ok_or_else(|| spec.error("was given no values to write; pass them on one rank"))?;
+        let (root, _) = editor(spec, &editors)?
+            .ok_or_else(|| spec.error("was given no values to write; pass them on one rank"))?;
         let takers: Vec<_> = self.holders(id).filter(|&rank| digests[rank].is_none()).collect();
         let spread = self.spread(id, content, whole, root, &takers);
         self.note_write(id, content);

@@ -102,7 +102,8 @@ impl Partition {
         root: usize,
         takers: &[usize],
     ) -> Result<()> {
-        let (world, spec, shards) = (self.topology.world.clone(), &self.specs[id.0], self.topology.shards.size());
+        let (world, spec, shards) =
+            (self.topology.world.clone(), &self.specs[id.0], self.topology.shards.size());
         let call = Call::new(format!("the edit of `{}`", spec.name())).about(content);
         if takers.contains(&world.rank()) {
             let message = world.send_receive(Vec::new(), vec![(root, call)])?.wait()?.remove(0);
@@ -113,17 +114,26 @@ impl Partition {
         for takers in takers.chunks(shards).filter(|_| world.rank() == root) {
             let send = |&taker: &usize| {
                 let shard = whole.view().range(shard_range(spec.numel(), shards, taker % shards));
-                Ok((taker, call.clone(), Message { header: Vec::new(), buffers: vec![self.copy_to_device(shard)?] }))
+                Ok((
+                    taker,
+                    call.clone(),
+                    Message { header: Vec::new(), buffers: vec![self.copy_to_device(shard)?] },
+                ))
             };
             world.send_receive(takers.iter().map(send).collect::<Result<_>>()?, Vec::new())?.wait()?;
         }
-        if self.held[id.0].is_some() { self.store(id, content, whole.view().range(self.range(id))) } else { Ok(()) }
+        if self.held[id.0].is_some() {
+            self.store(id, content, whole.view().range(self.range(id)))
+        } else {
+            Ok(())
+        }
     }
 
     /// Overwrites this rank's shard, without its padding. Weights and master weights are written together.
     pub(super) fn store(&mut self, id: ParamId, content: Content, values: View<'_>) -> Result<()> {
         let state = if let Content::State(name) = content { self.state_index(id, name)? } else { 0 };
-        let Held { weight, training, fingerprint } = self.held[id.0].as_mut().ok_or(Error::UnknownParam(id))?;
+        let Held { weight, training, fingerprint } =
+            self.held[id.0].as_mut().ok_or(Error::UnknownParam(id))?;
         let arrays = match content {
             Content::Weights | Content::Master => {
                 fingerprint.set(None);
@@ -137,13 +147,20 @@ impl Partition {
                 [sums.totals_mut().nth(id.0).flatten(), None]
             }
         };
-        let row = Row { tag: (), len: values.len(), arrays: arrays.into_iter().flatten().map(Access::Write).collect() };
+        let row = Row {
+            tag: (),
+            len: values.len(),
+            arrays: arrays.into_iter().flatten().map(Access::Write).collect(),
+        };
         let on_host = self.storage.device.is_host() || values.host().is_ok();
         let worker = if on_host { &self.storage.host } else { &self.storage.device };
         self.storage.stream(worker, vec![row], |pieces| {
             let copies = pieces.into_iter().flat_map(|piece| {
                 let start = piece.start;
-                piece.outputs.into_iter().map(move |to| CopyJob { from: values.range(start..start + to.len()), to })
+                piece
+                    .outputs
+                    .into_iter()
+                    .map(move |to| CopyJob { from: values.range(start..start + to.len()), to })
             });
             Ok(worker.copy(copies.collect())?)
         })
@@ -159,9 +176,12 @@ impl Partition {
             return Ok(BTreeMap::new());
         }
         let speaks = self.topology.world.rank() == self.ranks_of(self.topology.stage()).start;
-        let mine: Vec<_> = self.tied_edits.iter().filter(|_| speaks).map(|(id, digest)| (id.0, *digest)).collect();
+        let mine: Vec<_> =
+            self.tied_edits.iter().filter(|_| speaks).map(|(id, digest)| (id.0, *digest)).collect();
         let mut editors = BTreeMap::<usize, Vec<_>>::new();
-        for (rank, edits) in share(&self.topology.world, "compare edits of tied weights", &mine)?.into_iter().enumerate() {
+        for (rank, edits) in
+            share(&self.topology.world, "compare edits of tied weights", &mine)?.into_iter().enumerate()
+        {
             edits.into_iter().for_each(|(id, digest)| editors.entry(id).or_default().push((rank, digest)));
         }
         let stages = |(id, editors): (usize, Vec<(usize, u64)>)| {
@@ -196,7 +216,8 @@ impl Partition {
     fn share_tied_edit(&mut self, id: ParamId, editors: &[usize]) -> Result<()> {
         let (topology, stage) = (self.topology.clone(), self.topology.stage());
         let call = Call::new(format!("the edit of `{}`", self.specs[id.0].name()));
-        let takers: Vec<_> = self.stages_of(id).into_iter().filter(|stage| !editors.contains(stage)).collect();
+        let takers: Vec<_> =
+            self.stages_of(id).into_iter().filter(|stage| !editors.contains(stage)).collect();
         if takers.contains(&stage) {
             let receives = vec![(topology.rank_at(editors[0]), call)];
             let message = topology.world.send_receive(Vec::new(), receives)?.wait()?.remove(0);
@@ -204,8 +225,12 @@ impl Partition {
             self.note_change(id);
         } else if stage == editors[0] {
             for taker in takers {
-                let message = Message { header: Vec::new(), buffers: vec![self.read_shard(id, Content::Weights)?] };
-                topology.world.send_receive(vec![(topology.rank_at(taker), call.clone(), message)], Vec::new())?.wait()?;
+                let message =
+                    Message { header: Vec::new(), buffers: vec![self.read_shard(id, Content::Weights)?] };
+                topology
+                    .world
+                    .send_receive(vec![(topology.rank_at(taker), call.clone(), message)], Vec::new())?
+                    .wait()?;
             }
         }
         Ok(())

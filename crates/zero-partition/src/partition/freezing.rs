@@ -23,7 +23,10 @@ pub(super) struct Role {
 
 /// The role of each parameter, and its declaration as the checkpoint has it. That is how it is loaded, before
 /// [`Partition::restore_overrides`] gives it the role that it should have.
-pub(super) fn as_saved(specs: Vec<ParamSpec>, checkpoint: Option<&Checkpoint>) -> (Vec<Role>, Vec<ParamSpec>) {
+pub(super) fn as_saved(
+    specs: Vec<ParamSpec>,
+    checkpoint: Option<&Checkpoint>,
+) -> (Vec<Role>, Vec<ParamSpec>) {
     let as_saved = |spec: ParamSpec| {
         let declared = spec.is_trainable();
         let saved = checkpoint.and_then(|checkpoint| checkpoint.param(spec.name()));
@@ -111,7 +114,9 @@ impl Partition {
     /// The master weights and the state of those among `ids` that this rank holds, and that have never trained.
     fn allocate_trainings(&mut self, ids: &[ParamId]) -> Result<Vec<(ParamId, Training)>> {
         if self.gradients.is_pending() {
-            return Err(Error::Misuse("a parameter cannot be unfrozen between a backward pass and its step; step first"));
+            return Err(Error::Misuse(
+                "a parameter cannot be unfrozen between a backward pass and its step; step first",
+            ));
         }
         let mut trainings = Vec::new();
         for &id in ids {
@@ -122,7 +127,9 @@ impl Partition {
                      it before the first step, or resume from a checkpoint with it declared trainable",
                 ));
             }
-            let Some(held) = self.held[id.0].as_ref().filter(|held| held.training.is_none()) else { continue };
+            let Some(held) = self.held[id.0].as_ref().filter(|held| held.training.is_none()) else {
+                continue;
+            };
             let spec = self.specs[id.0].clone().with_trainable(true);
             let mut training = self.training(&self.rates.groups, None, &spec, held.weight.len())?;
             let rows = training.master.as_mut().map(|master| Row {
@@ -132,7 +139,9 @@ impl Partition {
             });
             let worker = self.storage.worker();
             self.storage.stream(worker, rows.into_iter().collect(), |pieces| {
-                let casts = pieces.into_iter().map(|mut piece| CopyJob { from: piece.inputs[0], to: piece.outputs.remove(0) });
+                let casts = pieces
+                    .into_iter()
+                    .map(|mut piece| CopyJob { from: piece.inputs[0], to: piece.outputs.remove(0) });
                 Ok(worker.copy(casts.collect())?)
             })?;
             trainings.push((id, training));
@@ -177,7 +186,9 @@ impl Partition {
             let redeclared: Vec<_> = ids.iter().copied().filter(|id| wanted(id).is_none()).collect();
             if let (Some(first), 0) = (redeclared.first(), self.topology.world.rank()) {
                 let (count, name) = (redeclared.len(), self.specs[first.0].name());
-                tracing::warn!("{count} parameter(s), the first `{name}`, are now {verb}, unlike in the checkpoint");
+                tracing::warn!(
+                    "{count} parameter(s), the first `{name}`, are now {verb}, unlike in the checkpoint"
+                );
             }
             if !ids.is_empty() {
                 self.set_trainable(&ids, trainable)?;

@@ -49,7 +49,12 @@ impl Subscriber for Largest {
 }
 
 /// The largest gather and reduction of a job with two steps, and its weights.
-fn train(depth: usize, stage: u8, bucket: usize, (reduction, shards): (Reduction, usize)) -> Result<([u64; 2], Vec<f32>)> {
+fn train(
+    depth: usize,
+    stage: u8,
+    bucket: usize,
+    (reduction, shards): (Reduction, usize),
+) -> Result<([u64; 2], Vec<f32>)> {
     let zero = json!({"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket});
     let config = config(json!({"train_batch_size": 4, "zero_optimization": zero}));
     let params: Vec<_> = (0..depth).map(|id| ParamSpec::new(format!("w{id}"), [16], DType::BF16)).collect();
@@ -72,7 +77,10 @@ fn a_tenfold_deeper_model_has_no_larger_collective() -> Result<()> {
     for layout in [(Reduction::Local, 4), (Reduction::Local, 2), (Reduction::Ordered, 2)] {
         for stage in 0..=3 {
             let (shallow, deep) = (train(4, stage, 32, layout)?.0, train(40, stage, 32, layout)?.0);
-            assert!(deep == shallow && !deep.contains(&0), "stage {stage}, {layout:?}: {shallow:?}, {deep:?}");
+            assert!(
+                deep == shallow && !deep.contains(&0),
+                "stage {stage}, {layout:?}: {shallow:?}, {deep:?}"
+            );
         }
     }
     Ok(())

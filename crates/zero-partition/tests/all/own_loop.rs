@@ -14,6 +14,7 @@ const B: ParamId = ParamId::new(1);
 
 fn sgd(mut json: Value) -> Config {
     json["optimizer"] = json!({"type": "SGD", "params": {"lr": 1, "momentum": 0.5}});
+    json["gradient_clipping"] = json!(0);
     Config::from_json(json).unwrap()
 }
 
@@ -48,15 +49,20 @@ fn assert_refused<T: std::fmt::Debug>(result: zero_partition::Result<T>, words: 
 #[test]
 fn gradients_are_read_changed_and_added_to_on_any_layout() -> Result<()> {
     use Reduction::{Local, Ordered};
-    let layouts = [(1, 1, Ordered, 3), (3, 3, Ordered, 3), (4, 2, Ordered, 3), (4, 2, Local, 3), (4, 2, Local, 1)];
+    let layouts =
+        [(1, 1, Ordered, 3), (3, 3, Ordered, 3), (4, 2, Ordered, 3), (4, 2, Local, 3), (4, 2, Local, 1)];
     for (ranks, shards, reduction, stage) in layouts {
-        let config = sgd(json!({"fp16": {"enabled": true, "loss_scale": 8}, "zero_optimization": {"stage": stage}}));
+        let config =
+            sgd(json!({"fp16": {"enabled": true, "loss_scale": 8}, "zero_optimization": {"stage": stage}}));
         job().threads(ranks, |comm| {
             let setup = Setup::new(&comm, &config).shard_ranks(shards).reduction(reduction);
             let mut partition = setup.partition(specs())?;
             give(&mut partition, [3.0, 4.0], 2.0)?;
             let whole = partition.read(A, Content::Gradient)?;
-            assert_eq!(whole.map(|whole| whole.to_vec::<f32>().unwrap()), (comm.rank() == 0).then(|| vec![24.0, 32.0]));
+            assert_eq!(
+                whole.map(|whole| whole.to_vec::<f32>().unwrap()),
+                (comm.rank() == 0).then(|| vec![24.0, 32.0])
+            );
             assert_eq!(partition.gradient_norms()?, [5.0, 2.0]);
 
             partition.scale_gradients(|id| if id == A { 2.0 } else { 0.5 })?;
@@ -116,7 +122,12 @@ fn saved(partition: &Partition, folder: &std::path::Path) -> Result<Checkpoint> 
 
 #[test]
 fn the_rates_that_are_set_are_used_reported_and_resumed() -> Result<()> {
-    let (folder, config) = (tempdir()?, Config::from_json(json!({"optimizer": {"type": "SGD", "params": {"lr": 2}}}))?);
+    let (folder, config) = (
+        tempdir()?,
+        Config::from_json(
+            json!({"optimizer": {"type": "SGD", "params": {"lr": 2}}, "gradient_clipping": 0}),
+        )?,
+    );
     job().threads(2, |comm| {
         let setup = || Setup::new(&comm, &config).group("slow", Group::new().lr(1.0));
         let specs = vec![specs().remove(0), specs().remove(1).group("slow")];
@@ -175,7 +186,8 @@ fn master_weights_and_state_keep_every_bit_and_the_next_step_uses_them() -> Resu
 fn edits_that_cannot_apply_everywhere_apply_nowhere() -> Result<()> {
     let config = sgd(json!({}));
     job().threads(4, |comm| {
-        let (rank, mut partition) = (comm.rank(), Setup::new(&comm, &config).shard_ranks(2).partition(specs())?);
+        let (rank, mut partition) =
+            (comm.rank(), Setup::new(&comm, &config).shard_ranks(2).partition(specs())?);
         let mut edit = |value: &dyn Fn(usize) -> f32| {
             let mut gathered = partition.gathered(&[B, A])?;
             gathered.get_mut(B).unwrap().as_mut_slice()?[0] = bf16::from_f32(value(3));
@@ -211,7 +223,8 @@ fn a_frozen_weight_leaves_the_norm_and_keeps_its_state_across_a_resume() -> Resu
     let (folder, config) = (tempdir()?, sgd(json!({})));
     job().threads(2, |comm| {
         let setup = || Setup::new(&comm, &config).frozen_source("the initialiser");
-        let declared = |a, b| specs().into_iter().zip([a, b]).map(|(spec, role)| spec.with_trainable(role)).collect();
+        let declared =
+            |a, b| specs().into_iter().zip([a, b]).map(|(spec, role)| spec.with_trainable(role)).collect();
         let mut partition = setup().partition(declared(false, true))?;
         give(&mut partition, [0.0, 0.0], 1.0 / 1024.0)?;
         assert_refused(partition.set_trainable(&[A], true), "step first");
@@ -248,20 +261,27 @@ fn a_frozen_weight_leaves_the_norm_and_keeps_its_state_across_a_resume() -> Resu
 #[test]
 fn an_engine_names_every_parameter_that_no_gradient_reaches() -> Result<()> {
     let (comm, config) = (job().join()?, toy::config(json!({})));
-    let mut params = ["used", "k", "v", "late", "base"].map(|name| ParamSpec::new(name, [2], DType::F32)).to_vec();
+    let mut params =
+        ["used", "k", "v", "late", "base"].map(|name| ParamSpec::new(name, [2], DType::F32)).to_vec();
     params[4] = params[4].clone().frozen();
     let ids = [1, 2, 3, 4].map(ParamId::new);
     let mut engine = Setup::new(&comm, &config).engine(Toy::new(params, &[&[0]]))?;
     let batch = [micro_batch(0, 0)];
     engine.with_partition(|partition| partition.set_trainable(&ids[2..], false))?;
     let text = engine.train_batch(&batch).unwrap_err().to_string();
-    assert!(text.starts_with("`k` is trainable, but got no gradient in its first step, nor did `v`."), "{text}");
+    assert!(
+        text.starts_with("`k` is trainable, but got no gradient in its first step, nor did `v`."),
+        "{text}"
+    );
     assert!(text.contains("softmax_last_dim") && !text.contains("optional"), "{text}");
 
     engine.with_partition(|partition| partition.set_trainable(&ids, false))?;
     engine.train_batch(&batch)?;
     assert_refused(engine.with_partition(Partition::step), "call `step` on the engine");
-    assert_refused(engine.with_partition(|partition| partition.set_trainable(&ids, true)), "`base` was declared frozen");
+    assert_refused(
+        engine.with_partition(|partition| partition.set_trainable(&ids, true)),
+        "`base` was declared frozen",
+    );
     engine.with_partition(|partition| partition.set_trainable(&ids[2..3], true))?;
     assert_refused(engine.train_batch(&batch), "`late` is trainable, but got no gradient");
     Ok(())
