@@ -71,7 +71,9 @@ pub enum Error {
     #[error("`{param}` is held by another pipeline stage; use `read` to fetch it")]
     #[non_exhaustive]
     NotHeld { param: String },
-    #[error("`{param}` is frozen, so it has no gradient or master weights; declare it trainable")]
+    #[error(
+        "`{param}` is frozen, so it has no gradient or optimizer state; declare it trainable, or unfreeze it"
+    )]
     #[non_exhaustive]
     Frozen { param: String },
     #[error(
@@ -85,11 +87,13 @@ pub enum Error {
     #[non_exhaustive]
     StrayGradient { param: String },
     #[error(
-        "`{param}` is trainable, but got no gradient in the first step; it is unused or behind an op with no \
-         backward. Fix the model, or declare it frozen, optional or a statistic"
+        "`{param}` is trainable, but got no gradient in its first step{}. Such a weight is unused, detached, or \
+         behind an op with no backward: in candle, `softmax_last_dim`, `rms_norm`, `layer_norm`, their modules, \
+         `rope`, `sdpa` and flash attention. Take those from `zero_candle::ops`, and freeze what should not train",
+        if others.is_empty() { String::new() } else { format!(", nor did `{}`", others.join("`, `")) }
     )]
     #[non_exhaustive]
-    NoGradient { param: String },
+    NoGradient { param: String, others: Vec<String> },
     #[error(
         "the gradient of `{param}` is not finite even at the minimum loss scale of {scale}; \
          lower the learning rate, check the data, or train in bf16"

@@ -1,5 +1,6 @@
 //! Level 2: drives a model's units over a [`Partition`].
 
+mod access;
 mod batch;
 mod building;
 mod model;
@@ -168,6 +169,7 @@ impl<M: Model> Engine<M> {
     /// # Errors
     /// If an input is unusable, or the model or a collective fails.
     pub fn forward(&mut self, batch: &MicroBatch<M::Tensor>) -> Result<(Vec<M::Tensor>, Handle<M>)> {
+        self.follow_changes()?;
         let (units, topology) = (self.whole_model()?, self.partition.topology());
         let index = self.forwards * topology.data_ranks() + topology.data_rank();
         let frame = Frame::new(batch, index, true);
@@ -216,7 +218,7 @@ impl<M: Model> Engine<M> {
         self.share_statistics()?;
         let Self { residency, partition, model, .. } = self;
         (self.forwards, self.backward_ran) = (0, false);
-        residency.forget(|id| partition.params()[id.0].is_trainable(), partition, model)?;
+        residency.forget(|id| partition.is_trainable(id), partition, model)?;
         let shared = partition.step_sharing(scalars, computed && !self.gradients_checked)?;
         self.gradients_checked |= computed;
         residency.restore_persistent(partition, model)?;

@@ -1,29 +1,39 @@
 //! Level 1: sharded parameters, their gradients and their optimizer, with no notion of a model.
 
+mod access;
+mod edits;
 mod export;
+mod freezing;
 mod gathered;
 mod gradients;
 mod health;
 mod loading;
+mod rates;
 mod reduce;
 mod replicas;
 mod saving;
 mod statistics;
 mod step;
+mod sums;
 mod update;
 mod weights;
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
+use edits::Changes;
 pub use export::Content;
+use freezing::Role;
 pub use gathered::Gathered;
-use gradients::{Gradients, Site};
+use gradients::Gradients;
 use health::Health;
+use rates::Rates;
 pub use step::StepReport;
+use sums::{Site, Sums};
 use xxhash_rust::xxh3::xxh3_64;
-use zero_comm::{Call, Reduction, shard_range};
+use zero_comm::{Call, shard_range};
 use zero_device::Device;
 
 use crate::agreement::together;
@@ -49,16 +59,23 @@ pub struct Partition {
     held: Vec<Option<Held>>,
     /// The first stage that holds each parameter, which counts it in the norm and exports it.
     homes: Vec<usize>,
+    /// Each parameter's uses on all stages, in unit order.
+    sites: Vec<Vec<Site>>,
+    roles: Vec<Role>,
     persistent: Vec<ParamId>,
     gradients: Gradients,
     optimizer: Box<dyn Optimizer>,
     schedule: Schedule,
+    rates: Rates,
     scaler: LossScaler,
     health: Health,
     /// Steps taken, and those among them that were not skipped.
     steps: u64,
     updates: u64,
     edits: u64,
+    changes: Changes,
+    /// The digests of this stage's [tied edits](edits).
+    tied_edits: BTreeMap<ParamId, u64>,
     seed: u64,
     /// Set by an engine, for its checkpoints.
     pub(crate) global_batch: Option<usize>,
@@ -135,7 +152,10 @@ impl Partition {
     ) -> Result<Self> {
         let loaded = Self::own_share(&mut setup, topology, specs, units, placement);
         let mut partition = together(setup.comm, "finish loading", loaded)?;
-        setup.checkpoint.map_or(Ok(()), |checkpoint| partition.take_up(checkpoint))?;
+        if let Some(checkpoint) = setup.checkpoint {
+            partition.take_up(checkpoint)?;
+            partition.restore_overrides(&checkpoint.manifest.overrides)?;
+        }
         if partition.frozen_source.is_some() {
             // Now, so that no save has to wait for it.
             partition.tallies(|id| partition.from_source[id.0])?;
@@ -152,19 +172,26 @@ impl Partition {
         placement: &Placement,
     ) -> Result<Self> {
         param::check(&specs)?;
+        let (roles, specs) = freezing::as_saved(specs, setup.checkpoint);
         let sites = sites(specs.len(), units, placement)?;
         let config = setup.config.clone();
         let here = |id: &ParamId| sites[id.0].iter().any(|site| site.stage == topology.stage());
         let mine: Vec<ParamId> = (0..specs.len()).map(ParamId).filter(here).collect();
-        // Below stage 2 a rank may keep whole gradients, so it need not reduce until the step.
-        let defer = setup.reduction == Reduction::Local && config.zero().stage() < 2;
         let storage = Storage::new(&config, topology.world.device())?;
 
         let mut partition = Self {
             held: specs.iter().map(|_| None).collect(),
             homes: sites.iter().map(|sites| sites[0].stage).collect(),
             persistent: persistent(&config, &specs, &mine),
-            gradients: Gradients::new(&topology, &storage, &specs, &sites, setup.reduction, defer)?,
+            gradients: Gradients::new(Sums::new(
+                &topology,
+                &storage,
+                &config,
+                setup.reduction,
+                &specs,
+                &sites,
+            )?),
+            rates: Rates::new(setup.groups.clone()),
             health: Health::new(setup),
             optimizer: setup.optimizer.take().unwrap_or_else(|| Box::new(config.optimizer().rule())),
             schedule: Schedule::new(&config)?,
@@ -172,6 +199,8 @@ impl Partition {
             steps: 0,
             updates: 0,
             edits: 0,
+            changes: Changes::default(),
+            tied_edits: BTreeMap::new(),
             seed: setup.job_seed(),
             global_batch: None,
             from_source: specs
@@ -183,12 +212,15 @@ impl Partition {
             topology,
             config,
             specs,
+            sites,
+            roles,
         };
         partition.load(setup, &mine)?;
         Ok(partition)
     }
 
-    /// The declarations, in the order of their ids.
+    /// The declarations, in the order of their ids. Those that have master weights and optimizer state are trainable
+    /// here, even while they are [frozen](Self::set_trainable).
     pub fn params(&self) -> &[ParamSpec] {
         &self.specs
     }

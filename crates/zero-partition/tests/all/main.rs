@@ -1,5 +1,6 @@
 //! Both levels of the API, on ranks that are threads.
 
+mod buckets;
 mod checkpoints;
 mod contract;
 mod divergence;
@@ -9,6 +10,7 @@ mod folders;
 mod layers;
 mod offload;
 mod optimizers;
+mod own_loop;
 mod own_optimizer;
 mod partition;
 mod steps;
