@@ -1,7 +1,12 @@
 //! Parameters as they are declared, and the units that use them.
 
+mod encoding;
+mod sizes;
+
 use std::collections::HashSet;
 
+pub(crate) use encoding::Layout;
+pub use encoding::{Encoding, Scales};
 use zero_device::DType;
 
 use crate::error::{Error, Result};
@@ -36,6 +41,7 @@ pub struct ParamSpec {
     name: String,
     shape: Vec<usize>,
     dtype: DType,
+    encoding: Option<Encoding>,
     trainable: bool,
     statistic: bool,
     pub(crate) optional: bool,
@@ -47,13 +53,31 @@ impl ParamSpec {
     /// A trainable parameter of zeros, in the default optimizer group.
     pub fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>, dtype: DType) -> Self {
         let (name, shape, init) = (name.into(), shape.into(), Init::Constant(0.0));
-        Self { name, shape, dtype, trainable: true, statistic: false, optional: false, group: None, init }
+        Self {
+            name,
+            shape,
+            dtype,
+            encoding: None,
+            trainable: true,
+            statistic: false,
+            optional: false,
+            group: None,
+            init,
+        }
     }
 
     /// Keeps it from training. A frozen parameter may have any dtype, and costs only its shard.
     #[must_use]
     pub fn frozen(mut self) -> Self {
         self.trainable = false;
+        self
+    }
+
+    /// Has a frozen float stored, offloaded and gathered in this [`Encoding`], which has an example. Gathers still give
+    /// its own dtype. It cannot be edited or unfrozen.
+    #[must_use]
+    pub fn encoded(mut self, encoding: Encoding) -> Self {
+        self.encoding = Some(encoding);
         self
     }
 
@@ -131,6 +155,11 @@ impl ParamSpec {
         self.dtype
     }
 
+    /// How it is [stored](Self::encoded), if not in its own dtype.
+    pub fn encoding(&self) -> Option<Encoding> {
+        self.encoding
+    }
+
     /// Elements in the whole parameter.
     pub fn numel(&self) -> usize {
         self.shape.iter().fold(1, |numel, &dim| numel.saturating_mul(dim))
@@ -155,6 +184,16 @@ impl ParamSpec {
         Error::Declaration { param: self.name.clone(), problem: problem.into() }
     }
 
+    /// Refuses to write to a parameter that is encoded.
+    pub(crate) fn check_editable(&self) -> Result<()> {
+        self.encoding.map_or(Ok(()), |encoding| {
+            Err(self.error(format!(
+                "is stored as {encoding}, and an edit would quantise it twice; edit its source, or load it with no \
+                 encoding"
+            )))
+        })
+    }
+
     /// All that ranks must agree on.
     pub(crate) fn describe(&self) -> String {
         let shape: Vec<_> = self.shape.iter().map(usize::to_string).collect();
@@ -165,7 +204,8 @@ impl ParamSpec {
         };
         let optional = if self.optional { ", optional" } else { "" };
         let group = self.group.as_ref().map(|group| format!(", group `{group}`")).unwrap_or_default();
-        format!("`{}` ({} {}, {role}{optional}{group})", self.name, shape.join("×"), self.dtype)
+        let encoding = self.encoding.map(|encoding| format!(" as {encoding}")).unwrap_or_default();
+        format!("`{}` ({} {}{encoding}, {role}{optional}{group})", self.name, shape.join("×"), self.dtype)
     }
 }
 
@@ -213,6 +253,17 @@ pub(crate) fn check(specs: &[ParamSpec]) -> Result<()> {
         }
         if spec.trainable && spec.statistic {
             return Err(spec.error("is a statistic, which the forward pass updates; it cannot train too"));
+        }
+        if let Some(encoding) = spec.encoding {
+            let problem = if !spec.is_constant() {
+                Some("which only a frozen parameter can be; keep it frozen, or load it with no encoding")
+            } else if !spec.dtype.is_trainable() {
+                Some("which decodes only to fp32, fp16 or bf16; give it one of those")
+            } else {
+                encoding.problem(&spec.shape)
+            };
+            problem
+                .map_or(Ok(()), |problem| Err(spec.error(format!("is stored as {encoding}, {problem}"))))?;
         }
         if spec.trainable && !spec.dtype.is_trainable() {
             return Err(spec.error(format!(

@@ -1,5 +1,7 @@
 //! Filling a new partition's arrays: from a source, or from a checkpoint.
 
+mod encoded;
+
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
@@ -17,12 +19,13 @@ use crate::storage::{Access, Piece, Row};
 
 impl Partition {
     pub(super) fn load(&mut self, setup: &Setup<'_>, ids: &[ParamId]) -> Result<()> {
+        self.specs = self.specs.drain(..).map(|spec| spec.under(&self.config)).collect();
         check_state(&*self.optimizer, &self.specs)?;
         if let Some(checkpoint) = setup.checkpoint {
             checkpoint.check_fit(&self.specs, self.optimizer.state())?;
         }
         let tensors: Vec<_> =
-            ids.iter().map(|id| (self.specs[id.0].dtype(), self.specs[id.0].numel())).collect();
+            ids.iter().map(|id| self.specs[id.0].padded(self.topology.shards.size())).collect();
         for (id, weight) in ids.iter().zip(self.storage.shards(&self.topology.shards, &tensors)?) {
             let spec = &self.specs[id.0];
             let training = spec
@@ -32,6 +35,13 @@ impl Partition {
             self.held[id.0] = Some(Held { weight, training, fingerprint: Cell::new(None) });
         }
         self.fill(setup)
+    }
+
+    /// Collective: the part of loading that ranks do together, once each has done its own.
+    pub(super) fn finish_loading(&mut self, setup: &Setup<'_>) -> Result<()> {
+        self.announce_lossy_keys();
+        self.load_encoded(setup)?;
+        self.add_secondary_shards()
     }
 
     pub(super) fn training(
@@ -80,7 +90,7 @@ impl Partition {
         let ranges: Vec<_> = (0..self.specs.len()).map(|id| self.range(ParamId(id))).collect();
         let mut rows = Vec::new();
         for ((spec, range), held) in self.specs.iter().zip(ranges).zip(&mut self.held) {
-            let Some(Held { weight, training, .. }) = held else { continue };
+            let (Some(Held { weight, training, .. }), None) = (held, spec.encoding()) else { continue };
             let saved = setup.checkpoint.filter(|checkpoint| checkpoint.holds(spec.name()));
             let (master, state) =
                 training.as_mut().map(|training| (training.master.as_mut(), &mut training.state)).unzip();
