@@ -179,13 +179,12 @@ fn zero_stages_give_the_same_bits_with_bf16_lora() {
 }
 
 /// Files from other projects, which are not part of this one, and why each of these is refused.
-const REFUSED: [(&str, &[&str]); 6] = [
+const REFUSED: [(&str, &[&str]); 5] = [
     ("dsexamples-lamb", &["Lamb", "the nearest is AdamW"]),
     ("gdgpt-comments", &["compression_training"]),
     ("gpt-neox-missing-brace", &["line ", "column ", "`}` is missing"]),
     ("gpt-neox-missing-comma", &["OneBitAdam", "the nearest is Adam"]),
     ("llamafactory-z2-autotp", &["tensor_parallel.autotp_size", "ZeRO stage 3"]),
-    ("llava-next-zeropp", &["zero_quantized_weights", "zero_quantized_gradients"]),
 ];
 
 #[test]

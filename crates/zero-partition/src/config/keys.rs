@@ -25,6 +25,10 @@ pub(super) const PARAM_PERSISTENCE: &str = "zero_optimization.param_persistence_
 pub(super) const MODEL_PERSISTENCE: &str = "zero_optimization.model_persistence_threshold";
 pub(super) const MAX_LIVE: &str = "zero_optimization.max_live_parameters";
 pub(super) const MAX_REUSE: &str = "zero_optimization.max_reuse_distance";
+pub(super) const QUANTIZED_WEIGHTS: &str = "zero_optimization.zero_quantized_weights";
+pub(super) const QUANTIZED_FROZEN: &str = "zero_optimization.zero_quantized_nontrainable_weights";
+pub(super) const QUANTIZED_GRADIENTS: &str = "zero_optimization.zero_quantized_gradients";
+pub(super) const HPZ: &str = "zero_optimization.zero_hpz_partition_size";
 /// The `device`, `nvme_path` and `buffer_count` of an offload section.
 pub(super) type OffloadKeys = [&'static str; 3];
 pub(super) const OFFLOAD_PARAM: OffloadKeys = [
@@ -124,6 +128,10 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (MODEL_PERSISTENCE, SIZE, Some(Setting::Count(isize::MAX as usize))),
     (MAX_LIVE, SIZE, Some(Setting::Count(1_000_000_000))),
     (MAX_REUSE, SIZE, Some(Setting::Count(1_000_000_000))),
+    (QUANTIZED_WEIGHTS, Flag, Some(Setting::Flag(false))),
+    (QUANTIZED_FROZEN, Flag, Some(Setting::Flag(false))),
+    (QUANTIZED_GRADIENTS, Flag, Some(Setting::Flag(false))),
+    (HPZ, SIZE, Some(Setting::Count(1))),
     (OFFLOAD_PARAM[0], TIER, Some(Setting::Word("none"))),
     (OFFLOAD_PARAM[1], Kind::Text, None),
     (OFFLOAD_PARAM[2], BUFFERS, Some(Setting::Count(5))),
@@ -267,7 +275,7 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
         "contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions \
          allgather_bucket_size overlap_comm compute_grad_norm sub_group_size module_granularity_threshold \
          use_all_reduce_for_fetch_params allgather_sequential ignore_unused_parameters legacy_stage1 \
-         round_robin_gradients parameter_alignment zero_hpz_partition_size memory_efficient_linear \
+         round_robin_gradients parameter_alignment memory_efficient_linear \
          override_module_apply log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory \
          leaf_module",
         INTERNALS,
@@ -355,8 +363,8 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
     ),
     (
         "zero_optimization",
-        "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param",
-        Fate::RefusedAbove(0, "weights and gradients travel unquantised; remove the key"),
+        "zeropp_loco_param",
+        Fate::RefusedAbove(0, "quantised gradients have no error feedback; remove the key"),
     ),
     ("zero_optimization", "mics_shard_size", Fate::RefusedAbove(1, USE_HYBRID)),
     ("zero_optimization", "mics_hierarchical_params_gather", Fate::RefusedAbove(0, USE_HYBRID)),

@@ -25,6 +25,10 @@ pub struct Zero {
     max_live_parameters: usize,
     max_reuse_distance: usize,
     reduce_bucket_size: usize,
+    quantized_weights: bool,
+    quantized_nontrainable_weights: bool,
+    quantized_gradients: bool,
+    hpz_partition_size: usize,
 }
 
 impl Zero {
@@ -37,6 +41,10 @@ impl Zero {
             max_live_parameters: all.count(MAX_LIVE),
             max_reuse_distance: all.count(MAX_REUSE),
             reduce_bucket_size: all.count(REDUCE_BUCKET),
+            quantized_weights: all.flag(QUANTIZED_WEIGHTS),
+            quantized_nontrainable_weights: all.flag(QUANTIZED_FROZEN),
+            quantized_gradients: all.flag(QUANTIZED_GRADIENTS),
+            hpz_partition_size: all.count(HPZ),
         }
     }
 
@@ -55,6 +63,14 @@ impl Zero {
         max_reuse_distance: usize,
         /// How many gradient elements may wait to be reduced together.
         reduce_bucket_size: usize,
+        /// Whether weights are gathered as int8.
+        quantized_weights: bool,
+        /// Whether frozen weights are stored as int8.
+        quantized_nontrainable_weights: bool,
+        /// Whether gradients cross machines as int4.
+        quantized_gradients: bool,
+        /// How many ranks keep a gathered parameter between them for its later gathers: none below 2.
+        hpz_partition_size: usize,
     }
 }
 

@@ -33,7 +33,7 @@ use rates::Rates;
 pub use step::StepReport;
 use sums::{Site, Sums};
 use xxhash_rust::xxh3::xxh3_64;
-use zero_comm::{Call, shard_range};
+use zero_comm::Call;
 use zero_device::Device;
 
 use crate::agreement::together;
@@ -63,6 +63,7 @@ pub struct Partition {
     sites: Vec<Vec<Site>>,
     roles: Vec<Role>,
     persistent: Vec<ParamId>,
+    secondary: Option<weights::Secondary>,
     gradients: Gradients,
     optimizer: Box<dyn Optimizer>,
     schedule: Schedule,
@@ -152,6 +153,7 @@ impl Partition {
     ) -> Result<Self> {
         let loaded = Self::own_share(&mut setup, topology, specs, units, placement);
         let mut partition = together(setup.comm, "finish loading", loaded)?;
+        partition.finish_loading(&setup)?;
         if let Some(checkpoint) = setup.checkpoint {
             partition.take_up(checkpoint)?;
             partition.restore_overrides(&checkpoint.manifest.overrides)?;
@@ -192,6 +194,7 @@ impl Partition {
                 &sites,
             )?),
             rates: Rates::new(setup.groups.clone()),
+            secondary: None,
             health: Health::new(setup),
             optimizer: setup.optimizer.take().unwrap_or_else(|| Box::new(config.optimizer().rule())),
             schedule: Schedule::new(&config)?,
@@ -275,9 +278,9 @@ impl Partition {
         self.seed
     }
 
-    /// The elements of the parameter that are in this rank's shard.
+    /// The elements of the parameter that are in this rank's shard, or its bytes if it is encoded.
     fn range(&self, id: ParamId) -> Range<usize> {
-        shard_range(self.specs[id.0].numel(), self.topology.shards.size(), self.topology.shards.rank())
+        self.specs[id.0].stored_range(self.topology.shards.size(), self.topology.shards.rank())
     }
 
     /// The shards that this rank answers for, in the norm and in checkpoints, so that each counts once in the job.
