@@ -35,7 +35,8 @@ pub enum Content {
     Weights,
     /// The fp32 master weights of a trainable parameter, and the weights of a frozen one.
     Master,
-    /// The fp32 gradient of the last step, before clipping and with its loss scale, until the next backward pass.
+    /// The fp32 gradient, summed over all ranks, before clipping and with its loss scale: that of the backward passes
+    /// since the last step, or of that step until the next pass.
     Gradient,
     /// The fp32 [state](crate::Optimizer::state_of) of this name that the optimizer keeps for a trainable parameter.
     State(&'static str),
@@ -58,7 +59,7 @@ impl Partition {
     /// If the id or the name of the state is unknown, or the gradient or state of a frozen parameter is asked for.
     pub fn read(&self, id: ParamId, content: Content) -> Result<Option<Buffer>> {
         let spec = self.spec(id)?;
-        let dtype = self.exported_dtype(id, content)?;
+        let dtype = self.prepare_read(id, content)?;
         self.topology
             .world
             .barrier(Call::new(format!("export `{}`", spec.name())).about(content).patient())?;
@@ -94,7 +95,7 @@ impl Partition {
                     spec.error(format!("would be saved as `{name}`, as another is; give each its own name"))
                 );
             }
-            chosen.push((ParamId(id), name, self.exported_dtype(ParamId(id), content)?));
+            chosen.push((ParamId(id), name, self.prepare_read(ParamId(id), content)?));
         }
         chosen.sort_by_key(|(_, _, dtype)| widest_first(*dtype));
         let world = &self.topology.world;
@@ -118,15 +119,6 @@ impl Partition {
         };
         self.end_job_on_error(write())?;
         Ok(world.barrier(Call::new("finish saving weights").patient())?)
-    }
-
-    /// Fails, on every rank alike, if the parameter has no such content.
-    fn exported_dtype(&self, id: ParamId, content: Content) -> Result<DType> {
-        let dtype = content.dtype(self.spec(id)?)?;
-        if let Content::State(name) = content {
-            self.state_index(id, name)?;
-        }
-        Ok(dtype)
     }
 
     /// The parameters' shards in order, in the buckets that rank 0 asks for.

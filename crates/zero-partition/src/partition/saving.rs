@@ -65,6 +65,7 @@ impl Partition {
 
     /// Collective: the manifest, before any file or chunk is entered.
     pub(crate) fn manifest(&self, state: Value) -> Result<Manifest> {
+        self.check_tied_edits()?;
         // Only the stages that hold a weight know that it was edited.
         let all = share(&self.topology.world, "list the weights to save", &self.from_source)?;
         let left_out: Vec<bool> =
@@ -86,7 +87,7 @@ impl Partition {
             global_batch: self.global_batch,
             loss_scaler: self.scaler.state(),
             trouble: self.health.trouble.clone(),
-            overrides: Default::default(),
+            overrides: self.overrides(),
             optimizer_state: self.optimizer.state().iter().map(|&name| name.to_owned()).collect(),
             config: self.config.entries().into_iter().collect(),
             frozen_source: self.frozen_source.clone(),

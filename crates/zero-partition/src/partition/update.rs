@@ -31,11 +31,7 @@ impl Partition {
             let (id, training) = (ParamId(id), held.as_mut().and_then(|held| held.training.as_mut()));
             let Some(training) = training.filter(|_| self.gradients.total(id).is_some()) else { continue };
             training.updates += 1;
-            let lr = match training.lr {
-                // If the config's rate is 0 too, the schedule could not tell this group from the default one.
-                Some(0.0) => 0.0,
-                own => self.schedule.lr(own.unwrap_or(self.config.optimizer().lr()), self.updates),
-            };
+            let lr = self.rates.of(self.specs[id.0].group.as_deref());
             let (count, weight_decay, states) =
                 (training.updates, training.weight_decay, training.state.len());
             due.push(Due { id, count, lr, betas, weight_decay, gradient_scale, states });

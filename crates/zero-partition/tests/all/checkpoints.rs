@@ -222,7 +222,6 @@ fn a_changed_model_base_or_batch_is_refused() -> Result<()> {
         "[2, 3] fp16 and trainable there, but [3, 2]",
     );
     refused(|specs| specs[0] = ParamSpec::new("half", [2, 3], DType::BF16), "bf16");
-    refused(|specs| specs[1] = specs[1].clone().frozen(), "frozen here");
     refused(|specs| specs.push(ParamSpec::new("new", [1], DType::F32)), "it has no `new`");
     refused(|specs| drop(specs.remove(2)), "the model has no `empty`");
 
@@ -410,9 +409,9 @@ fn a_rollback_or_an_interrupted_replacement_loses_nothing() -> Result<()> {
 }
 
 #[test]
-fn a_checkpoint_that_could_not_be_loaded_is_not_committed() -> Result<()> {
+fn a_frozen_weight_that_one_rank_edited_is_saved() -> Result<()> {
     let folder = tempdir()?;
-    let saved = job().threads(2, |comm| {
+    job().threads(2, |comm| {
         let mut partition =
             Setup::new(&comm, &fixture_config()).frozen_source("seed").partition(fixture_specs())?;
         let mut gathered = partition.gathered(&[ParamId::new(3)])?;
@@ -422,9 +421,9 @@ fn a_checkpoint_that_could_not_be_loaded_is_not_committed() -> Result<()> {
         gathered.commit()?;
         let mut checkpoints = Checkpoints::open(&comm, folder.path())?;
         checkpoints.save(&partition, Value::Null).and_then(|()| checkpoints.wait())
-    });
-    assert!(saved.unwrap_err().to_string().contains("does not account for all of `base`"));
-    assert!(!folder.path().join("step-0").exists());
+    })?;
+    let checkpoint = Checkpoint::open(folder.path().join("step-0"))?;
+    assert!(checkpoint.holds("base") && !checkpoint.holds("edited"));
     Ok(())
 }
 
