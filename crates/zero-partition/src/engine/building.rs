@@ -6,6 +6,7 @@ use super::residency::Residency;
 use super::run::Passes;
 use super::{Engine, Model};
 use crate::error::{Error, Result};
+use crate::layout::Layout;
 use crate::param::UnitSpec;
 use crate::partition::Partition;
 use crate::setup::Setup;
@@ -74,9 +75,9 @@ impl<M: Model> Engine<M> {
             Partition::new(setup, topology, model.params().to_vec(), model.units(), &placement)?;
         partition.global_batch = Some(batch.global());
 
-        let own =
-            (0..units).filter(|&unit| placement.stage_of(unit) == partition.topology().stage()).collect();
-        let mut residency = Residency::new(&partition, model.units(), own, config.zero().clone());
+        let (specs, stage) = (partition.params(), partition.topology().stage());
+        let layout = Layout::new(config, specs, model.units(), &placement, stage)?;
+        let mut residency = Residency::new(config, specs, model.units(), layout);
         residency.restore_persistent(&partition, &mut model)?;
         let trains = |unit: &UnitSpec| unit.params().iter().any(|id| partition.params()[id.0].is_trainable());
         Ok(Self {

@@ -1,0 +1,89 @@
+//! What a stage holds, keeps gathered, prefetches and releases, as pure functions of the model and the config.
+//!
+//! The engine carries these decisions out, and the planner adds up what they cost.
+
+mod gathers;
+
+pub(crate) use gathers::{Action, Gathers};
+use zero_comm::Reduction;
+
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::param::{ParamId, ParamSpec, UnitSpec};
+use crate::topology::Placement;
+
+/// One use of a parameter.
+#[derive(Clone, Copy)]
+pub(crate) struct Site {
+    pub unit: usize,
+    pub stage: usize,
+}
+
+/// One stage's part of a model.
+pub(crate) struct Layout {
+    /// Each parameter's uses on all stages, in unit order.
+    pub sites: Vec<Vec<Site>>,
+    pub stage: usize,
+    /// The stage's units.
+    pub units: Vec<usize>,
+    /// The parameters that it has shards of.
+    pub held: Vec<ParamId>,
+    /// Those among them that stay gathered between steps.
+    pub persistent: Vec<ParamId>,
+}
+
+impl Layout {
+    pub fn new(
+        config: &Config,
+        specs: &[ParamSpec],
+        units: &[UnitSpec],
+        placement: &Placement,
+        stage: usize,
+    ) -> Result<Self> {
+        let sites = sites(specs.len(), units, placement)?;
+        let is_held = |id: &ParamId| sites[id.0].iter().any(|site| site.stage == stage);
+        let held: Vec<_> = (0..specs.len()).map(ParamId).filter(is_held).collect();
+        Ok(Self {
+            units: (0..units.len()).filter(|&unit| placement.stage_of(unit) == stage).collect(),
+            persistent: persistent(config, specs, &held),
+            sites,
+            stage,
+            held,
+        })
+    }
+}
+
+/// Whether whole gradients are kept until the step, and reduced only then. Below stage 2 a rank has room for them.
+pub(crate) fn defers(config: &Config, reduction: Reduction, shard_ranks: usize) -> bool {
+    reduction == Reduction::Local && config.zero().stage() < 2 && shard_ranks > 1
+}
+
+fn sites(params: usize, units: &[UnitSpec], placement: &Placement) -> Result<Vec<Vec<Site>>> {
+    let mut sites = vec![Vec::new(); params];
+    for (unit, spec) in units.iter().enumerate() {
+        let site = Site { unit, stage: placement.stage_of(unit) };
+        for &id in spec.params() {
+            sites.get_mut(id.0).ok_or(Error::UnknownParam(id))?.push(site);
+        }
+    }
+    // A parameter that no unit lists still needs a home, to be loaded and saved.
+    for sites in sites.iter_mut().filter(|sites| sites.is_empty()) {
+        sites.push(Site { unit: units.len(), stage: 0 });
+    }
+    Ok(sites)
+}
+
+/// DeepSpeed's rule: parameters up to a size, in order, until the model's allowance is spent.
+fn persistent(config: &Config, specs: &[ParamSpec], ids: &[ParamId]) -> Vec<ParamId> {
+    let zero = config.zero();
+    let mut allowance = zero.model_persistence_threshold();
+    let mut small = |numel: usize| {
+        let fits = numel <= zero.param_persistence_threshold().min(allowance);
+        allowance -= if fits { numel } else { 0 };
+        fits
+    };
+    ids.iter()
+        .copied()
+        .filter(|id| zero.stage() < 3 || specs[id.0].is_statistic() || small(specs[id.0].numel()))
+        .collect()
+}
