@@ -41,6 +41,7 @@ mod engine;
 mod error;
 mod files;
 mod finite;
+mod layout;
 mod lr;
 mod optimizer;
 mod param;
@@ -60,7 +61,7 @@ pub use checkpoint::Checkpoint;
 pub use checkpoints::Checkpoints;
 pub use config::Config;
 pub use engine::{
-    Context, Deferred, Engine, GradSink, Handle, Loss, MicroBatch, Model, Shaped, Trainer, stage,
+    Context, Deferred, Engine, GradSink, Handle, Loss, MicroBatch, Model, Resident, Shaped, Trainer, stage,
 };
 pub use error::{Error, Result};
 pub use files::{Safetensors, sync_folder};

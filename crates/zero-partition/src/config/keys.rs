@@ -20,6 +20,7 @@ pub(super) const MIN_SCALE: &str = "fp16.min_loss_scale";
 pub(super) const BF16: &str = "bf16.enabled";
 pub(super) const STAGE: &str = "zero_optimization.stage";
 pub(super) const REDUCE_BUCKET: &str = "zero_optimization.reduce_bucket_size";
+pub(super) const ALLGATHER_BUCKET: &str = "zero_optimization.allgather_bucket_size";
 pub(super) const PREFETCH: &str = "zero_optimization.prefetch_bucket_size";
 pub(super) const PARAM_PERSISTENCE: &str = "zero_optimization.param_persistence_threshold";
 pub(super) const MODEL_PERSISTENCE: &str = "zero_optimization.model_persistence_threshold";
@@ -123,6 +124,7 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (BF16, Flag, Some(Setting::Flag(false))),
     (STAGE, Kind::Count(0, 3), Some(Setting::Count(0))),
     (REDUCE_BUCKET, POSITIVE, Some(Setting::Count(500_000_000))),
+    (ALLGATHER_BUCKET, SIZE, Some(Setting::Count(500_000_000))),
     (PREFETCH, SIZE, Some(Setting::Count(50_000_000))),
     (PARAM_PERSISTENCE, SIZE, Some(Setting::Count(100_000))),
     (MODEL_PERSISTENCE, SIZE, Some(Setting::Count(isize::MAX as usize))),
@@ -273,7 +275,7 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
     (
         "zero_optimization",
         "contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions \
-         allgather_bucket_size overlap_comm compute_grad_norm sub_group_size module_granularity_threshold \
+         overlap_comm compute_grad_norm sub_group_size module_granularity_threshold \
          use_all_reduce_for_fetch_params allgather_sequential ignore_unused_parameters legacy_stage1 \
          round_robin_gradients parameter_alignment memory_efficient_linear \
          override_module_apply log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory \

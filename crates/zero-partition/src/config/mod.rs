@@ -75,6 +75,8 @@ pub struct Config {
 struct History {
     /// It began as [`Config::default`], whose sizes follow the model.
     preset: bool,
+    /// Its `prefetch_bucket_size` began as `"auto"`.
+    auto_prefetch: bool,
     /// [`Config::keep_batch`] has fixed the batch, so the ranks need not divide it.
     uneven_batch: bool,
     /// A share of the run's steps that waits for their number.
@@ -113,7 +115,8 @@ impl Config {
     pub fn from_json(json: Value) -> Result<Self, ConfigError> {
         let (mut given, texts, notices) = walk::read(&json)?;
         resolve::complete_sections(&mut given)?;
-        Self::assemble(given, texts, History::default(), notices)
+        let auto_prefetch = given.get(keys::PREFETCH) == Some(&Setting::Auto);
+        Self::assemble(given, texts, History { auto_prefetch, ..History::default() }, notices)
     }
 
     fn assemble(
@@ -254,6 +257,11 @@ impl Config {
             .collect()
     }
 
+    /// Whether the next whole unit is in flight even if `prefetch_bucket_size` is smaller: nobody chose that size.
+    pub(crate) fn prefetches_whole_units(&self) -> bool {
+        self.history.preset || self.history.auto_prefetch
+    }
+
     pub(crate) fn offload_param(&self) -> Offload {
         Offload::new(&self.resolved, &self.texts, keys::OFFLOAD_PARAM)
     }
@@ -294,8 +302,8 @@ impl FromStr for Config {
     }
 }
 
-/// Stage 3 in fp32 with AdamW and one sample a rank. Each unit's weights are freed after use, and about one
-/// transformer block is prefetched: exactly how much follows [`Fill::hidden_size`].
+/// Stage 3 in fp32 with AdamW and one sample a rank. Each unit's weights are freed after use, and the next
+/// whole unit is always being gathered.
 impl Default for Config {
     fn default() -> Self {
         let json = json!({

@@ -25,6 +25,7 @@ pub struct Zero {
     max_live_parameters: usize,
     max_reuse_distance: usize,
     reduce_bucket_size: usize,
+    allgather_bucket_size: usize,
     quantized_weights: bool,
     quantized_nontrainable_weights: bool,
     quantized_gradients: bool,
@@ -41,6 +42,7 @@ impl Zero {
             max_live_parameters: all.count(MAX_LIVE),
             max_reuse_distance: all.count(MAX_REUSE),
             reduce_bucket_size: all.count(REDUCE_BUCKET),
+            allgather_bucket_size: all.count(ALLGATHER_BUCKET),
             quantized_weights: all.flag(QUANTIZED_WEIGHTS),
             quantized_nontrainable_weights: all.flag(QUANTIZED_FROZEN),
             quantized_gradients: all.flag(QUANTIZED_GRADIENTS),
@@ -63,6 +65,8 @@ impl Zero {
         max_reuse_distance: usize,
         /// How many gradient elements may wait to be reduced together.
         reduce_bucket_size: usize,
+        /// The most persistent weights that are gathered together after a step.
+        allgather_bucket_size: usize,
         /// Whether weights are gathered as int8.
         quantized_weights: bool,
         /// Whether frozen weights are stored as int8.

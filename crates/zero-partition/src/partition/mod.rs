@@ -39,6 +39,7 @@ use zero_device::Device;
 use crate::agreement::together;
 use crate::config::Config;
 use crate::error::{Error, Result};
+use crate::layout::{self, Layout};
 use crate::lr::Schedule;
 use crate::optimizer::Optimizer;
 use crate::param::{self, ParamId, ParamSpec, UnitSpec};
@@ -110,25 +111,6 @@ struct Training {
     weight_decay: f64,
 }
 
-/// Each parameter's uses, in unit order.
-fn sites(params: usize, units: &[UnitSpec], placement: &Placement) -> Result<Vec<Vec<Site>>> {
-    let mut sites = vec![Vec::new(); params];
-    for (unit, spec) in units.iter().enumerate() {
-        for &id in spec.params() {
-            sites
-                .get_mut(id.0)
-                .ok_or(Error::UnknownParam(id))?
-                .push(Site { unit, stage: placement.stage_of(unit) });
-        }
-    }
-    // A parameter that no unit lists still needs a home, to be loaded and saved.
-    sites
-        .iter_mut()
-        .filter(|sites| sites.is_empty())
-        .for_each(|sites| sites.push(Site { unit: units.len(), stage: 0 }));
-    Ok(sites)
-}
-
 impl Setup<'_> {
     /// Collective: shards and loads `params`, for your own loop. Their ids are their positions.
     ///
@@ -175,16 +157,17 @@ impl Partition {
     ) -> Result<Self> {
         param::check(&specs)?;
         let (roles, specs) = freezing::as_saved(specs, setup.checkpoint);
-        let sites = sites(specs.len(), units, placement)?;
         let config = setup.config.clone();
-        let here = |id: &ParamId| sites[id.0].iter().any(|site| site.stage == topology.stage());
-        let mine: Vec<ParamId> = (0..specs.len()).map(ParamId).filter(here).collect();
+        let Layout { sites, held: mine, persistent, .. } =
+            Layout::new(&config, &specs, units, placement, topology.stage())?;
+        let site = |site: &layout::Site| Site { unit: site.unit, stage: site.stage };
+        let sites: Vec<Vec<_>> = sites.iter().map(|sites| sites.iter().map(site).collect()).collect();
         let storage = Storage::new(&config, topology.world.device())?;
 
         let mut partition = Self {
             held: specs.iter().map(|_| None).collect(),
             homes: sites.iter().map(|sites| sites[0].stage).collect(),
-            persistent: persistent(&config, &specs, &mine),
+            persistent,
             gradients: Gradients::new(Sums::new(
                 &topology,
                 &storage,
@@ -300,21 +283,6 @@ impl Partition {
         let spec = self.spec(id)?;
         self.held[id.0].as_ref().ok_or_else(|| Error::NotHeld { param: spec.name().to_owned() })
     }
-}
-
-/// DeepSpeed's rule: parameters up to a size, in order, until the model's allowance is spent.
-fn persistent(config: &Config, specs: &[ParamSpec], ids: &[ParamId]) -> Vec<ParamId> {
-    let zero = config.zero();
-    let mut allowance = zero.model_persistence_threshold();
-    let mut small = |numel: usize| {
-        let fits = numel <= zero.param_persistence_threshold().min(allowance);
-        allowance -= if fits { numel } else { 0 };
-        fits
-    };
-    ids.iter()
-        .copied()
-        .filter(|id| zero.stage() < 3 || specs[id.0].is_statistic() || small(specs[id.0].numel()))
-        .collect()
 }
 
 /// A call about `ids`, which errors name by the first of them.

@@ -13,6 +13,7 @@ mod optimizers;
 mod own_loop;
 mod own_optimizer;
 mod partition;
+mod resident;
 mod steps;
 #[path = "../toy/mod.rs"]
 mod toy;
