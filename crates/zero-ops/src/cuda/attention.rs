@@ -20,6 +20,7 @@ pub struct Attention<'a> {
     head_dim: usize,
     causal: bool,
     window: Option<usize>,
+    scale: Option<f32>,
     documents: Option<View<'a>>,
 }
 
@@ -35,7 +36,8 @@ impl<'a> Attention<'a> {
         kv_heads: usize,
         head_dim: usize,
     ) -> Self {
-        Self { qkv: [q, k, v], len, heads, kv_heads, head_dim, causal: true, window: None, documents: None }
+        let (window, scale, documents) = (None, None, None);
+        Self { qkv: [q, k, v], len, heads, kv_heads, head_dim, causal: true, window, scale, documents }
     }
 
     /// Whether a position sees only itself and those before it.
@@ -50,6 +52,12 @@ impl<'a> Attention<'a> {
         Self { window, ..self }
     }
 
+    /// Multiplies the scores by this positive number, in place of `1 / sqrt(head_dim)`.
+    #[must_use]
+    pub fn scale(self, scale: Option<f32>) -> Self {
+        Self { scale, ..self }
+    }
+
     /// A position sees only its own document. `documents` is `[batch, len, 2]` in u32: where each position's document
     /// starts in its sequence, and where the next one does. Other documents cost no time.
     #[must_use]
@@ -58,7 +66,7 @@ impl<'a> Attention<'a> {
     }
 
     /// The kernels' argument, with no tensors yet.
-    fn job(&self, check: Check<'_>) -> Result<Job> {
+    fn job(&self, check: Check<'_>) -> Result<Launch> {
         let Self { qkv: [q, k, v], len, heads, kv_heads, head_dim, .. } = *self;
         let batch = check.rows("q", q, &[len, heads, head_dim])?;
         check.exactly("k", k, q.dtype(), &[batch, len, kv_heads, head_dim])?;
@@ -67,8 +75,12 @@ impl<'a> Attention<'a> {
             format!("{heads} heads cannot share {kv_heads} key heads")
         })?;
         check.that(self.window != Some(0), || "the window must hold at least one position".into())?;
+        let scale = self.scale.unwrap_or((head_dim as f32).sqrt().recip());
+        check.that(scale > 0.0 && scale.is_finite(), || {
+            format!("the scale is {scale}, but must be positive")
+        })?;
         check.narrow("the number of queries", batch * len * heads)?;
-        Ok(Job {
+        Ok(Launch {
             dtype: Operand::code(q.dtype()),
             documents: check.documents(self.documents, batch, len)?,
             batch: batch as u32,
@@ -77,7 +89,7 @@ impl<'a> Attention<'a> {
             dim: check.narrow("the head size", head_dim)?,
             window: self.window.map_or(len, |window| window.min(len)) as u32,
             causal: self.causal.into(),
-            scale: (head_dim as f32).sqrt().recip(),
+            scale,
             parts: 1,
             ..Zeroable::zeroed()
         })
@@ -90,7 +102,7 @@ impl<'a> Attention<'a> {
 
     /// The blocks that share each group of query heads in the keys' pass: the fewest that make `blocks` in all. Models
     /// with few key heads would otherwise leave much of a GPU idle.
-    fn parts(&self, job: &Job, blocks: usize) -> u32 {
+    fn parts(&self, job: &Launch, blocks: usize) -> u32 {
         let Some(flash) = self.flash(Pass::Keys) else { return 1 };
         let whole = job.batch as usize * self.kv_heads * self.len.div_ceil(flash.rows);
         let is_enough = |parts: &u32| job.group.is_multiple_of(*parts) && whole * *parts as usize >= blocks;
@@ -98,7 +110,7 @@ impl<'a> Attention<'a> {
     }
 
     /// The kernel that makes `pass`, and its grid.
-    fn kernel(&self, pass: Pass, job: &Job) -> (&'static str, Grid) {
+    fn kernel(&self, pass: Pass, job: &Launch) -> (&'static str, Grid) {
         let heads = if pass == Pass::Keys { self.kv_heads * job.parts as usize } else { self.heads };
         let (batch, dtype) = (job.batch as usize, self.qkv[0].dtype());
         match self.flash(pass) {
@@ -126,7 +138,7 @@ impl<'a> Attention<'a> {
 /// `Attention` in `attention.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Job {
+struct Launch {
     qkv: [u64; 3],
     y: u64,
     dy: u64,

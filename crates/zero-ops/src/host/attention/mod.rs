@@ -1,11 +1,11 @@
 //! Attention with grouped queries: its arguments, which keys each query sees, and sharing groups out over threads.
 #![allow(unsafe_code, reason = "outputs are not cleared first")]
 
+mod backward;
 mod group;
 
 use std::ops::Range;
 
-use group::Group;
 use zero_device::{Buffer, Slice};
 
 use super::error::{matrix, require, rows_of};
@@ -13,7 +13,7 @@ use super::output::Output;
 use super::view::Matrix;
 use super::{Angles, Cpu, Result, threads};
 
-/// The arguments of self-attention. Scores are divided by `sqrt(head_dim)`, and are fp32, as is their softmax.
+/// The arguments of self-attention. Scores are fp32, as is their softmax.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
     inputs: [Slice<'a>; 3],
@@ -23,6 +23,7 @@ pub struct Attention<'a> {
     dim: usize,
     causal: bool,
     window: Option<usize>,
+    scale: Option<f32>,
     documents: Option<&'a [[u32; 2]]>,
     angles: Option<&'a Angles>,
 }
@@ -40,7 +41,8 @@ impl<'a> Attention<'a> {
         head_dim: usize,
     ) -> Self {
         let (inputs, kv, dim) = ([q, k, v], kv_heads, head_dim);
-        Self { inputs, len, heads, kv, dim, causal: true, window: None, documents: None, angles: None }
+        let (window, scale, documents, angles) = (None, None, None, None);
+        Self { inputs, len, heads, kv, dim, causal: true, window, scale, documents, angles }
     }
 
     /// Whether a position sees no later one.
@@ -53,6 +55,12 @@ impl<'a> Attention<'a> {
     #[must_use]
     pub fn window(self, window: Option<usize>) -> Self {
         Self { window, ..self }
+    }
+
+    /// Multiplies the scores by this positive number, in place of `1 / sqrt(head_dim)`.
+    #[must_use]
+    pub fn scale(self, scale: Option<f32>) -> Self {
+        Self { scale, ..self }
     }
 
     /// Has a position see only its own document. For each position of each sequence, `documents` holds where its
@@ -97,6 +105,8 @@ impl<'a> Attention<'a> {
         require!(heads.is_multiple_of(kv), "{heads} query heads cannot share {kv} key heads");
         require!(rows.is_multiple_of(len), "`q` has {rows} positions, but needs sequences of {len}");
         require!(self.window != Some(0), "the window is 0, but must be at least 1");
+        let scale = self.score_scale();
+        require!(scale > 0.0 && scale.is_finite(), "the scale is {scale}, but must be positive");
         self.angles.map(|angles| angles.cover(len, dim)).transpose()?;
         if let Some(documents) = self.documents {
             require!(
@@ -107,6 +117,10 @@ impl<'a> Attention<'a> {
             Self::check_documents(documents, len)?;
         }
         Ok([q, matrix("k", k, rows, kv * dim)?, matrix("v", v, rows, kv * dim)?])
+    }
+
+    fn score_scale(&self) -> f32 {
+        self.scale.unwrap_or((self.dim as f32).sqrt().recip())
     }
 
     /// The query heads that share a key head.
@@ -129,18 +143,23 @@ impl<'a> Attention<'a> {
         start.max((position + 1).saturating_sub(window))..end.min(position.saturating_add(ahead))
     }
 
-    /// Calls `f` on each group, with the threads that it may use: two for one that would otherwise run last and alone.
-    fn for_groups<T>(
-        &self,
-        mut groups: impl ExactSizeIterator<Item = T> + Send,
-        f: impl Fn(T, usize) -> Result<()> + Sync,
-    ) -> Result<()> {
-        let count = groups.len();
-        let threads = threads::count(count * self.group() * self.len * self.len * self.dim);
-        let shared = count - usize::from(count % threads == 1);
-        threads::try_for_each(threads.min(shared), groups.by_ref().take(shared), |group| f(group, 1))?;
-        groups.try_for_each(|group| f(group, 2))
+    /// The threads that `groups` groups can keep busy.
+    fn threads(&self, groups: usize) -> usize {
+        let keys = self.window.map_or(self.len, |window| self.len.min(window.saturating_mul(2)));
+        threads::count(groups * self.group() * self.len * keys * self.dim)
     }
+}
+
+/// Calls `f` on all of `items`, with the threads that it may use. While there is an item for every thread, each runs
+/// alone, which needs no waiting. The rest then share all the threads.
+fn share<T: Send>(
+    threads: usize,
+    mut items: Vec<T>,
+    f: impl Fn(Vec<T>, usize) -> Result<()> + Sync,
+) -> Result<()> {
+    let rest = items.split_off(items.len() - items.len() % threads);
+    threads::try_for_each(threads.min(items.len()), items.into_iter(), |item| f(vec![item], 1))?;
+    if rest.is_empty() { Ok(()) } else { f(rest, threads) }
 }
 
 impl Cpu {
@@ -149,10 +168,12 @@ impl Cpu {
         let inputs = op.matrices()?;
         // SAFETY: the tiles cover it, and each group copies its result to all of its tile.
         unsafe { Output::like(inputs[0]) }?.filled(|y| {
-            op.for_groups(
-                y.tiles(op.len, op.group() * op.dim).into_iter().enumerate(),
-                |(index, y), threads| Group::new(self, op, inputs, index)?.forward(y.2, threads),
-            )
+            let tiles = y.tiles(op.len, op.group() * op.dim).into_iter().map(|tile| tile.2);
+            let tiles: Vec<_> = tiles.enumerate().collect();
+            share(op.threads(tiles.len()), tiles, |tiles, threads| {
+                let (indices, outputs): (Vec<_>, _) = tiles.into_iter().unzip();
+                group::forward(&group::load(self, op, inputs, &indices, threads)?, outputs, threads)
+            })
         })
     }
 
@@ -162,11 +183,14 @@ impl Cpu {
         let dy = matrix("dy", dy, q.rows(), q.cols())?;
         // SAFETY: the tiles cover each, and a group writes all of its three tiles.
         let (mut dq, mut dk, mut dv) = unsafe { (Output::like(q)?, Output::like(k)?, Output::like(v)?) };
-        let outputs = (dq.matrix().tiles(op.len, op.group() * op.dim).into_iter())
+        let tiles = (dq.matrix().tiles(op.len, op.group() * op.dim).into_iter())
             .zip(dk.matrix().tiles(op.len, op.dim))
-            .zip(dv.matrix().tiles(op.len, op.dim));
-        op.for_groups(outputs.enumerate(), |(index, (((rows, cols, dq), dk), dv)), threads| {
-            Group::new(self, op, inputs, index)?.backward(dy.block(rows, cols), [dq, dk.2, dv.2], threads)
+            .zip(dv.matrix().tiles(op.len, op.dim))
+            .map(|(((rows, cols, dq), dk), dv)| (dy.block(rows, cols), [dq, dk.2, dv.2]));
+        let tiles: Vec<_> = tiles.enumerate().collect();
+        share(op.threads(tiles.len()), tiles, |tiles, threads| {
+            let (indices, gradients): (Vec<_>, _) = tiles.into_iter().unzip();
+            backward::run(&group::load(self, op, inputs, &indices, threads)?, gradients, threads)
         })?;
         Ok([dq.finish(), dk.finish(), dv.finish()])
     }
