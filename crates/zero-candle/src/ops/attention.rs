@@ -1,12 +1,16 @@
 //! Self-attention with grouped queries, rotary positions, windows and documents.
 
+mod ulysses;
+
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use zero_partition::Comm;
 
 use super::check::Check;
 use super::graph::{record, record_empty};
 use super::rope::{Rope, count_heads};
 use super::route::Route;
 use super::{host, portable};
+pub use ulysses::sequence_share;
 
 /// Which positions see each other in [`attention`], and how they are told apart.
 ///
@@ -30,12 +34,15 @@ pub struct Attention {
     pub(super) rope: Option<Rope>,
     pub(super) window: Option<usize>,
     pub(super) documents: Option<Tensor>,
+    pub(super) scale: Option<f32>,
+    /// The ranks that share each sequence, and its whole length.
+    across: Option<(Comm, usize)>,
 }
 
 impl Attention {
     /// Each position sees itself and those before it.
     pub fn causal(head_dim: usize) -> Self {
-        Self { head_dim, causal: true, rope: None, window: None, documents: None }
+        Self { head_dim, causal: true, rope: None, window: None, documents: None, scale: None, across: None }
     }
 
     /// Each position sees all.
@@ -60,6 +67,36 @@ impl Attention {
     #[must_use]
     pub fn documents(self, bounds: &Tensor) -> Self {
         Self { documents: Some(bounds.clone()), ..self }
+    }
+
+    /// Multiplies the scores by this positive number, in place of `1 / sqrt(head_dim)`.
+    #[must_use]
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale as f32), ..self }
+    }
+
+    /// Makes attention collective over `ranks`, each of which passes its [`sequence_share`] of sequences of `len`
+    /// positions. They exchange positions for heads and back, as in DeepSpeed-Ulysses, for any numbers of heads and
+    /// positions. Every rank must then run the backward pass too. [Documents](Self::documents) are those of the whole
+    /// sequences.
+    ///
+    /// ```
+    /// use candle_core::{Device, Tensor};
+    /// use zero_candle::ops::{self, Attention};
+    ///
+    /// let x = Tensor::rand(0f32, 1.0, (1, 5, 16), &Device::Cpu)?;
+    /// let whole = ops::attention(&x, &x, &x, &Attention::causal(8))?;
+    /// zero_partition::Job::new().threads(2, |comm| {
+    ///     let mine = ops::sequence_share(&x, &comm, 0.0)?;
+    ///     let y = ops::attention(&mine, &mine, &mine, &Attention::causal(8).across(&comm, 5))?;
+    ///     assert_eq!(y.to_vec3::<f32>()?, ops::sequence_share(&whole, &comm, 0.0)?.to_vec3::<f32>()?);
+    ///     anyhow::Ok(())
+    /// })?;
+    /// # anyhow::Ok(())
+    /// ```
+    #[must_use]
+    pub fn across(self, ranks: &Comm, len: usize) -> Self {
+        Self { across: Some((ranks.clone(), len)), ..self }
     }
 }
 
@@ -133,7 +170,8 @@ pub fn causal_attention(q: &Tensor, k: &Tensor, v: &Tensor, rope: &Rope) -> Resu
 ///
 /// The arguments are the projections' outputs: `q` is `[.., len, heads * head_dim]`, as is the result, and `k`
 /// and `v` are `[.., len, kv_heads * head_dim]`. Consecutive query heads share a key and value head. Scores are
-/// divided by `sqrt(head_dim)`; they and their softmax are fp32 in every dtype. Memory grows linearly with `len`.
+/// divided by `sqrt(head_dim)`, unless there is a [scale](Attention::scale); they and their softmax are fp32 in every
+/// dtype. Memory grows linearly with `len`.
 ///
 /// # Errors
 /// If shapes, dtypes or devices do not match, `kv_heads` does not divide `heads`, or an option is invalid. Document
@@ -153,6 +191,9 @@ fn attend(name: &'static str, q: &Tensor, k: &Tensor, v: &Tensor, options: Atten
     if options.window == Some(0) {
         bail!("{name}: the window is 0, but must be at least 1");
     }
+    if let Some(scale) = options.scale.filter(|scale| !(*scale > 0.0 && scale.is_finite())) {
+        bail!("{name}: the scale is {scale}, but must be positive");
+    }
     let (heads, kv) = (count_heads(name, "q", q, dim)?, count_heads(name, "k", k, dim)?);
     let leading = &q.dims()[..q.rank() - 1];
     for (name, tensor) in [("k", k), ("v", v)] {
@@ -167,9 +208,22 @@ fn attend(name: &'static str, q: &Tensor, k: &Tensor, v: &Tensor, options: Atten
         return record_empty(name, arguments, q.zeros_like()?);
     }
     let len = leading[leading.len() - 1];
+    if let Some((ranks, whole)) = &options.across
+        && whole.div_ceil(ranks.size()) != len
+    {
+        bail!(
+            "{name}: `q` has {len} positions, but each of {} ranks must have {} of {whole}; use `sequence_share`",
+            ranks.size(),
+            whole.div_ceil(ranks.size())
+        );
+    }
     let heads = Heads { batch: leading.iter().product::<usize>() / len, len, kv, group: heads / kv, dim };
     let mut op = Attend { q: q.detach(), k: k.detach(), v: v.detach(), options, heads };
     place_documents(name, &mut op)?;
+    if let Some((ranks, whole)) = op.options.across.take().filter(|(ranks, _)| ranks.size() > 1) {
+        let (y, backward) = ulysses::attend(ranks, whole, op)?;
+        return record(name, arguments, y, backward);
+    }
     match Route::of(q)? {
         Route::Host(cpu) => record(name, arguments, host::attention(cpu, &op)?, move |dy| {
             host::attention_backward(cpu, &op, dy)
@@ -190,6 +244,7 @@ fn attend(name: &'static str, q: &Tensor, k: &Tensor, v: &Tensor, options: Atten
 /// Checks the documents' bounds, and brings them to the queries' device.
 fn place_documents(name: &str, op: &mut Attend) -> Result<()> {
     let (Some(bounds), Heads { batch, len, .. }) = (&op.options.documents, op.heads) else { return Ok(()) };
+    let len = op.options.across.as_ref().map_or(len, |(_, whole)| *whole);
     if bounds.dtype() != DType::U32
         || !bounds.dims().ends_with(&[len, 2])
         || bounds.elem_count() != 2 * batch * len

@@ -52,12 +52,13 @@ pub fn cross_entropy(
     if x.elem_count() == 0 {
         return record_empty(NAME, arguments, Tensor::zeros((), DType::F32, x.device())?);
     }
-    let expects_backward = expects_backward && (x.track_op() || head_weight.track_op());
-    let op = CrossEntropy { x: Argument::new(x), head: Argument::new(head_weight), labels, expects_backward };
-    match Route::of(x)? {
+    let (x, head) = (Argument::new(x), Argument::new(head_weight));
+    let expects_backward = expects_backward && (x.wanted() || head.wanted());
+    let op = CrossEntropy { x, head, labels, expects_backward };
+    match Route::of(&op.x)? {
         Route::Host(cpu) => {
             let pass = host::cross_entropy(cpu, &op, expects_backward)?;
-            let (loss, pass) = (Tensor::new(pass.loss(), x.device())?, expects_backward.then_some(pass));
+            let (loss, pass) = (Tensor::new(pass.loss(), op.x.device())?, expects_backward.then_some(pass));
             record(NAME, arguments, loss, move |dy| host::cross_entropy_backward(cpu, &op, pass.as_ref(), dy))
         }
         #[cfg(feature = "candle-cuda")]

@@ -54,8 +54,8 @@ fn turn(op: &Attend, x: &Tensor, positions: Option<&Tensor>, direction: Directio
     op.options.rope.as_ref().map_or_else(|| wide(x), |rope| rotate_wide(x, rope, positions, direction))
 }
 
-fn scale(heads: Heads) -> f64 {
-    (heads.dim as f64).sqrt().recip()
+fn scale(op: &Attend) -> f64 {
+    op.options.scale.map_or((op.heads.dim as f64).sqrt().recip(), f64::from)
 }
 
 impl<'a> Stacked<'a> {
@@ -73,7 +73,7 @@ impl<'a> Stacked<'a> {
         let turned = |x| turn(op, x, positions.as_ref(), Direction::Forward);
         Ok(Self {
             op,
-            q: stack(&(turned(&op.q)? * scale(heads))?, heads)?,
+            q: stack(&(turned(&op.q)? * scale(op))?, heads)?,
             k: stack(&turned(&op.k)?, heads)?,
             v: stack(&wide(&op.v)?, heads)?,
             reach: [behind, ahead],
@@ -134,6 +134,6 @@ pub fn backward(op: &Attend, dy: &Tensor) -> Result<Gradients<3>> {
         dv = (dv + padded(p.t()?.matmul(&dy)?)?)?;
     }
     let turned_back = |x: &Tensor| turn(op, &unstack(x, heads)?, stacked.positions.as_ref(), Direction::Back);
-    let dq = like(&(turned_back(&Tensor::cat(&dq, 1)?)? * scale(heads))?, &op.q)?;
+    let dq = like(&(turned_back(&Tensor::cat(&dq, 1)?)? * scale(op))?, &op.q)?;
     Ok([dq, like(&turned_back(&dk)?, &op.k)?, like(&unstack(&dv, heads)?, &op.v)?].map(Some))
 }
