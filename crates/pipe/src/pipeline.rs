@@ -164,7 +164,8 @@ impl<M: Model> Pipeline<M> {
         Trainer::predict_batch(self, batches)
     }
 
-    /// Gathers parameters of this stage to read or edit. Edit a tied weight alike on every stage that holds it.
+    /// Collective over this stage: gathers its parameters to read or edit. Another stage that holds a tied weight
+    /// takes an edit at the next batch or step.
     ///
     /// # Errors
     /// As for [`Engine::gathered`].

@@ -104,3 +104,23 @@ fn uneven_batches_may_exceed_the_accumulation() -> Result<()> {
     assert!(train(4, Stages::new(2), 4, false).is_err());
     Ok(())
 }
+
+#[test]
+fn large_batches_are_compared_less_often() -> Result<()> {
+    let config = config(json!({}));
+    let refused = on_ranks(2, |comm| {
+        let mut pipeline = Pipeline::new(Setup::new(&comm, &config), Toy::tangled(), Stages::new(2))?;
+        let mut is_refused = |value: u8| {
+            let batch = MicroBatch::new(1.0)
+                .input("x", tensor(vec![0.5f32]))
+                .side("image", tensor(vec![value; 1 << 20]));
+            pipeline.eval_batch(&[batch]).is_err()
+        };
+        // A refused batch does not count, so each wrong one that is caught is followed by a right one.
+        anyhow::Ok([(); 12].map(|()| is_refused(comm.rank() as u8) && !is_refused(0)))
+    })?;
+    let batches: Vec<_> =
+        (1..).zip(refused[0]).filter_map(|(batch, refused)| refused.then_some(batch)).collect();
+    assert_eq!(batches, [1, 2, 4, 7, 8, 11]);
+    Ok(())
+}

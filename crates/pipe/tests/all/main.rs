@@ -3,6 +3,7 @@
 #[cfg(feature = "cuda")]
 mod gpu;
 mod layouts;
+mod own_loop;
 mod schedules;
 mod sequences;
 #[path = "../../../zero-partition/tests/toy/mod.rs"]

@@ -22,10 +22,10 @@ pub fn fp16(power: u32) -> Value {
     json!({"fp16": {"enabled": true, "initial_scale_power": power, "hysteresis": 1}})
 }
 
-type Trace = (Vec<(Loss, (Loss, StepReport))>, Vec<f32>);
+pub type Trace = (Vec<(Loss, (Loss, StepReport))>, Vec<f32>);
 
 /// Evaluates and trains in turn. The later batches have fewer micro-batches than there are stages or ranks.
-fn run(mut trainer: impl Trainer<Model = Toy>, steps_apart: bool) -> Result<Trace> {
+pub fn run(mut trainer: impl Trainer<Model = Toy>, steps_apart: bool) -> Result<Trace> {
     let (topology, mut reports) = (trainer.partition().topology().clone(), Vec::new());
     for (step, count) in [12, 12, 7, 1].into_iter().enumerate() {
         let evaluated = trainer.eval_batch(&share(&topology, 9, count + 1))?;
@@ -299,4 +299,22 @@ fn stages_that_were_given_different_batches_say_so() {
             .train_batch(&[micro_batch(0, comm.rank())])
     });
     assert!(result.unwrap_err().to_string().contains("give all stages of a pipeline the same"));
+}
+
+#[test]
+fn a_separate_step_knows_that_no_loss_scale_mends_a_forward_pass() {
+    let config = config(fp16(30));
+    let failure = |apart: bool| {
+        let outcome = job().threads(2, |comm| {
+            let mut pipeline = Pipeline::new(Setup::new(&comm, &config), Toy::tangled(), Stages::new(2))?;
+            let batches = [MicroBatch::new(1.0).input("x", tensor(vec![f32::NAN]))];
+            (0..3).try_for_each(|_| match apart {
+                true => pipeline.backward_batch(&batches).and_then(|_| pipeline.step()).map(drop),
+                false => pipeline.train_batch(&batches).map(drop),
+            })?;
+            pipeline.partition().check_progress()
+        });
+        outcome.unwrap_err().to_string()
+    };
+    assert_eq!(failure(true), failure(false));
 }

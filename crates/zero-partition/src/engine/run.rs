@@ -34,6 +34,8 @@ pub struct Outcome<T> {
 pub(super) struct Passes {
     pub offloads_inputs: bool,
     uneven_batches: bool,
+    /// The sums of a batch that waits for its step, which tells by them whether an overflow began in the forward pass.
+    pub sums: Vec<Buffer>,
     /// The number of batches begun after which the next is compared by content.
     next_comparison: u64,
     /// Whether a unit has asked for a group on this rank, and whether the ranks have seen that one of them did.
@@ -292,6 +294,9 @@ impl<'a, M: Model> Run<'a, M> {
         let mut loss = Loss { sums: vec![0.0; width.unwrap_or(0)], weight };
         for micro_batch in in_global_order(last_stage, loss.sums.len()) {
             loss.sums.iter_mut().zip(micro_batch).for_each(|(sum, &term)| *sum += f64::from(term));
+        }
+        if mode == Mode::Backward {
+            engine.passes.sums = sums;
         }
         Ok(Outcome { loss, step, outputs })
     }

@@ -20,7 +20,7 @@ type Tensor<T> = <<T as Trainer>::Model as Model>::Tensor;
 ///         let mine = (topology.data_rank()..count).step_by(topology.data_ranks());
 ///         let batches: Vec<_> = mine.map(|index| load(step * count + index)).collect();
 ///         let loss = trainer.backward_batch(&batches)?;
-///         // Here the gradients can be read or changed, through `trainer.engine_mut()`.
+///         // Here the gradients can be read or changed, through `trainer.engine_mut().with_partition(..)`.
 ///         let report = trainer.step()?;
 ///         println!("step {}: loss {:.4}", report.step(), loss.mean());
 ///     }
@@ -34,8 +34,8 @@ pub trait Trainer {
     /// This rank's engine, which in a pipeline holds one stage.
     fn engine(&self) -> &Engine<Self::Model>;
 
-    /// The engine, for all that happens between batches: gradients, rates, weights and state. That of a stage
-    /// refuses to run a batch itself.
+    /// The engine, for all that happens between batches: [gradients, rates, weights and
+    /// state](Engine::with_partition). That of a stage refuses to run a batch itself.
     fn engine_mut(&mut self) -> &mut Engine<Self::Model>;
 
     /// Runs all passes of a global batch. It is what a [new executor](crate::stage) supplies, and a loop calls the

@@ -12,8 +12,8 @@ use crate::engine::{Engine, MicroBatch, Model};
 use crate::error::{Error, Result};
 use crate::topology::Topology;
 
-/// The bytes that a rank hashes for each batch, on average. Batches of tokens are below it, so each is compared.
-const COMPARED_BYTES: u64 = 4 << 20;
+/// The bytes that a rank hashes for each batch, on average. Most batches of tokens are below it, so each is compared.
+const COMPARED_BYTES: u64 = 512 << 10;
 
 /// What a rank tells the others of its micro-batches.
 #[derive(Serialize, Deserialize)]
@@ -38,6 +38,7 @@ impl<M: Model> Engine<M> {
                 "`train_batch` cannot follow `forward` or `backward_batch`, nor can `backward_batch`; call `step` first",
             ));
         }
+        self.catch_up(mode.trains())?;
         let inputs = self.admit(mode, batches).map_err(|problem| format!("{problem:#}"));
         let mine = inputs.as_ref().map(|_| self.summarise(batches)).map_err(String::clone);
         let topology = self.partition.topology();
