@@ -113,6 +113,14 @@ fn a_config_that_would_change_the_rate_gets_a_warning() {
 }
 
 #[test]
+fn sequence_ranks_count_as_one_in_the_batch() {
+    let scratch = Scratch::new();
+    let config = scratch.file("ds.json", "{train_micro_batch_size_per_gpu: 2, sequence_parallel_size: 3}");
+    let run = import(&recorded("zero1-fp32"), "tied", &scratch.fresh("out"), &["--config".as_ref(), &config]);
+    assert_eq!(read_json(run.succeeded().out.join("ds_config.json"))["train_batch_size"], Value::from(2));
+}
+
+#[test]
 fn a_refused_import_leaves_nothing_and_replaces_nothing() {
     let scratch = Scratch::new();
     let (out, adapter) = (scratch.fresh("out"), recorded("adapter"));

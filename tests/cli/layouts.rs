@@ -24,6 +24,7 @@ const DATA_PARALLEL: &[&str] = &[
     "--ranks 2",
     "--ranks 4",
     "--ranks 2 --recompute",
+    "--ranks 2 --offload-inputs",
     "--ranks 1 --threads 2",
     "--ranks 4 --shard-ranks 2",
 ];
@@ -46,6 +47,8 @@ const PIPELINES: &[&str] = &[
     "--ranks 4 --stages 2 --schedule gpipe --shard-ranks 1",
     "--ranks 2 --stages 2 --schedule interleaved",
     "--ranks 4 --stages 2 --schedule interleaved",
+    "--ranks 4 --stages 2 --schedule zero-bubble",
+    "--ranks 4 --stages 2 --schedule zero-bubble-v",
 ];
 
 #[test]
@@ -88,6 +91,7 @@ fn impossible_layouts_are_refused() {
         ("--ranks 3 --stages 2", ["3 rank", "2 stages"]),
         ("--ranks 6 --stages 6", ["6 parts", "5 units"]),
         ("--ranks 2 --stages 2 --schedule interleaved --accumulation 3", ["3 micro-batch", "2 stages"]),
+        ("--ranks 3 --sequence-ranks 2", ["--sequence-ranks", "3 rank"]),
         ("--ranks 3 --shard-ranks 2", ["3", "2"]),
         ("--ranks 2 --batch-size 3", ["train_batch_size", "ranks (2)"]),
     ] {

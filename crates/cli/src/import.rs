@@ -91,7 +91,7 @@ fn stage(args: &Args, saved: &ZeroCheckpoint, folder: &Path) -> Result<String> {
         ),
     })?;
     let config = Config::from_json(json.clone())?;
-    let batch = config.batch(saved.ranks()).map_err(bad_input)?;
+    let batch = config.batch(saved.data_ranks(&config)).map_err(bad_input)?;
     // The checkpoint remembers it, and --micro-batch may then change it.
     json["train_micro_batch_size_per_gpu"] = "auto".into();
     write(&folder.join(IMPORTED_CONFIG), format!("{json:#}\n").as_bytes())?;

@@ -52,7 +52,7 @@ impl ZeroCheckpoint {
             updates: self.progress.updates,
             param_updates: self.progress.count,
             seed: 0,
-            global_batch: config.batch(self.progress.ranks).ok().map(|batch| batch.global()),
+            global_batch: config.batch(self.data_ranks(config)).ok().map(|batch| batch.global()),
             loss_scaler: self.progress.scaler,
             config,
             frozen_source,

@@ -110,6 +110,11 @@ impl ZeroCheckpoint {
         self.progress.ranks
     }
 
+    /// How many of those ranks saw different data under `config`: DeepSpeed shards over sequence ranks too.
+    pub fn data_ranks(&self, config: &crate::config::Config) -> usize {
+        self.ranks().div_ceil(config.sequence_ranks())
+    }
+
     /// The steps that the run had taken.
     pub fn steps(&self) -> u64 {
         self.progress.steps

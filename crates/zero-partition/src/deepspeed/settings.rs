@@ -64,7 +64,7 @@ impl ZeroCheckpoint {
 
     /// Fixes the global batch, and leaves the accumulation to the ranks.
     fn complete_batch(&self, json: &mut Value, stated: &Config) -> Result<()> {
-        let (steps, ranks) = (self.progress.steps, self.progress.ranks);
+        let (steps, ranks) = (self.progress.steps, self.data_ranks(stated));
         let stated = stated.batch(ranks).ok();
         let counted = self.progress.samples.filter(|&samples| samples > 0 && samples.is_multiple_of(steps));
         let is_stated = json["train_batch_size"].is_number()

@@ -207,13 +207,16 @@ impl<M: Model> Engine<M> {
         self.end_job_on_error(result).map(drop)
     }
 
-    /// Updates the weights by the gradients of the [`backward`](Self::backward) calls since the last step.
+    /// Updates the weights by the gradients of the [`backward`](Self::backward) calls since the last step, or of
+    /// [`Trainer::backward_batch`].
     ///
     /// # Errors
     /// If a trainable parameter that is not optional got no gradient in the first step, and as for
     /// [`Partition::step`].
     pub fn step(&mut self) -> Result<StepReport> {
-        Ok(self.step_sharing(&[], self.forwards > 0)?.0)
+        let sums = std::mem::take(&mut self.passes.sums);
+        let sums: Vec<_> = sums.iter().map(zero_device::Buffer::view).collect();
+        Ok(self.step_sharing(&sums, self.forwards > 0)?.0)
     }
 
     fn step_sharing(&mut self, scalars: &[View<'_>], computed: bool) -> Result<(StepReport, Vec<Vec<f32>>)> {
