@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::check::Check;
-use super::graph::{Argument, Gradients, record, record_empty};
+use super::graph::{Argument, Gradients, Term, record, record_empty};
 use super::linear::Linear;
 use super::route::{Route, on};
 
@@ -121,8 +121,9 @@ impl Patches {
     fn backward(&self, dy: &Tensor) -> Result<Gradients<3>> {
         let (batch, channels, height, width) = self.op.x.dims4()?;
         let dy = dy.flatten_from(2)?.transpose(1, 2)?.contiguous()?.to_dtype(DType::F32)?;
-        let [d_patches, d_weight, d_bias, ..] =
-            on!(self.route, linear_backward(&self.as_linear(DType::F32)?, None, &dy))?;
+        let terms = self.as_linear(DType::F32)?.backward(&self.route, None, &dy)?;
+        let [d_patches, d_weight, d_bias, ..] = terms.map(|term| term.map(Term::compute).transpose());
+        let (d_patches, d_weight, d_bias) = (d_patches?, d_weight?, d_bias?);
         let like = |channels_last: Tensor, original: &Tensor| {
             channels_last.transpose(1, 2)?.contiguous()?.reshape(original.shape())?.to_dtype(original.dtype())
         };

@@ -17,7 +17,7 @@ use super::conv::Convolution;
 use super::cross_entropy::CrossEntropy;
 use super::graph::Gradients;
 use super::input::{Input, read};
-use super::linear::Linear;
+use super::linear::{Linear, Role};
 use super::norm::Norm;
 use super::rope::Rope;
 use crate::adapter::our_dtype;
@@ -203,15 +203,24 @@ impl Gpu {
         Ok((self.tensor(y, op.output_dims())?, inner.map(|inner| self.flat(inner)).transpose()?))
     }
 
-    pub fn linear_backward(&self, op: &Linear, inner: Option<&Tensor>, dy: &Tensor) -> Result<Gradients<5>> {
-        let wanted = op.wanted();
-        read!(view: dy; inner);
-        with_linear(op, |layer| {
-            self.gradients(
-                self.kernels.linear_backward(layer, inner, dy, wanted.map(|x| x.is_some())),
-                wanted,
-            )
-        })
+    pub fn linear_backward_inputs(&self, op: &Linear, dy: &Tensor) -> Result<Gradients<3>> {
+        read!(view: dy);
+        let [dx, d_bias, d_inner] = with_linear(op, |layer| {
+            self.kernels.linear_backward_inputs(layer, dy, op.wanted()).map_err(Error::wrap)
+        })?;
+        let [dx, d_bias] = self.gradients(Ok([dx, d_bias]), [Some(&op.x), op.bias.as_deref()])?;
+        Ok([dx, d_bias, d_inner.map(|d_inner| self.flat(d_inner)).transpose()?])
+    }
+
+    pub fn matrix_gradient(&self, role: Role, matrix: &Tensor, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        let (dims, dtype) = (matrix.dims2()?.into(), our_dtype(matrix.dtype())?);
+        read!(view: x, dy);
+        let gradient = match role {
+            Role::Weight => self.kernels.weight_gradient(x, dy, dims),
+            Role::LoraA(mask) => self.kernels.lora_a_gradient(x, mask, dy, dims, dtype),
+            Role::LoraB => self.kernels.lora_b_gradient(x, dy, dims, dtype),
+        };
+        self.like(gradient, matrix)
     }
 
     pub fn conv2d(&self, op: &Convolution, dims: &[usize]) -> Result<Tensor> {

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::check::Check;
-use super::graph::{record, record_empty};
+use super::graph::{Term, record_empty, record_terms};
 use super::route::{Route, on};
 
 /// The rows of `table`, `[count, width]`, at `ids`, u32 or i64 of any shape. The result is `[..ids, width]`.
@@ -32,7 +32,10 @@ pub fn embedding_with_padding(table: &Tensor, ids: &Tensor, padding: Option<u32>
     }
     let (route, table) = (Route::of(table)?, table.detach());
     let y = on!(route, embedding(&table, &ids, &dims))?;
-    record("embedding", arguments, y, move |dy| {
-        Ok([Some(on!(route, embedding_backward(&table, &ids, dy, padding))?)])
+    record_terms("embedding", &arguments, y, move |dy| {
+        // Only the table's shape and dtype are read.
+        let (route, table) = (route.clone(), table.clone());
+        let dense = move |[ids, dy]: &[Tensor; 2]| on!(route, embedding_backward(&table, ids, dy, padding));
+        Ok(vec![Some(Term::later([&ids, dy], dense))])
     })
 }

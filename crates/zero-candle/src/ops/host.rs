@@ -9,7 +9,7 @@ use super::attention::Attend;
 use super::cross_entropy::CrossEntropy;
 use super::graph::Gradients;
 use super::input::{Input, read};
-use super::linear::Linear;
+use super::linear::{Linear, Role};
 use super::norm::Norm;
 use super::rope::Rope;
 use crate::adapter::{host_storage, our_dtype};
@@ -29,6 +29,12 @@ impl Input<'_> {
 fn tensor(values: Buffer, shape: impl Into<Shape>) -> Result<Tensor> {
     let storage = Storage::Cpu(host_storage(values).map_err(Error::msg)?);
     Ok(Tensor::from_storage(storage, shape, BackpropOp::none(), false))
+}
+
+/// What backward needs of a kernel's results, as a flat tensor.
+fn flat(values: Buffer) -> Result<Tensor> {
+    let len = values.len();
+    tensor(values, len)
 }
 
 /// A kernel's result, in the shape of `other`.
@@ -153,16 +159,26 @@ fn with_linear<T>(op: &Linear, f: impl FnOnce(&kernels::Linear<'_>) -> Result<T>
 
 pub fn linear(cpu: Cpu, op: &Linear) -> Result<(Tensor, Option<Tensor>)> {
     let (y, inner) = with_linear(op, |layer| cpu.linear(layer).map_err(Error::wrap))?;
-    let inner = inner.map(|inner| (inner.len(), inner)).map(|(len, inner)| tensor(inner, len));
-    Ok((tensor(y, op.output_dims())?, inner.transpose()?))
+    Ok((tensor(y, op.output_dims())?, inner.map(flat).transpose()?))
 }
 
-pub fn linear_backward(cpu: Cpu, op: &Linear, inner: Option<&Tensor>, dy: &Tensor) -> Result<Gradients<5>> {
-    let wanted = op.wanted();
-    read!(slice: dy; inner);
-    with_linear(op, |layer| {
-        gradients(cpu.linear_backward(layer, inner, dy, wanted.map(|x| x.is_some())), wanted)
-    })
+pub fn linear_backward_inputs(cpu: Cpu, op: &Linear, dy: &Tensor) -> Result<Gradients<3>> {
+    read!(slice: dy);
+    let [dx, d_bias, d_inner] =
+        with_linear(op, |layer| cpu.linear_backward_inputs(layer, dy, op.wanted()).map_err(Error::wrap))?;
+    let [dx, d_bias] = gradients(Ok([dx, d_bias]), [Some(&op.x), op.bias.as_deref()])?;
+    Ok([dx, d_bias, d_inner.map(flat).transpose()?])
+}
+
+pub fn matrix_gradient(cpu: Cpu, role: Role, matrix: &Tensor, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+    let (dims, dtype) = (matrix.dims2()?.into(), our_dtype(matrix.dtype())?);
+    read!(slice: x, dy);
+    let gradient = match role {
+        Role::Weight => cpu.weight_gradient(x, dy, dims, dtype),
+        Role::LoraA(mask) => cpu.lora_a_gradient(x, mask, dy, dims, dtype),
+        Role::LoraB => cpu.lora_b_gradient(x, dy, dims, dtype),
+    };
+    like(gradient, matrix)
 }
 
 fn with_attention<T>(op: &Attend, f: impl FnOnce(&kernels::Attention<'_>) -> Result<T>) -> Result<T> {

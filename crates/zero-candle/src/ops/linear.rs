@@ -5,7 +5,7 @@ use zero_ops::Mask;
 
 use super::check::Check;
 use super::dropout::mask;
-use super::graph::{Argument, record, record_empty};
+use super::graph::{Argument, Term, record_empty, record_terms};
 use super::route::{Route, on};
 
 /// A low-rank adapter: it adds `scale * b(a(x))` to a [`linear`] layer's output.
@@ -44,11 +44,37 @@ pub(super) struct Adapter {
     pub mask: Option<Mask>,
 }
 
+/// Which of a layer's three matrices one is.
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    Weight,
+    LoraA(Option<Mask>),
+    LoraB,
+}
+
 impl Linear {
-    /// Those of `x`, the weight, the bias, `a` and `b` that need a gradient.
-    pub fn wanted(&self) -> [Option<&Tensor>; 5] {
-        let (a, b) = self.adapter.as_ref().map(|adapter| (&adapter.a, &adapter.b)).unzip();
-        Argument::all_wanted([Some(&self.x), Some(&self.weight), self.bias.as_ref(), a, b])
+    /// Whether `x`, the bias and the adapter's inner activations need a gradient.
+    pub fn wanted(&self) -> [bool; 3] {
+        let a = self.adapter.as_ref().map(|adapter| &adapter.a);
+        [Some(&self.x), self.bias.as_ref(), a].map(|argument| argument.is_some_and(Argument::wanted))
+    }
+
+    /// The gradients of `x`, the weight, the bias, `a` and `b`. Those of the three matrices can wait.
+    pub fn backward(&self, route: &Route, inner: Option<&Tensor>, dy: &Tensor) -> Result<[Option<Term>; 5]> {
+        let [dx, d_bias, d_inner] = on!(*route, linear_backward_inputs(self, dy))?;
+        let product = |role, matrix: &Argument, x: &Tensor, dy: &Tensor| {
+            let (route, matrix) = (route.clone(), matrix.clone());
+            matrix.wanted().then(|| {
+                Term::later([x, dy], move |[x, dy]| on!(route, matrix_gradient(role, &matrix, x, dy)))
+            })
+        };
+        let (mut d_a, mut d_b) = (None, None);
+        if let Some(Adapter { a, b, mask, .. }) = &self.adapter {
+            d_a = d_inner.and_then(|d_inner| product(Role::LoraA(*mask), a, &self.x, &d_inner));
+            d_b = inner.and_then(|inner| product(Role::LoraB, b, inner, dy));
+        }
+        let d_weight = product(Role::Weight, &self.weight, &self.x, dy);
+        Ok([dx.map(Term::Ready), d_weight, d_bias.map(Term::Ready), d_a, d_b])
     }
 
     pub fn output_dims(&self) -> Vec<usize> {
@@ -87,5 +113,5 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, lora: Option<L
     }
     let route = Route::of(x)?;
     let (y, inner) = on!(route, linear(&op))?;
-    record("linear", arguments, y, move |dy| on!(route, linear_backward(&op, inner.as_ref(), dy)))
+    record_terms("linear", &arguments, y, move |dy| op.backward(&route, inner.as_ref(), dy).map(Vec::from))
 }

@@ -3,6 +3,7 @@
 //! - Every op takes fp32, bf16 and fp16, with any leading dimensions and any layout. Sums are made in fp32. A
 //!   result too large for fp16 becomes infinite, which is how a loss scaler sees it.
 //! - Only tensors that lead back to a variable get a gradient, in their own dtype.
+//! - [`custom_op`] adds one of your own.
 //! - No op keeps a copy of a weight, so a weight may be freed between forward and backward.
 //! - [`Tensor::backward`](candle_core::Tensor::backward) works on them, but [`backward`] and [`backward_from`]
 //!   spare every variable's gradient a slow addition.
@@ -33,6 +34,7 @@ mod conv;
 mod cross_entropy;
 #[cfg(feature = "candle-cuda")]
 mod cuda;
+mod custom;
 mod dropout;
 mod elementwise;
 mod embedding;
@@ -54,9 +56,11 @@ mod tests;
 pub use attention::{Attention, attention, causal_attention, document_bounds};
 pub use conv::conv2d;
 pub use cross_entropy::{IGNORED_LABEL, cross_entropy};
+pub use custom::custom_op;
 pub use dropout::dropout;
 pub use elementwise::{add, cast, gelu, relu, swiglu};
 pub use embedding::{embedding, embedding_with_padding};
+pub(crate) use graph::{Weights, backward_deferring, with_frozen};
 pub use graph::{backward, backward_from, reshape};
 pub use heap::keep_freed_memory;
 pub use linear::{Lora, linear};

@@ -145,54 +145,99 @@ impl Kernels {
         dy: View<'_>,
         wanted: [bool; 5],
     ) -> Result<[Option<Array>; 5]> {
+        let (check, inputs) = (self.check("linear_backward"), op.inputs);
+        let Shape { outputs, rank, .. } = op.shape(check)?;
+        let [dx, d_bias, d_inner] = self.linear_backward_inputs(op, dy, [wanted[0], wanted[2], wanted[3]])?;
+        let d_weight = wanted[1].then(|| self.weight_gradient(op.x, dy, [outputs, inputs])).transpose()?;
+        let (mut d_a, mut d_b) = (None, None);
+        if let Some(Adapter { a, b, mask, .. }) = op.adapter {
+            if let Some(d_inner) = d_inner {
+                d_a = Some(self.lora_a_gradient(op.x, mask, d_inner.view(), [rank, inputs], a.dtype())?);
+            }
+            check.that(inner.is_some() || !wanted[4], || {
+                "the gradient of `b` needs the `inner` that `linear` returned".into()
+            })?;
+            if let Some(inner) = inner.filter(|_| wanted[4]) {
+                d_b = Some(self.lora_b_gradient(inner, dy, [outputs, rank], b.dtype())?);
+            }
+        }
+        Ok([dx, d_weight, d_bias, d_a, d_b])
+    }
+
+    /// The part of [`linear_backward`](Self::linear_backward) that reads the layer's parameters: the gradients of `x`,
+    /// the bias and the adapter's inner activations, where they are `wanted`.
+    ///
+    /// # Errors
+    /// If lengths or dtypes do not fit, or the GPU fails.
+    pub fn linear_backward_inputs(
+        &self,
+        op: &Linear<'_>,
+        dy: View<'_>,
+        [x_wanted, bias_wanted, inner_wanted]: [bool; 3],
+    ) -> Result<[Option<Array>; 3]> {
         let check = self.check("linear_backward");
-        let shape @ Shape { rows, outputs, rank } = &op.shape(check)?;
+        let shape @ Shape { rows, outputs, .. } = &op.shape(check)?;
         let (rows, outputs, dtype) = (*rows, *outputs, op.x.dtype());
         check.exactly("dy", dy, dtype, &[rows, outputs])?;
-        let [x_wanted, weight_wanted, bias_wanted, a_wanted, b_wanted] = wanted;
-        let factors = self.factors(op, shape)?;
-        let d_inner = factors.as_ref().filter(|_| x_wanted || a_wanted);
-        let d_inner = d_inner.map(|f| self.project(dy, f.b(), f.adapter.scale, None)).transpose()?;
-        let low_rank = d_inner.as_ref().map(Array::view).zip(factors.as_ref().map(Factors::a));
-        let mask = op.adapter.and_then(|adapter| adapter.mask);
-
-        let mut gradients = [const { None }; 5];
-        if x_wanted {
+        let factors = if x_wanted || inner_wanted { self.factors(op, shape)? } else { None };
+        let d_inner = factors.as_ref().map(|f| self.project(dy, f.b(), f.adapter.scale, None)).transpose()?;
+        let dx = x_wanted.then(|| -> Result<Array> {
             let dx = self.unwritten(dtype, &[rows, op.inputs])?;
+            let low_rank = d_inner.as_ref().map(Array::view).zip(factors.as_ref().map(Factors::a));
+            let mask = op.adapter.and_then(|adapter| adapter.mask);
             let onto = self.expand(low_rank, mask, None, &dx, op.inputs)?;
             let (dy, weight) = (Matrix::new(dy, outputs), Matrix::new(op.weight, op.inputs));
             // SAFETY: the matrices are checked views, and `dx` is new.
             unsafe { self.blas.product(1.0, dy, weight, onto, Matrix::new(dx.view(), op.inputs)) }?;
-            gradients[0] = Some(dx);
-        }
-        if weight_wanted {
-            let d_weight = self.unwritten(dtype, &[outputs, op.inputs])?;
-            let (dy, x) = (Matrix::new(dy, outputs), Matrix::new(op.x, op.inputs));
-            // SAFETY: the matrices are checked views, and `d_weight` is new.
-            unsafe {
-                self.blas.product(1.0, dy.t(), x, Onto::Nothing, Matrix::new(d_weight.view(), op.inputs))
-            }?;
-            gradients[1] = Some(d_weight);
-        }
-        if let Some(bias) = op.bias.filter(|_| bias_wanted) {
-            gradients[2] = Some(self.column_sums(dy, outputs, None, bias.dtype())?);
-        }
-        let Some(factors) = &factors else { return Ok(gradients) };
-        if let Some((d_inner, a)) = low_rank.filter(|_| a_wanted) {
-            gradients[3] =
-                Some(self.factor_gradient(d_inner, op.x, a, mask, false, factors.adapter.a.dtype())?);
-        }
-        if b_wanted {
-            check.that(inner.is_some(), || {
-                "the gradient of `b` needs the `inner` that `linear` returned".into()
-            })?;
-            let inner = inner.expect("it was just checked");
-            check.exactly("inner", inner, DType::F32, &[rows, rank.next_multiple_of(RANKS)])?;
-            check.that(inner.has_whole_quads(RANKS), || "`inner` does not start on 16 bytes".into())?;
-            gradients[4] =
-                Some(self.factor_gradient(inner, dy, factors.b(), None, true, factors.adapter.b.dtype())?);
-        }
-        Ok(gradients)
+            Ok(dx)
+        });
+        let d_bias =
+            op.bias.filter(|_| bias_wanted).map(|bias| self.column_sums(dy, outputs, None, bias.dtype()));
+        Ok([dx.transpose()?, d_bias.transpose()?, d_inner.filter(|_| inner_wanted)])
+    }
+
+    /// The gradient of a linear layer's weight, which is `[outputs, inputs]` in `x`'s dtype. Like the two that follow,
+    /// it reads no parameter, so it can wait.
+    ///
+    /// # Errors
+    /// If lengths or dtypes do not fit, or the GPU fails.
+    pub fn weight_gradient(&self, x: View<'_>, dy: View<'_>, [outputs, inputs]: [usize; 2]) -> Result<Array> {
+        let check = self.check("weight_gradient");
+        check.exactly("dy", dy, x.dtype(), &[check.rows("x", x, &[inputs])?, outputs])?;
+        let gradient = self.unwritten(x.dtype(), &[outputs, inputs])?;
+        let (dy, x) = (Matrix::new(dy, outputs), Matrix::new(x, inputs));
+        // SAFETY: the matrices are checked views, and `gradient` is new.
+        unsafe { self.blas.product(1.0, dy.t(), x, Onto::Nothing, Matrix::new(gradient.view(), inputs)) }?;
+        Ok(gradient)
+    }
+
+    /// The gradient of an adapter's `a`, from that of its inner activations.
+    ///
+    /// # Errors
+    /// If lengths or dtypes do not fit, or the GPU fails.
+    pub fn lora_a_gradient(
+        &self,
+        x: View<'_>,
+        mask: Option<Mask>,
+        d_inner: View<'_>,
+        [rank, inputs]: [usize; 2],
+        dtype: DType,
+    ) -> Result<Array> {
+        self.factor_gradient(d_inner, x, [rank, inputs], mask, false, dtype)
+    }
+
+    /// The gradient of an adapter's `b`, from the inner activations that [`linear`](Self::linear) returned.
+    ///
+    /// # Errors
+    /// If lengths or dtypes do not fit, or the GPU fails.
+    pub fn lora_b_gradient(
+        &self,
+        inner: View<'_>,
+        dy: View<'_>,
+        [outputs, rank]: [usize; 2],
+        dtype: DType,
+    ) -> Result<Array> {
+        self.factor_gradient(inner, dy, [rank, outputs], None, true, dtype)
     }
 
     fn factors<'a>(&self, op: &Linear<'a>, shape: &Shape) -> Result<Option<Factors<'a>>> {
@@ -270,21 +315,26 @@ impl Kernels {
         Ok(Onto::Output)
     }
 
-    /// `innerᵀ · dropout(wide)` in the shape of `factor`, or its transpose.
+    /// `innerᵀ · dropout(wide)` as `[rank, width]`, or its transpose.
     fn factor_gradient(
         &self,
         inner: View<'_>,
         wide: View<'_>,
-        factor: Factor<'_>,
+        [rank, width]: [usize; 2],
         mask: Option<Mask>,
         transposed: bool,
         dtype: DType,
     ) -> Result<Array> {
-        let (width, (rank, padded, aligned)) = (factor.width(), factor.layout(wide));
-        let rows = wide.len() / width;
-        let band = rows.div_ceil(SHORT).max(BAND);
-        let bands = self.unwritten(DType::F32, &[rows.div_ceil(band), factor.values.len()])?;
-        let across = width.div_ceil(WARPS * WARP_COLUMNS) * factor.rank.div_ceil(RANKS);
+        let check = self.check("lora_gradient");
+        check.float_dtype(dtype)?;
+        check.narrow("the rank", rank)?;
+        let (rows, padded) = (check.rows("the activations", wide, &[width])?, rank.next_multiple_of(RANKS));
+        check.exactly("inner", inner, DType::F32, &[rows, padded])?;
+        check.that(inner.has_whole_quads(RANKS), || "`inner` does not start on 16 bytes".into())?;
+        let (len, band) = (rank * width, rows.div_ceil(SHORT).max(BAND));
+        let bands = self.unwritten(DType::F32, &[rows.div_ceil(band), len])?;
+        let across = width.div_ceil(WARPS * WARP_COLUMNS) * rank.div_ceil(RANKS);
+        let (rank, padded, aligned) = (rank as u32, padded as u32, u64::from(wide.has_whole_quads(width)));
         let (grid, transposed, mask) =
             (Grid::matrix(across, rows.div_ceil(band)), u64::from(transposed), Hash::of(mask));
         let (inner, x, to) = (inner.address, wide.operand(), bands.address());
@@ -310,6 +360,6 @@ impl Kernels {
         if rows <= band && dtype == DType::F32 {
             return Ok(bands);
         }
-        self.column_sums(bands.view(), factor.values.len(), None, dtype)
+        self.column_sums(bands.view(), len, None, dtype)
     }
 }

@@ -85,45 +85,97 @@ impl Cpu {
         dy: Slice<'_>,
         wanted: [bool; 5],
     ) -> Result<[Option<Buffer>; 5]> {
+        let [dx, d_bias, d_inner] = self.linear_backward_inputs(op, dy, [wanted[0], wanted[2], wanted[3]])?;
+        let (inputs, outputs) = (op.inputs, op.weight.len() / op.inputs);
+        let d_weight =
+            wanted[1].then(|| self.weight_gradient(op.x, dy, [outputs, inputs], op.weight.dtype()));
+        let (mut d_a, mut d_b) = (None, None);
+        if let Some(Adapter { a, b, mask, .. }) = op.adapter {
+            let inner = inner.ok_or_else(|| Error::Argument("an adapter's backward needs `inner`".into()))?;
+            let rank = a.len() / inputs;
+            if let Some(d_inner) = d_inner {
+                d_a = Some(self.lora_a_gradient(op.x, mask, d_inner.host()?, [rank, inputs], a.dtype())?);
+            }
+            d_b =
+                wanted[4].then(|| self.lora_b_gradient(inner, dy, [outputs, rank], b.dtype())).transpose()?;
+        }
+        Ok([dx, d_weight.transpose()?, d_bias, d_a, d_b])
+    }
+
+    /// The part of [`linear_backward`](Self::linear_backward) that reads the layer's parameters: the gradients of `x`,
+    /// the bias and the adapter's inner activations, as far as they are `wanted`.
+    pub fn linear_backward_inputs(
+        self,
+        op: &Linear<'_>,
+        dy: Slice<'_>,
+        [x_wanted, bias_wanted, inner_wanted]: [bool; 3],
+    ) -> Result<[Option<Buffer>; 3]> {
         let (x, weight, adapter) = op.matrices()?;
         let dy = matrix("dy", dy, x.rows(), weight.rows())?;
-        let gradient = |index: usize, of: Matrix<'_>, write: &dyn Fn(MatrixMut<'_>) -> Result<()>| {
-            // SAFETY: every `write` below makes it the whole output of a product or a copy.
-            wanted[index].then(|| unsafe { Output::like(of) }?.filled(write)).transpose()
-        };
-        let d_weight = gradient(1, weight, &|out| product(self, dy.t(), x, out))?;
-        let d_bias = match op.bias {
-            Some(bias) => gradient(2, Matrix::repeated(bias, 1), &|out| gemm::column_sums(self, dy, out))?,
-            None => None,
-        };
-        let Some(Adapter { a, b, scale, mask }) = adapter else {
-            return Ok([
-                gradient(0, x, &|out| product(self, dy, weight, out))?,
-                d_weight,
-                d_bias,
-                None,
-                None,
-            ]);
-        };
-
-        let inner = inner.ok_or_else(|| Error::Argument("an adapter's backward needs `inner`".into()))?;
-        let inner = matrix("inner", inner, a.rows(), x.rows())?;
-        let d_inner = scaled_product(self, b.t(), dy.t(), scale)?;
-        let d_inner = Matrix::new(d_inner.host()?, x.rows());
-        let d_b = gradient(4, b, &|out| transposed_product(self, inner, dy, out))?;
-        let dx = gradient(0, x, &|out| {
-            let Some(mask) = mask else {
-                return gemm::parallel(self, &[[dy, weight], [d_inner.t(), a]], Start::Zero, out);
+        let d_bias = op.bias.filter(|_| bias_wanted).map(|bias| {
+            // SAFETY: it is the whole output of the sums.
+            unsafe { Output::row_like(bias) }?.filled(|out| gemm::column_sums(self, dy, out))
+        });
+        let adapter = adapter.filter(|_| x_wanted || inner_wanted);
+        let d_inner = adapter.map(|Adapter { b, scale, .. }| scaled_product(self, b.t(), dy.t(), scale));
+        let d_inner = d_inner.transpose()?;
+        let write_dx = |out: MatrixMut<'_>| {
+            let Some((Adapter { a, mask, .. }, d_inner)) = adapter.zip(d_inner.as_ref()) else {
+                return product(self, dy, weight, out);
             };
-            // SAFETY: it is the whole output of a product.
-            let d_dropped = unsafe { Output::new(x.rows(), x.cols(), DType::F32) }?;
-            let d_dropped = d_dropped.filled(|out| product(self, d_inner.t(), a, out))?;
-            with_dropped(self, Matrix::new(d_dropped.host()?, x.cols()), Some(mask), |masked| {
+            let low_rank = [Matrix::new(d_inner.host()?, x.rows()).t(), a];
+            if mask.is_none() {
+                return gemm::parallel(self, &[[dy, weight], low_rank], Start::Zero, out);
+            }
+            let d_dropped = new_product(self, low_rank[0], low_rank[1], DType::F32)?;
+            with_dropped(self, Matrix::new(d_dropped.host()?, x.cols()), mask, |masked| {
                 gemm::parallel(self, &[[dy, weight]], Start::Matrix(masked), out)
             })
-        })?;
-        let d_a = gradient(3, a, &|out| with_dropped(self, x, mask, |x| product(self, d_inner, x, out)))?;
-        Ok([dx, d_weight, d_bias, d_a, d_b])
+        };
+        // SAFETY: it is the whole output of a product on every path.
+        let dx = x_wanted.then(|| unsafe { Output::like(x) }?.filled(write_dx)).transpose()?;
+        Ok([dx, d_bias.transpose()?, d_inner.filter(|_| inner_wanted)])
+    }
+
+    /// The gradient of a linear layer's weight, which is `[outputs, inputs]` in `dtype`. Like the two that follow, it
+    /// reads no parameter, so it can wait.
+    pub fn weight_gradient(
+        self,
+        x: Slice<'_>,
+        dy: Slice<'_>,
+        [outputs, inputs]: [usize; 2],
+        dtype: DType,
+    ) -> Result<Buffer> {
+        let x = rows_of("x", x, inputs)?;
+        new_product(self, matrix("dy", dy, x.rows(), outputs)?.t(), x, dtype)
+    }
+
+    /// The gradient of an adapter's `a`, from that of its inner activations.
+    pub fn lora_a_gradient(
+        self,
+        x: Slice<'_>,
+        mask: Option<Mask>,
+        d_inner: Slice<'_>,
+        [rank, inputs]: [usize; 2],
+        dtype: DType,
+    ) -> Result<Buffer> {
+        let x = rows_of("x", x, inputs)?;
+        let d_inner = matrix("d_inner", d_inner, rank, x.rows())?;
+        with_dropped(self, x, mask, |x| new_product(self, d_inner, x, dtype))
+    }
+
+    /// The gradient of an adapter's `b`, from the inner activations that [`linear`](Self::linear) returned.
+    pub fn lora_b_gradient(
+        self,
+        inner: Slice<'_>,
+        dy: Slice<'_>,
+        [outputs, rank]: [usize; 2],
+        dtype: DType,
+    ) -> Result<Buffer> {
+        let dy = rows_of("dy", dy, outputs)?;
+        let inner = matrix("inner", inner, rank, dy.rows())?;
+        // SAFETY: it is the whole output of a copy.
+        unsafe { Output::new(outputs, rank, dtype) }?.filled(|out| transposed_product(self, inner, dy, out))
     }
 }
 
@@ -131,11 +183,14 @@ fn product(cpu: Cpu, a: Matrix<'_>, b: Matrix<'_>, out: MatrixMut<'_>) -> Result
     gemm::parallel(cpu, &[[a, b]], Start::Zero, out)
 }
 
+fn new_product(cpu: Cpu, a: Matrix<'_>, b: Matrix<'_>, dtype: DType) -> Result<Buffer> {
+    // SAFETY: it is the whole output of a product.
+    unsafe { Output::new(a.rows(), b.cols(), dtype) }?.filled(|out| product(cpu, a, b, out))
+}
+
 /// `factor * a·b`, in fp32.
 fn scaled_product(cpu: Cpu, a: Matrix<'_>, b: Matrix<'_>, factor: f32) -> Result<Buffer> {
-    // SAFETY: it is the whole output of a product.
-    let mut result =
-        unsafe { Output::new(a.rows(), b.cols(), DType::F32) }?.filled(|out| product(cpu, a, b, out))?;
+    let mut result = new_product(cpu, a, b, DType::F32)?;
     scale(cpu, result.as_mut_slice()?, factor);
     Ok(result)
 }

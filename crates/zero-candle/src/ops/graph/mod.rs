@@ -10,19 +10,24 @@
 //! - When candle's own ops use the output, its node passes their gradient to the same step.
 //! - A graph of nothing but our ops is run without candle, in the order that candle would take.
 
+mod frozen;
 mod node;
 mod outputs;
 mod pass;
 mod step;
+mod term;
 
 use std::ops::Deref;
 use std::sync::Arc;
 
 use candle_core::shape::ShapeWithOneHole;
 use candle_core::{Result, Shape, Tensor};
+pub(crate) use frozen::with_frozen;
 use outputs::Producer;
+pub(crate) use pass::{Weights, backward_deferring};
 pub use pass::{backward, backward_from};
 use step::{Edge, Step};
+pub(super) use term::Term;
 
 /// One entry for each argument. Those of arguments that need none are dropped.
 pub(super) type Gradients<const N: usize> = [Option<Tensor>; N];
@@ -36,7 +41,7 @@ pub(super) struct Argument {
 
 impl Argument {
     pub fn new(tensor: &Tensor) -> Self {
-        Self { value: tensor.detach(), wanted: tensor.track_op() }
+        Self { value: tensor.detach(), wanted: frozen::needs_gradient(tensor) }
     }
 
     /// Another value whose gradient is needed whenever this one's is.
@@ -77,11 +82,22 @@ pub(super) fn record<const N: usize>(
     output: Tensor,
     backward: impl Fn(&Tensor) -> Result<Gradients<N>> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    record_any(name, &arguments, output, Box::new(move |dy| backward(dy).map(Vec::from)))
+    record_all(name, &arguments, output, move |dy| backward(dy).map(Vec::from))
+}
+
+/// Like [`record`], for any number of arguments.
+pub(super) fn record_all(
+    name: &'static str,
+    arguments: &[Option<&Tensor>],
+    output: Tensor,
+    backward: impl Fn(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    record_terms(name, arguments, output, move |dy| {
+        Ok(backward(dy)?.into_iter().map(|gradient| gradient.map(Term::Ready)).collect())
+    })
 }
 
 /// Like [`record`], for a `backward` that takes the output too, before its gradient.
-#[cfg(feature = "candle-cuda")]
 pub(super) fn record_keeping_output<const N: usize>(
     name: &'static str,
     arguments: [Option<&Tensor>; N],
@@ -140,20 +156,19 @@ pub(super) fn record_empty<const N: usize>(
     })
 }
 
-type Backward = Box<dyn Fn(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
-
-fn record_any(
+/// Like [`record_all`], for a `backward` some of whose gradients can wait.
+pub(super) fn record_terms(
     name: &'static str,
     arguments: &[Option<&Tensor>],
     output: Tensor,
-    backward: Backward,
+    backward: impl Fn(&Tensor) -> Result<Vec<Option<Term>>> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let edges = Edge::all(arguments);
     let parents: Vec<_> = edges.iter().flatten().map(|edge| edge.parent.clone()).collect();
     if parents.is_empty() {
         return Ok(output);
     }
-    let step = Arc::new(Step::new(name, output.shape().clone(), edges, backward));
+    let step = Arc::new(Step::new(name, output.shape().clone(), edges, Box::new(backward)));
     let (outlet, to_run) = (Step::outlet(&step), Arc::clone(&step));
     let token = node::token(name, &parents, Box::new(move |_| to_run.run()))?;
 

@@ -13,7 +13,9 @@ use candle_core::{
 };
 use parking_lot::Mutex;
 
-use super::{Backward, pass};
+use super::pass;
+
+type Backward = Box<dyn Fn(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
 
 /// An empty child of `parents`, of which there is at least one. `backward` gives an entry for each.
 pub(super) fn token(name: &'static str, parents: &[Tensor], backward: Backward) -> Result<Tensor> {

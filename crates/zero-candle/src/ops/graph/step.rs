@@ -7,7 +7,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use candle_core::{Error, Result, Shape, Tensor};
 use parking_lot::Mutex;
 
-use super::{Backward, outputs, pass};
+use super::{Term, frozen, outputs, pass};
+
+/// From the output's gradient, an entry for each argument.
+type Backward = Box<dyn Fn(&Tensor) -> Result<Vec<Option<Term>>> + Send + Sync>;
 
 pub(super) struct Step {
     name: &'static str,
@@ -76,18 +79,18 @@ impl Edge {
             }
             None => Self { parent: argument.clone(), outlet: None },
         };
-        arguments.iter().map(|argument| argument.filter(|x| x.track_op()).map(to)).collect()
+        arguments.iter().map(|argument| argument.filter(|x| frozen::needs_gradient(x)).map(to)).collect()
     }
 
     /// Delivers a gradient made from `dy`, and returns what candle is to add to the parent's.
-    pub fn send(&self, gradient: Tensor, dy: &Tensor) -> Result<Option<Tensor>> {
+    pub fn send(&self, gradient: Term, dy: &Tensor) -> Result<Option<Tensor>> {
         match &self.outlet {
             Some(outlet) => {
-                outlet.put(gradient);
+                outlet.put(gradient.compute()?);
                 Ok(Some(self.parent.detach()))
             }
             None if self.parent.is_variable() => pass::collect(&self.parent, gradient, dy),
-            None => Ok(Some(gradient)),
+            None => gradient.compute().map(Some),
         }
     }
 }

@@ -22,7 +22,7 @@ pub(super) use cross_entropy::{backward as cross_entropy_backward, forward as cr
 pub(super) use dropout::dropout;
 pub(super) use elementwise::{add, cast, gelu, gelu_backward, swiglu, swiglu_backward, where_positive};
 pub(super) use embedding::{backward as embedding_backward, forward as embedding};
-pub(super) use linear::{backward as linear_backward, forward as linear};
+pub(super) use linear::{backward_inputs as linear_backward_inputs, forward as linear, matrix_gradient};
 pub(super) use norm::{backward as norm_backward, forward as norm};
 pub(super) use rope::rotate as rope;
 pub(super) use softmax::{backward as softmax_backward, forward as softmax};

@@ -93,3 +93,27 @@ fn every_gradient_owns_its_storage() -> Result<()> {
     assert!(ops::backward_from(&[(&a, &seed.narrow(0, 0, 4)?)]).is_err());
     Ok(())
 }
+
+#[test]
+fn a_split_pass_leaves_the_weights_products_for_later_and_frozen_ones_undone() -> candle_core::Result<()> {
+    use crate::ops::{Lora, Weights, backward_deferring, embedding, linear, with_frozen};
+    let ones =
+        |rows: usize| candle_core::Var::ones((rows, 2), candle_core::DType::F32, &candle_core::Device::Cpu);
+    let weights = [ones(3)?, ones(2)?, ones(2)?, ones(2)?].map(candle_core::Var::into_inner);
+    let [table, weight, a, b] = &weights;
+    let ids = candle_core::Tensor::new(&[0_u32, 2], table.device())?;
+    let waiting = || {
+        let y = linear(&embedding(table, &ids)?, weight, None, Some(Lora::new(a, b, 1.0)))?;
+        let (done, waiting) = backward_deferring(&[(&y, &y.ones_like()?)], Weights::new(&weights))?;
+        assert_eq!(done.get_ids().count(), 0);
+        candle_core::Result::Ok(
+            weights.each_ref().map(|weight| waiting.iter().any(|(id, _)| *id == weight.id())),
+        )
+    };
+    assert_eq!(waiting()?, [true; 4]);
+    assert_eq!(
+        with_frozen(&std::sync::Arc::new([table.id(), weight.id()].into()), waiting)?,
+        [false, false, true, true]
+    );
+    Ok(())
+}
