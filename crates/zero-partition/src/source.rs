@@ -1,5 +1,6 @@
 //! Where shards get their first values.
 
+use std::collections::HashSet;
 use std::f64::consts::TAU;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -12,17 +13,17 @@ use crate::storage::PIECE;
 
 /// Supplies any range of any parameter, so that each rank reads only its own shard.
 ///
-/// A closure with the signature of [`fill`](Self::fill) is a source, which is the way to combine others.
+/// A closure with the signature of [`fill`](Self::fill) is a source. [`Safetensors`](crate::Safetensors) is one that
+/// can rename, transpose, and leave some parameters to their initialiser.
 ///
 /// ```
 /// use zero_partition::device::SliceMut;
-/// use zero_partition::{Initialiser, ParamSpec, Safetensors, Source};
+/// use zero_partition::{Initialiser, ParamSpec, Source};
 ///
-/// /// The file's weights, and fresh ones for what it lacks.
-/// fn pretrained(file: Safetensors) -> impl Source {
-///     move |spec: &ParamSpec, start: usize, out: SliceMut<'_>| match file.shape(spec.name()) {
-///         Some(_) => file.fill(spec, start, out),
-///         None => Initialiser::new(0).fill(spec, start, out),
+/// /// A head from another seed than the rest.
+/// fn weights() -> impl Source {
+///     |spec: &ParamSpec, start: usize, out: SliceMut<'_>| {
+///         Initialiser::new(spec.name().starts_with("head.").into()).fill(spec, start, out)
 ///     }
 /// }
 /// ```
@@ -39,6 +40,12 @@ pub trait Source {
     fn fill_encoded(&self, spec: &ParamSpec, first: usize, out: &mut [u8]) -> anyhow::Result<bool> {
         let _ = (spec, first, out);
         Ok(false)
+    }
+
+    /// The tensors that it holds, if it can list them. When a job starts, its first rank warns of those that no
+    /// parameter takes: through `tracing` or, if nothing listens there, on standard error.
+    fn tensor_names(&self) -> Vec<String> {
+        Vec::new()
     }
 }
 
@@ -96,6 +103,31 @@ impl Source for Initialiser {
     }
 }
 
+/// Warns of the source's tensors that none of `params` takes.
+pub(crate) fn report_unused(source: &dyn Source, params: &[ParamSpec]) {
+    let Some(warning) = unused(source, params) else { return };
+    if tracing::enabled!(tracing::Level::WARN) {
+        tracing::warn!("{warning}");
+    } else {
+        eprintln!("warning: {warning}");
+    }
+}
+
+fn unused(source: &dyn Source, params: &[ParamSpec]) -> Option<String> {
+    const LISTED: usize = 8;
+    let taken: HashSet<_> = params.iter().map(ParamSpec::name).collect();
+    let names = source.tensor_names().into_iter().filter(|name| !taken.contains(name.as_str()));
+    let names: Vec<_> = names.map(|name| format!("`{name}`")).collect();
+    let more =
+        if names.len() > LISTED { format!(" and {} more", names.len() - LISTED) } else { String::new() };
+    (!names.is_empty()).then(|| {
+        format!(
+            "no parameter takes the stored {}{more}; add them to the model, or leave them out with `Safetensors::ignore`",
+            names[..names.len().min(LISTED)].join(", ")
+        )
+    })
+}
+
 /// Fills `out` from floating-point values of another dtype, which `piece(offset, len)` makes a little at a time.
 pub(crate) fn fill_converted(
     mut out: SliceMut<'_>,
@@ -139,4 +171,31 @@ pub(crate) fn check_finite(spec: &ParamSpec, start: usize, bytes: &[u8]) -> Resu
     first_in_bytes(bytes, spec.dtype(), spec.dtype()).map_or(Ok(()), |at| {
         Err(Error::NonFiniteSource { param: spec.name().to_owned(), index: start + at, dtype: spec.dtype() })
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use zero_device::DType;
+
+    use super::*;
+    use crate::files::Safetensors;
+
+    #[test]
+    fn stored_tensors_that_no_parameter_takes_are_named() -> anyhow::Result<()> {
+        let folder = tempfile::tempdir()?;
+        let path = folder.path().join("weights.safetensors");
+        let spec = |name: &str| ParamSpec::new(name, [2], DType::F32);
+        Safetensors::write(
+            &path,
+            &["m.a.weight", "m.a.bias", "m.head", "mask"].map(spec),
+            &Initialiser::new(0),
+        )?;
+        let open = || Safetensors::open([&path])?.strip_prefix("m.");
+        let model = ["a.weight", "lora"].map(spec);
+
+        let warning = unused(&open()?.fresh(0, |name| name == "lora"), &model).unwrap();
+        assert!(warning.contains("the stored `a.bias`, `head`, `mask`;"), "{warning}");
+        assert_eq!(unused(&open()?.ignore(|name| name != "a.weight"), &model), None);
+        Ok(())
+    }
 }

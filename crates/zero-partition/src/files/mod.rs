@@ -1,5 +1,6 @@
 //! Weights in safetensors files, read and written a range at a time.
 
+mod adapt;
 mod read;
 mod sync;
 mod write;

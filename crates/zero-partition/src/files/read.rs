@@ -13,21 +13,50 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use zero_device::{DType, Device, SliceMut};
 
 use super::DTYPES;
+use super::adapt::fill_transposed;
 use crate::error::{Error, Result};
 use crate::param::ParamSpec;
 use crate::source::{Source, fill_converted};
 
 /// The format's own limit.
 const MOST_HEADER_BYTES: u64 = 100_000_000;
+const OWN_WEIGHTS: &str = "use the model's own weights";
 
 /// The tensors of one or more safetensors files, as a [`Source`] that finds parameters by name.
 ///
-/// Floating-point tensors are rounded to the parameter's dtype.
+/// Floating-point tensors are rounded to the parameter's dtype. Where the files and the model differ, adapt the files:
+/// each method sees the names that those before it left.
+///
+/// ```
+/// use zero_partition::{DType, Initialiser, ParamSpec, Safetensors};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("model.safetensors");
+/// # let stored = ["transformer.c_fc.weight", "transformer.mask"].map(|name| ParamSpec::new(name, [4, 16], DType::F32));
+/// # Safetensors::write(&path, &stored, &Initialiser::new(0))?;
+/// let files = Safetensors::open([&path])?
+///     .strip_prefix("transformer.")?
+///     .rename(|name| name.replace("c_fc", "up"))?
+///     .transpose(|name| name == "up.weight")?
+///     .ignore(|name| name == "mask");
+/// assert!(files.names().eq(["up.weight"]));
+/// assert_eq!(files.shape("up.weight"), Some(&[16, 4][..]));
+/// let weights = files.fresh(0, |name| name.contains("lora_"));
+/// # anyhow::Ok(())
+/// ```
 #[derive(Debug)]
 pub struct Safetensors {
     files: Vec<Opened>,
-    /// Each tensor's file and place in it.
-    tensors: BTreeMap<String, (usize, TensorInfo)>,
+    pub(super) tensors: BTreeMap<String, Stored>,
+}
+
+#[derive(Debug)]
+pub(super) struct Stored {
+    file: usize,
+    /// Its place in the file, and the shape in which it is supplied.
+    pub info: TensorInfo,
+    /// Whether the file holds the transpose of that.
+    pub transposed: bool,
 }
 
 #[derive(Debug)]
@@ -79,8 +108,9 @@ impl Safetensors {
         for path in paths {
             let (opened, metadata) = open(path.as_ref())?;
             for (name, info) in metadata.tensors() {
-                if let Some((other, _)) = all.tensors.insert(name.clone(), (all.files.len(), info.clone())) {
-                    let other = all.files[other].path.display();
+                let stored = Stored { file: all.files.len(), info: info.clone(), transposed: false };
+                if let Some(other) = all.tensors.insert(name.clone(), stored) {
+                    let other = all.files[other.file].path.display();
                     return Err(error(&opened.path, format!("`{name}` is in {other} too; keep one of them")));
                 }
             }
@@ -96,13 +126,13 @@ impl Safetensors {
 
     /// A tensor's dtype, if it exists and has one of ours.
     pub fn dtype(&self, name: &str) -> Option<DType> {
-        let stored = self.tensors.get(name)?.1.dtype;
+        let stored = self.info(name)?.dtype;
         DTYPES.iter().find(|pair| pair.1 == stored).map(|pair| pair.0)
     }
 
     /// A tensor's shape, if it exists.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        Some(&self.tensors.get(name)?.1.shape)
+        Some(&self.info(name)?.shape)
     }
 
     /// Like [`Source::fill`], for a parameter that the files hold under another name.
@@ -114,57 +144,67 @@ impl Safetensors {
         name: &str,
         spec: &ParamSpec,
         start: usize,
-        out: SliceMut<'_>,
+        mut out: SliceMut<'_>,
     ) -> anyhow::Result<()> {
-        let Some((file, info)) = self.tensors.get(name) else {
-            let path = self.files.first().map_or(Path::new("no file"), |first| &first.path);
-            let elsewhere = if self.files.len() > 1 { " or in the files beside it" } else { "" };
-            return Err(error(
-                path,
-                format!("`{name}` is not in it{elsewhere}; use the model's own weights"),
-            )
-            .into());
-        };
-        let Opened { path, file, data_start } = &self.files[*file];
-        let differs = |stored: String, wanted: String| {
-            error(
-                path,
-                format!("`{name}` is {stored} there but {wanted} in the model; use the model's own weights"),
-            )
+        if self.dequantise(name, spec, start, out.reborrow())? {
+            return Ok(());
+        }
+        let Stored { info, transposed, .. } = self.stored(name)?;
+        let differs = |stored: String, wanted: String, remedy: &str| {
+            self.refuse(name, format!("`{name}` is {stored} there but {wanted} in the model; {remedy}"))
+                .into()
         };
         if info.shape != spec.shape() {
-            return Err(differs(format!("{:?}", info.shape), format!("{:?}", spec.shape())).into());
+            let turned = info.shape.len() == 2 && info.shape.iter().rev().eq(spec.shape());
+            let remedy =
+                if turned { "if it is stored transposed, use `Safetensors::transpose`" } else { OWN_WEIGHTS };
+            return Err(differs(format!("{:?}", info.shape), format!("{:?}", spec.shape()), remedy));
         }
         anyhow::ensure!(start + out.len() <= spec.numel(), "the range asked for is outside `{name}`");
-        let read = |offset: usize, out: SliceMut<'_>| {
-            let at = data_start + (info.data_offsets.0 + (start + offset) * out.dtype().size()) as u64;
-            file.read_exact_at(out.bytes(), at).map_err(|cause| error(path, cause))
+        let converts =
+            |stored: &DType| *stored == out.dtype() || (stored.is_trainable() && out.dtype().is_trainable());
+        let Some(stored) = self.dtype(name).filter(converts) else {
+            return Err(differs(info.dtype.to_string(), out.dtype().to_string(), OWN_WEIGHTS));
         };
-        match self.dtype(name) {
-            Some(stored) if stored == out.dtype() => Ok(read(0, out)?),
-            Some(stored) if stored.is_trainable() && out.dtype().is_trainable() => {
-                fill_converted(out, |offset, len| {
-                    let mut piece = Device::host().zeros(stored, len)?;
-                    read(offset, piece.host_mut()?)?;
-                    Ok(piece)
-                })
+        let read = |first: usize, out: SliceMut<'_>| {
+            if stored == out.dtype() {
+                return Ok(self.read_bytes(name, first * stored.size(), out.bytes())?);
             }
-            _ => Err(differs(info.dtype.to_string(), out.dtype().to_string()).into()),
+            fill_converted(out, |offset, len| {
+                let mut piece = Device::host().zeros(stored, len)?;
+                self.read_bytes(name, (first + offset) * stored.size(), piece.host_mut()?.bytes())?;
+                Ok(piece)
+            })
+        };
+        match (transposed, spec.shape()) {
+            (true, &[rows, columns]) => fill_transposed([rows, columns], start, out, read),
+            _ => read(start, out),
         }
     }
-}
 
-#[allow(dead_code)]
-impl Safetensors {
+    fn stored(&self, name: &str) -> Result<&Stored> {
+        self.tensors.get(name).ok_or_else(|| {
+            let elsewhere = if self.files.len() > 1 { " or in the files beside it" } else { "" };
+            // A name that differs only by a prefix is nearer than any other.
+            let distance = |other: &&str| {
+                let extends = |long: &str, short: &str| long.strip_suffix(short).is_some_and(|rest| rest.ends_with('.'));
+                (!extends(other, name) && !extends(name, other), strsim::levenshtein(other, name))
+            };
+            let nearest = self.names().min_by_key(distance).map(|other| format!(" (the nearest is `{other}`)"));
+            let remedy = "use the model's own weights, or adapt them with `Safetensors::rename`, `strip_prefix` or `fresh`";
+            self.refuse(name, format!("`{name}` is not in it{elsewhere}{}; {remedy}", nearest.unwrap_or_default()))
+        })
+    }
+
     pub(crate) fn info(&self, name: &str) -> Option<&TensorInfo> {
-        Some(&self.tensors.get(name)?.1)
+        Some(&self.tensors.get(name)?.info)
     }
 
     /// The tensor's bytes from `at` on, as they are stored.
     pub(crate) fn read_bytes(&self, name: &str, at: usize, out: &mut [u8]) -> Result<()> {
-        let missing = || self.refuse(name, format!("`{name}` is not in it; use the model's own weights"));
-        let (file, info) = self.tensors.get(name).ok_or_else(missing)?;
-        let (Opened { path, file, data_start }, (first, end)) = (&self.files[*file], info.data_offsets);
+        let stored = self.stored(name)?;
+        let (Opened { path, file, data_start }, (first, end)) =
+            (&self.files[stored.file], stored.info.data_offsets);
         if at.saturating_add(out.len()) > end - first {
             return Err(error(path, format!("the range asked for is outside `{name}`")));
         }
@@ -173,7 +213,7 @@ impl Safetensors {
 
     /// An error about the file that holds `name`, or else about the first.
     pub(crate) fn refuse(&self, name: &str, problem: impl Display) -> Error {
-        let file = self.files.get(self.tensors.get(name).map_or(0, |tensor| tensor.0));
+        let file = self.files.get(self.tensors.get(name).map_or(0, |stored| stored.file));
         error(file.map_or(Path::new("no file"), |file| &file.path), problem)
     }
 }
@@ -181,5 +221,14 @@ impl Safetensors {
 impl Source for Safetensors {
     fn fill(&self, spec: &ParamSpec, start: usize, out: SliceMut<'_>) -> anyhow::Result<()> {
         self.fill_from(spec.name(), spec, start, out)
+    }
+
+    fn fill_encoded(&self, spec: &ParamSpec, first: usize, out: &mut [u8]) -> anyhow::Result<bool> {
+        self.blocks_from(spec.name(), spec, first, out)
+    }
+
+    /// Without the scales and settings of quantised weights.
+    fn tensor_names(&self) -> Vec<String> {
+        self.names().filter(|name| self.described_by(name).is_none()).map(str::to_owned).collect()
     }
 }
