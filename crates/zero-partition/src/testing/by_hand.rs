@@ -22,6 +22,8 @@ pub(super) enum Drive {
     Replaying,
     /// Like `Whole`, with every tensor between units exported and imported.
     Crossing,
+    /// Like `Whole`, with what each unit defers of its backward pass done last, when no weight is installed.
+    Split,
     /// Like `Whole`, with a gradient of 2 for the loss.
     Doubled,
     /// Like `Untaped`, outside training.
@@ -60,7 +62,7 @@ pub(super) struct Rig<M: Model> {
     installed: Vec<bool>,
 }
 
-fn failed(call: &str) -> impl FnOnce(anyhow::Error) -> Error {
+pub(super) fn failed(call: &str) -> impl FnOnce(anyhow::Error) -> Error {
     Error::callback(move || format!("the adapter's `{call}`"))
 }
 
@@ -130,6 +132,7 @@ impl<M: Model> Rig<M> {
         let factor = if drive == Drive::Doubled { 2f32 } else { 1.0 };
         let seed = Shaped::new(Buffer::from_vec(vec![factor]), loss.shape, false);
         let mut gradients = vec![Some(self.model.import(seed).map_err(failed("import"))?)];
+        let mut deferred = Vec::new();
         for (unit, (inputs, statistics, mut tape)) in kept.into_iter().enumerate().rev() {
             self.enter(weights, unit, drive)?;
             let present =
@@ -140,7 +143,15 @@ impl<M: Model> Rig<M> {
             }
             let (upstream, mut sink) = (std::mem::take(&mut gradients), GradSink(Vec::new()));
             if let Some(tape) = tape.filter(|_| upstream.iter().any(Option::is_some)) {
-                for gradient in self.model.backward(tape, upstream, &mut sink).map_err(failed("backward"))? {
+                let (of_inputs, work) = match drive {
+                    Drive::Split => self
+                        .model
+                        .backward_inputs(tape, upstream, &mut sink)
+                        .map_err(failed("backward_inputs"))?,
+                    _ => (self.model.backward(tape, upstream, &mut sink).map_err(failed("backward"))?, None),
+                };
+                deferred.extend(work.map(|work| (unit, work)));
+                for gradient in of_inputs {
                     gradients.push(gradient.map(|gradient| self.cross(gradient, drive)).transpose()?);
                 }
             }
@@ -155,6 +166,12 @@ impl<M: Model> Rig<M> {
                 answer.bits.insert(name, values.host()?.bytes().to_vec());
             }
             self.evict(id)?;
+        }
+        for (unit, work) in deferred {
+            let mut sink = GradSink(Vec::new());
+            work.run(&mut sink)
+                .map_err(Error::callback(|| "deferred work, with no weight installed,".into()))?;
+            sink.0.into_iter().try_for_each(|(id, gradient)| self.note(&mut answer, unit, id, &gradient))?;
         }
         Ok(answer)
     }

@@ -1,6 +1,8 @@
 //! For the tests of frameworks and adapters: ranks in one process, and a check of the [`Model`] contract.
 
 mod by_hand;
+mod differences;
+mod first_step;
 mod slopes;
 
 use std::fmt::Display;
@@ -45,12 +47,14 @@ where
 /// - when other weights were installed before;
 /// - when a unit has only its own weights, and loses them between its forward and its backward pass;
 /// - when each unit is recomputed;
+/// - when the backward pass is split, and its deferred work runs last, with all weights evicted;
 /// - when every tensor between units is exported and imported, as between pipeline stages;
 /// - through two steps of an engine, on one, two or three ranks.
 ///
 /// Gradients must be finite, and scale with the gradient that the loss is given. Each must also match finite
 /// differences of the loss: to a few percent of its norm, with no element dropped, if all floating-point parameters
-/// are fp32, and otherwise as far as half precision can show.
+/// are fp32, and otherwise as far as half precision can show. [`Setup::check_backward`] is the check for a model
+/// of real size, and is sharper in half precision.
 ///
 /// # Errors
 /// [`Error::Contract`], which names the rule that was broken, or the adapter's own error.
@@ -85,6 +89,10 @@ pub fn check_model<M: Model>(
     if rig.model().evicts_under_tape() {
         let rule = "when weights are evicted under a tape; return false from `evicts_under_tape`";
         want.expect(&rig.run(&weights, Drive::Evicting)?, rule)?;
+    }
+    if rig.model().splits_backward() {
+        let rule = "when the backward pass is split; add the same terms in the same order, and defer no read of a weight";
+        want.expect(&rig.run(&weights, Drive::Split)?, rule)?;
     }
     want.expect(
         &rig.run(&weights, Drive::Replaying)?,
