@@ -78,6 +78,9 @@ impl Chain {
     /// group, start it otherwise than its module does, or give a floating-point one another dtype. It sees a tied
     /// weight once, under its first name.
     ///
+    /// Call it before adding the units. Several calls apply in order. It is an error if a call comes after the last
+    /// weight, or comes between units and would undo an earlier one.
+    ///
     /// ```
     /// # use burn::{prelude::Device, tensor::FloatDType};
     /// let mut chain = zero_burn::Chain::new(FloatDType::F32, &Device::flex());
@@ -102,7 +105,7 @@ impl Chain {
     /// # anyhow::Ok(())
     /// ```
     pub fn declare(&mut self, declare: impl Fn(ParamSpec) -> ParamSpec + Send + Sync + 'static) -> &mut Self {
-        self.slots.declare = Some(Box::new(declare));
+        self.slots.declarations.push(self.slots.specs().len(), declare);
         self
     }
 
@@ -219,6 +222,7 @@ impl Model for Chain {
     }
 
     fn attach(&mut self, device: &zero::Device) -> Result<()> {
+        self.slots.declarations.check(self.slots.specs().len())?;
         self.engine = device.clone();
         Ok(())
     }
@@ -240,6 +244,10 @@ impl Model for Chain {
 
     fn statistic(&self, id: ParamId) -> Result<Buffer> {
         into_buffer(self.slots.get(id)?.clone(), self.slots.spec(id)?.dtype())
+    }
+
+    fn set_trainable(&mut self, id: ParamId, trainable: bool) -> Result<()> {
+        Ok(self.slots.set_trainable(id, trainable)?)
     }
 
     fn evicts_under_tape(&self) -> bool {

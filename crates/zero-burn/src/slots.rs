@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context as _, Result, ensure};
 use burn::module::ParamId as BurnId;
 use burn::tensor::{DType, FloatDType};
-use zero_partition::{self as zero, Init, ParamId, ParamSpec};
+use zero_partition::{self as zero, Declarations, Init, ParamId, ParamSpec};
 
 use crate::Value;
 use crate::storage::our_dtype;
@@ -13,7 +13,7 @@ use crate::walk::{Found, Role};
 
 #[derive(Default)]
 pub(crate) struct Slots {
-    pub declare: Option<Box<dyn Fn(ParamSpec) -> ParamSpec + Send + Sync>>,
+    pub declarations: Declarations,
     specs: Vec<ParamSpec>,
     values: Vec<Option<Value>>,
     /// Each with what burn said of it, before `declare`.
@@ -53,6 +53,11 @@ impl Slots {
         Ok(())
     }
 
+    pub fn set_trainable(&mut self, id: ParamId, trainable: bool) -> zero::Result<()> {
+        self.specs[id.index()] = self.spec(id)?.clone().with_trainable(trainable);
+        Ok(())
+    }
+
     /// Declares a module's parameters, all or none, and returns each of them once.
     pub fn add(&mut self, found: &[Found], float: FloatDType) -> Result<Vec<(BurnId, ParamId)>> {
         let (mut specs, mut new) = (Vec::new(), HashMap::new());
@@ -86,7 +91,7 @@ impl Slots {
     }
 
     fn adjusted(&self, asked: &ParamSpec) -> Result<ParamSpec> {
-        let spec = self.declare.iter().fold(asked.clone(), |spec, declare| declare(spec));
+        let spec = self.declarations.apply(asked.clone())?;
         ensure!(
             (spec.name(), spec.shape(), spec.is_statistic())
                 == (asked.name(), asked.shape(), asked.is_statistic()),

@@ -14,7 +14,9 @@ pub(crate) use cuda::no_memory;
 use slots::Slots;
 pub(crate) use storage::{Bridge, host_storage, our_dtype};
 pub use storage::{compute_device, compute_dtype};
-use zero_partition::{Buffer, GradSink, Model, ParamId, ParamSpec, Shaped, UnitSpec};
+use zero_partition::{Buffer, Deferred, GradSink, Model, ParamId, ParamSpec, Shaped, UnitSpec};
+
+use crate::ops::{Weights, backward_deferring, with_frozen};
 
 /// What a unit's forward code is told besides its inputs: labels, mode and seed.
 pub type Context<'a> = zero_partition::Context<'a, Tensor>;
@@ -60,13 +62,34 @@ impl Chain {
     /// optimizer group, or make it a running statistic, which comes as a variable to `set`. Without this, all
     /// weights train.
     ///
+    /// Call it before adding the units. Several calls apply in order. It is an error if a call comes after the last
+    /// weight, or comes between units and would undo an earlier one.
+    ///
     /// ```
     /// # use candle_core::{DType, Device};
     /// let mut chain = zero_candle::Chain::new(DType::BF16, &Device::Cpu);
     /// chain.declare(|spec| if spec.name().contains("lora") { spec } else { spec.frozen() });
     /// ```
     pub fn declare(&mut self, declare: impl Fn(ParamSpec) -> ParamSpec + Send + Sync + 'static) -> &mut Self {
-        self.slots.declare = Some(Box::new(declare));
+        self.slots.declarations.push(self.slots.specs().len(), declare);
+        self
+    }
+
+    /// Says which tensors the weights' files hold, as [`Safetensors::names`](zero_partition::Safetensors::names) lists
+    /// them, for blocks that ask `VarBuilder::contains_tensor`. Without this, such a block is refused.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device};
+    /// let mut chain = zero_candle::Chain::new(DType::BF16, &Device::Cpu);
+    /// chain.stored(["lm_head.weight"]).layer("lm_head", |vb| {
+    ///     let tied = !vb.contains_tensor("weight");
+    ///     candle_nn::linear_no_bias(8, 100, if tied { vb.root().pp("embed_tokens") } else { vb })
+    /// })?;
+    /// assert_eq!(zero_partition::Model::params(&chain)[0].name(), "lm_head.weight");
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn stored<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) -> &mut Self {
+        self.slots.stored.get_or_insert_default().extend(names.into_iter().map(str::to_owned));
         self
     }
 
@@ -76,7 +99,8 @@ impl Chain {
     /// A weight that two units ask for by the same full name (see `VarBuilder::root`) is tied.
     ///
     /// # Errors
-    /// If `build` fails, computes with a weight, or asks for a known name with another shape or dtype.
+    /// If `build` fails, computes with a weight, or asks for a known name with another shape or dtype. The chain is
+    /// then as it was.
     pub fn unit<F>(
         &mut self,
         name: &str,
@@ -85,11 +109,11 @@ impl Chain {
     where
         F: Fn(&[Tensor], &Context<'_>) -> Result<Vec<Tensor>> + 'static,
     {
-        let (forward, params) = self.slots.record(self.dtype, &self.bridge, |vb| build(vb.pp(name)));
+        let built = self.slots.record(self.dtype, &self.bridge, |vb| build(vb.pp(name)));
         let advice =
             "its constructor computes with a weight, which is not there yet; move that into `forward`";
-        let forward =
-            forward.map_err(|error| storage::explain_absence(error, &format!("unit `{name}`: {advice}")))?;
+        let (forward, params) =
+            built.map_err(|error| storage::explain_absence(error, &format!("unit `{name}`: {advice}")))?;
         self.units.push(UnitSpec::new(name, params));
         self.forwards.push(Box::new(forward));
         Ok(self)
@@ -116,6 +140,43 @@ impl Chain {
                 Ok([&[module.forward(first)?], rest].concat())
             })
         })
+    }
+
+    /// The gradients of the tape's inputs, and the work that is left of those of `deferring`.
+    fn run_backward(
+        &self,
+        tape: Tape,
+        gradients: Vec<Option<Tensor>>,
+        sink: &mut GradSink,
+        deferring: Weights,
+    ) -> anyhow::Result<(Vec<Option<Tensor>>, Option<Deferred>)> {
+        let seeds = tape.outputs.iter().zip(&gradients);
+        let seeds: Vec<_> =
+            seeds.filter_map(|(output, gradient)| Some((output, gradient.as_ref()?))).collect();
+        let (mut store, waiting) = with_frozen(self.slots.frozen(), || backward_deferring(&seeds, deferring))
+            .map_err(|error| self.bridge.explain(error))?;
+        let of_inputs = tape.inputs.iter().map(|input| store.remove(input).filter(|_| input.is_variable()));
+        let of_inputs = of_inputs.map(|gradient| gradient.as_ref().map(Tensor::detach)).collect();
+        for &key in store.get_ids() {
+            if let (Some(id), Some(gradient)) = (self.slots.trainable(key), store.get_id(key)) {
+                sink.put(id, self.bridge.take(gradient)?);
+            }
+        }
+        let waiting: Vec<_> =
+            waiting.into_iter().filter_map(|(key, sum)| Some((self.slots.trainable(key)?, sum))).collect();
+        if waiting.is_empty() {
+            return Ok((of_inputs, None));
+        }
+        let bridge = self.bridge.clone();
+        let deferred = Deferred::new(move |sink| {
+            for (id, sum) in waiting {
+                if let Some(gradient) = sum.finish().map_err(|error| bridge.explain(error))? {
+                    sink.put(id, bridge.take(&gradient)?);
+                }
+            }
+            Ok(())
+        });
+        Ok((of_inputs, Some(deferred)))
     }
 }
 
@@ -144,6 +205,7 @@ impl Model for Chain {
     }
 
     fn attach(&mut self, device: &zero_partition::Device) -> anyhow::Result<()> {
+        self.slots.declarations.check(self.slots.specs().len())?;
         self.bridge.attach(device)
     }
 
@@ -173,7 +235,8 @@ impl Model for Chain {
             false => Ok(input.clone()),
         };
         let placed = inputs.iter().map(place).collect::<Result<Vec<_>>>();
-        let outputs = placed.and_then(|placed| self.forwards[unit](&placed, context)).map_err(explain)?;
+        let run = |placed: Vec<_>| with_frozen(self.slots.frozen(), || self.forwards[unit](&placed, context));
+        let outputs = placed.and_then(run).map_err(explain)?;
         let next = outputs.iter().map(|output| cut(output, inputs, context.is_training()));
         let next = next.collect::<Result<_>>().map_err(explain)?;
         let recorded = context.records() && outputs.iter().any(Tensor::track_op);
@@ -186,21 +249,26 @@ impl Model for Chain {
         gradients: Vec<Option<Tensor>>,
         sink: &mut GradSink,
     ) -> anyhow::Result<Vec<Option<Tensor>>> {
-        let seeds = tape
-            .outputs
-            .iter()
-            .zip(&gradients)
-            .filter_map(|(output, gradient)| Some((output, gradient.as_ref()?)));
-        let mut store = crate::ops::backward_from(&seeds.collect::<Vec<_>>())
-            .map_err(|error| self.bridge.explain(error))?;
-        let of_inputs = tape.inputs.iter().map(|input| store.remove(input).filter(|_| input.is_variable()));
-        let of_inputs = of_inputs.map(|gradient| gradient.as_ref().map(Tensor::detach)).collect();
-        for &key in store.get_ids() {
-            if let (Some(id), Some(gradient)) = (self.slots.trainable(key), store.get_id(key)) {
-                sink.put(id, self.bridge.take(gradient)?);
-            }
-        }
-        Ok(of_inputs)
+        Ok(self.run_backward(tape, gradients, sink, Weights::default())?.0)
+    }
+
+    fn splits_backward(&self) -> bool {
+        true
+    }
+
+    /// Defers the gradients of the weights that [`ops::linear`](crate::ops::linear), its adapter and
+    /// [`ops::embedding`](crate::ops::embedding) were given as they are, not as views.
+    fn backward_inputs(
+        &mut self,
+        tape: Tape,
+        gradients: Vec<Option<Tensor>>,
+        sink: &mut GradSink,
+    ) -> anyhow::Result<(Vec<Option<Tensor>>, Option<Deferred>)> {
+        self.run_backward(tape, gradients, sink, Weights::new(self.slots.tensors()))
+    }
+
+    fn set_trainable(&mut self, id: ParamId, trainable: bool) -> anyhow::Result<()> {
+        self.slots.set_trainable(id, trainable)
     }
 
     fn dtype(&self, tensor: &Tensor) -> anyhow::Result<zero_partition::DType> {

@@ -1,23 +1,28 @@
 //! The weights that blocks have asked for: a declaration and an empty tensor for each.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, TensorId, bail};
 use candle_nn::init::NormalOrUniform;
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
-use zero_partition::{self as zero, ParamId, ParamSpec};
+use zero_partition::{self as zero, Declarations, ParamId, ParamSpec};
 
 use super::storage::{Bridge, our_dtype};
 
 #[derive(Default)]
 pub(super) struct Slots {
-    pub declare: Option<Box<dyn Fn(ParamSpec) -> ParamSpec + Send + Sync>>,
+    pub declarations: Declarations,
+    /// The names that the weights' files hold, if the user has said.
+    pub stored: Option<HashSet<String>>,
     specs: Vec<ParamSpec>,
     tensors: Vec<Tensor>,
     by_name: HashMap<String, ParamId>,
+    /// The weights that were declared trainable, and those of them that have been frozen since.
     variables: HashMap<TensorId, ParamId>,
+    frozen: Arc<HashSet<TensorId>>,
 }
 
 impl Slots {
@@ -31,24 +36,68 @@ impl Slots {
 
     /// The trainable parameter that this tensor is, if any.
     pub fn trainable(&self, tensor: TensorId) -> Option<ParamId> {
-        self.variables.get(&tensor).copied()
+        self.variables.get(&tensor).copied().filter(|id| self.specs[id.index()].is_trainable())
     }
 
-    /// Runs `build` on a `VarBuilder` of slots, and also returns the weights that it asked for.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    pub fn frozen(&self) -> &Arc<HashSet<TensorId>> {
+        &self.frozen
+    }
+
+    pub fn set_trainable(&mut self, id: ParamId, trainable: bool) -> anyhow::Result<()> {
+        let (tensor, spec) = (self.tensor(id)?.id(), &mut self.specs[id.index()]);
+        if spec.is_trainable() == trainable {
+            return Ok(());
+        }
+        anyhow::ensure!(
+            self.variables.contains_key(&tensor),
+            "`{}` was declared frozen, and candle cannot make a variable of it now; \
+             declare it trainable, and freeze it before the first step",
+            spec.name()
+        );
+        *spec = spec.clone().with_trainable(trainable);
+        let frozen = Arc::make_mut(&mut self.frozen);
+        if trainable {
+            frozen.remove(&tensor)
+        } else {
+            frozen.insert(tensor)
+        };
+        Ok(())
+    }
+
+    /// Runs `build` on a `VarBuilder` of slots, and also returns the weights that it asked for. If it fails, those that
+    /// were new are forgotten.
     pub fn record<T>(
         &mut self,
         dtype: DType,
         bridge: &Bridge,
-        build: impl FnOnce(VarBuilder<'_>) -> T,
-    ) -> (T, Vec<ParamId>) {
-        let state = Mutex::new((self, Vec::new()));
+        build: impl FnOnce(VarBuilder<'_>) -> Result<T>,
+    ) -> Result<(T, Vec<ParamId>)> {
+        let before = self.specs.len();
+        let state = Mutex::new(Recording { slots: self, asked: Vec::new(), unanswered: None });
         let recorder = Recorder { state: &state, bridge };
-        let built = build(VarBuilder::from_backend(Box::new(recorder), dtype, bridge.candle().clone()));
-        (built, state.into_inner().1)
+        let mut built = build(VarBuilder::from_backend(Box::new(recorder), dtype, bridge.candle().clone()));
+        let Recording { asked, unanswered, .. } = state.into_inner();
+        if let Some(name) = unanswered {
+            built = Err(candle_core::Error::Msg(format!(
+                "`contains_tensor` asked for `{name}`, but the chain does not know what the weights' files hold; \
+                 first call `Chain::stored(files.names())`, with no names if there are no files"
+            )));
+        }
+        if built.is_err() {
+            self.specs.truncate(before);
+            self.tensors.truncate(before);
+            self.by_name.retain(|_, id| id.index() < before);
+            self.variables.retain(|_, id| id.index() < before);
+        }
+        Ok((built?, asked))
     }
 
     fn add(&mut self, asked: ParamSpec, dtype: DType, bridge: &Bridge) -> Result<ParamId> {
-        let spec = self.declare.iter().fold(asked.clone(), |spec, declare| declare(spec));
+        let spec = self.declarations.apply(asked.clone()).map_err(candle_core::Error::msg)?;
         if (spec.name(), spec.shape()) != (asked.name(), asked.shape()) {
             bail!(
                 "`declare` replaced `{}`; it may only adjust the declaration that it is given",
@@ -75,14 +124,21 @@ impl Slots {
     }
 }
 
+struct Recording<'a> {
+    slots: &'a mut Slots,
+    asked: Vec<ParamId>,
+    /// The first name for which `contains_tensor`, which cannot fail, had to guess.
+    unanswered: Option<String>,
+}
+
 struct Recorder<'a, 'b> {
-    state: &'a Mutex<(&'b mut Slots, Vec<ParamId>)>,
+    state: &'a Mutex<Recording<'b>>,
     bridge: &'a Bridge,
 }
 
 impl SimpleBackend for Recorder<'_, '_> {
     fn get(&self, shape: Shape, name: &str, init: Init, dtype: DType, _: &Device) -> Result<Tensor> {
-        let (slots, asked) = &mut *self.state.lock();
+        let Recording { slots, asked, .. } = &mut *self.state.lock();
         // An empty prefix leaves a dot in front.
         let name = name.trim_start_matches('.');
         let id = match slots.by_name.get(name) {
@@ -109,7 +165,13 @@ impl SimpleBackend for Recorder<'_, '_> {
     }
 
     fn contains_tensor(&self, name: &str) -> bool {
-        self.state.lock().0.by_name.contains_key(name.trim_start_matches('.'))
+        let Recording { slots, unanswered, .. } = &mut *self.state.lock();
+        let name = name.trim_start_matches('.');
+        let declared = slots.by_name.contains_key(name);
+        if !declared && slots.stored.is_none() {
+            unanswered.get_or_insert_with(|| name.to_owned());
+        }
+        declared || slots.stored.as_ref().is_some_and(|stored| stored.contains(name))
     }
 }
 
