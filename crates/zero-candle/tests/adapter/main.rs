@@ -3,6 +3,9 @@
 mod chain;
 mod encoder_decoder;
 mod experts;
+mod gpt2;
 mod preference;
+mod split;
 mod statistics;
+mod traps;
 mod twins;
