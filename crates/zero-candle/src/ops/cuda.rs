@@ -328,5 +328,6 @@ fn with_attention<T>(op: &Attend, f: impl FnOnce(&kernels::Attention<'_>) -> Res
     f(&kernels::Attention::new(q, k, v, *len, kv * group, *kv, *dim)
         .causal(options.causal)
         .window(options.window)
+        .scale(options.scale)
         .documents(documents))
 }

@@ -189,6 +189,7 @@ fn with_attention<T>(op: &Attend, f: impl FnOnce(&kernels::Attention<'_>) -> Res
     f(&kernels::Attention::new(q, k, v, heads.len, heads.kv * heads.group, heads.kv, heads.dim)
         .causal(options.causal)
         .window(options.window)
+        .scale(options.scale)
         .documents(documents.as_deref())
         .rope(tables.as_ref().map(|tables| &tables.angles)))
 }

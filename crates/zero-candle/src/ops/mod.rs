@@ -52,8 +52,9 @@ mod softmax;
 mod squared_error;
 #[cfg(test)]
 mod tests;
+mod tiles;
 
-pub use attention::{Attention, attention, causal_attention, document_bounds};
+pub use attention::{Attention, attention, causal_attention, document_bounds, sequence_share};
 pub use conv::conv2d;
 pub use cross_entropy::{IGNORED_LABEL, cross_entropy};
 pub use custom::custom_op;
@@ -70,4 +71,5 @@ pub use route::{Kernels, set_kernels, with_portable};
 pub use self_check::check_kernels;
 pub use softmax::softmax;
 pub use squared_error::squared_error;
+pub use tiles::in_tiles;
 pub use zero_ops::Gelu;

@@ -5,6 +5,7 @@ mod encoder_decoder;
 mod experts;
 mod gpt2;
 mod preference;
+mod sequences;
 mod split;
 mod statistics;
 mod traps;
