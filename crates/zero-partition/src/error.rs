@@ -142,6 +142,13 @@ pub enum Error {
     )]
     #[non_exhaustive]
     NotReplayable { unit: String },
+    #[error(
+        "gradients differ from finite differences: that of {}. Look in those units for an op with no backward or a \
+         wrong one; in candle, `softmax_last_dim`, `rms_norm`, `layer_norm`, `rope`, `sdpa`, and `gelu` in fp16",
+        faults.join("; that of ")
+    )]
+    #[non_exhaustive]
+    WrongGradient { faults: Vec<String> },
     #[error("the adapter breaks the contract of `Model`: {problem}")]
     #[non_exhaustive]
     Contract { problem: String },

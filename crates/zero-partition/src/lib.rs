@@ -36,6 +36,7 @@ mod buckets;
 mod checkpoint;
 mod checkpoints;
 pub mod config;
+mod declarations;
 pub mod deepspeed;
 mod engine;
 mod error;
@@ -60,6 +61,7 @@ pub use agreement::agree;
 pub use checkpoint::Checkpoint;
 pub use checkpoints::Checkpoints;
 pub use config::Config;
+pub use declarations::Declarations;
 pub use engine::{
     Context, Deferred, Engine, GradSink, Handle, Loss, MicroBatch, Model, Resident, Shaped, Trainer, stage,
 };

@@ -10,7 +10,7 @@ use crate::config::{Batch, Config, ConfigError};
 use crate::error::Result;
 use crate::optimizer::{Group, Optimizer};
 use crate::param::{ParamSpec, UnitSpec};
-use crate::source::Source;
+use crate::source::{Source, report_unused};
 use crate::topology::{self, Placement, Topology};
 
 /// Builds a [`Partition`](crate::Partition) or an [`Engine`](crate::Engine).
@@ -220,14 +220,14 @@ impl<'a> Setup<'a> {
     /// Collective: compares the ranks, and only then acts on what they were given by forming their groups.
     pub(crate) fn agree(
         &self,
-        params: &[ParamSpec],
+        specs: &[ParamSpec],
         units: &[UnitSpec],
         placement: &Placement,
     ) -> Result<Topology> {
         let config =
             self.config.entries().into_iter().map(|(key, value)| (format!("config key `{key}`"), value));
         let params =
-            params.iter().enumerate().map(|(index, spec)| (format!("parameter {index}"), spec.describe()));
+            specs.iter().enumerate().map(|(index, spec)| (format!("parameter {index}"), spec.describe()));
         let units =
             units.iter().enumerate().map(|(index, unit)| (format!("unit {index}"), format!("{unit:?}")));
         let choices = [
@@ -249,6 +249,9 @@ impl<'a> Setup<'a> {
         ];
         let choices = choices.map(|(what, value)| (what.to_owned(), value));
         agree(self.comm, config.chain(params).chain(units).chain(choices).collect())?;
+        if let Some(source) = self.source.filter(|_| self.comm.rank() == 0) {
+            report_unused(source, specs);
+        }
         Topology::new(self.comm, placement, self.sequence_ranks, self.shard_ranks, self.reduction)
     }
 }

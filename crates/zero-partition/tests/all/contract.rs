@@ -21,6 +21,8 @@ enum Fault {
     /// The loss's gradient is taken to be 1.
     IgnoredSeed,
     NotANumber,
+    /// A split backward pass loses what it should defer.
+    NothingDeferred,
 }
 
 struct Planted {
@@ -94,6 +96,19 @@ impl Model for Planted {
         self.toy.backward(tape, gradients, sink)
     }
 
+    fn splits_backward(&self) -> bool {
+        self.fault == Fault::NothingDeferred
+    }
+
+    fn backward_inputs(
+        &mut self,
+        _: Self::Tape,
+        gradients: Vec<Option<Tensor>>,
+        _: &mut GradSink,
+    ) -> Result<(Vec<Option<Tensor>>, Option<Deferred>)> {
+        Ok((gradients, None))
+    }
+
     fn dtype(&self, tensor: &Tensor) -> Result<DType> {
         self.toy.dtype(tensor)
     }
@@ -139,6 +154,7 @@ fn each_planted_fault_is_named() {
         (Fault::StaleWeights, "keep no copy of a weight"),
         (Fault::OtherLossWithoutTape, "when no tape is asked for"),
         (Fault::OtherGradientInReplay, "when units are recomputed"),
+        (Fault::NothingDeferred, "when the backward pass is split"),
         (Fault::LossyExport, "exported and imported"),
         (Fault::DoubledGradient, "the gradient of `a` gives a slope"),
         (Fault::GradientOfAnotherUnit, "the gradient of `b` in unit `u1` is not wanted"),

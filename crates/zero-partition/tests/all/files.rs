@@ -104,3 +104,61 @@ fn a_failed_or_lone_save_ends_the_job_and_says_why() {
     let text = lone.unwrap_err().to_string();
     assert!(text.contains("save weights") && text.contains("optimizer step"), "{text}");
 }
+
+#[test]
+fn any_range_of_a_renamed_and_transposed_tensor_is_read() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("weights.safetensors");
+    let mut rng = fastrand::Rng::with_seed(0);
+    for _ in 0..100 {
+        // Whole numbers up to 225, which every dtype holds.
+        let (rows, columns) = (rng.usize(1..16), rng.usize(1..16));
+        let counting = |_: &ParamSpec, start: usize, out: device::SliceMut<'_>| {
+            let values: Vec<_> = (start..start + out.len()).map(|index| index as f32).collect();
+            out.bytes().copy_from_slice(bytemuck::cast_slice(&values));
+            Ok(())
+        };
+        Safetensors::write(&path, &[ParamSpec::new("model.old", [columns, rows], DType::F32)], &counting)?;
+        let files =
+            Safetensors::open([&path])?.strip_prefix("model.")?.rename(|name| name.replace("old", "new"))?;
+        let files = files.transpose(|name| name == "new")?;
+
+        let dtype = [DType::F32, DType::BF16, DType::F16][rng.usize(..3)];
+        let start = rng.usize(..=rows * columns);
+        let range = start..rng.usize(start..=rows * columns);
+        let mut got = Device::host().zeros(dtype, range.len())?;
+        files.fill(&ParamSpec::new("new", [rows, columns], dtype), start, got.host_mut()?)?;
+        let want: Vec<_> = range.map(|index| (index % columns * rows + index / columns) as f32).collect();
+        assert_eq!(Device::host().cast(&got, DType::F32)?.into_vec::<f32>()?, want);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_missing_tensor_gets_the_nearest_name_unless_it_may_be_fresh() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("weights.safetensors");
+    let spec = |name: &str, value| ParamSpec::new(name, [1], DType::F32).init(Init::Constant(value));
+    let stored = ["transformer.h.0.bias", "h.1.bias", "lora_a"].map(|name| spec(name, 1.0));
+    Safetensors::write(&path, &stored, &Initialiser::new(0))?;
+    let open = || Safetensors::open([&path]).unwrap();
+    let weights = open().fresh(0, |name| name.starts_with("lora"));
+    let value = |name| {
+        let mut value = [0f32];
+        weights.fill(&spec(name, 2.0), 0, device::SliceMut::new(&mut value)).map(|()| value[0])
+    };
+    assert_eq!((value("lora_a")?, value("lora_b")?), (1.0, 2.0));
+    for (name, nearest) in [("h.0.bias", "transformer.h.0.bias"), ("h.1.bais", "h.1.bias")] {
+        let text = value(name).unwrap_err().to_string();
+        assert!(text.contains(&format!("`{name}` is not in it (the nearest is `{nearest}`)")), "{text}");
+    }
+    for (result, fault) in [
+        (open().rename(|_| "same".into()), "would both be named `same`"),
+        (open().transpose(|name| name == "lora_a"), "`lora_a` is [1], so it has no transpose"),
+        (open().transpose(|name| name == "h.0.bias"), "chose no tensor"),
+    ] {
+        let text = result.unwrap_err().to_string();
+        assert!(text.contains(fault), "{text}");
+    }
+    Ok(())
+}
