@@ -1,11 +1,17 @@
 //! Which samples each rank trains on in each step.
 
-use std::ops::RangeInclusive;
+mod packing;
+mod rows;
+
+use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use self::packing::TokenSteps;
+pub use self::packing::{Packing, Size};
 use crate::{Dataset, Error, Result, Sample};
 
 /// Finished steps that wait for the training thread, while one more is being tokenized.
@@ -21,8 +27,18 @@ pub struct Dealer {
     global_batch: usize,
     micro_batch: usize,
     seed: Option<u64>,
-    /// An epoch and its order.
-    order: Option<(u64, Vec<u32>)>,
+    packing: Option<Packing>,
+    by_tokens: Option<Arc<TokenSteps>>,
+    /// The last one that was dealt from.
+    epoch: Option<Epoch>,
+}
+
+#[derive(Clone, Debug)]
+struct Epoch {
+    number: u64,
+    order: Vec<u32>,
+    /// Each step's part of the order.
+    steps: Vec<Range<usize>>,
 }
 
 impl Dealer {
@@ -32,12 +48,28 @@ impl Dealer {
     /// If a count is 0.
     pub fn new(samples: usize, global_batch: usize, micro_batch: usize, seed: Option<u64>) -> Self {
         assert!(samples > 0 && global_batch > 0 && micro_batch > 0, "samples and batches cannot be empty");
-        Self { samples, global_batch, micro_batch, seed, order: None }
+        Self { samples, global_batch, micro_batch, seed, packing: None, by_tokens: None, epoch: None }
+    }
+
+    /// Packs each step's samples into rows, which take the place of micro-batches. A step has the same samples on any
+    /// number of ranks, but its rows are balanced for that number. [`Packing`] has an example.
+    ///
+    /// # Errors
+    /// Unless there is a size for each sample, and a row and a step can each hold the longest.
+    pub fn packed(self, packing: Packing) -> Result<Self> {
+        packing.check(self.samples)?;
+        let by_tokens = packing.token_steps(|| order(self.samples, self.seed_of(0))).map(Arc::new);
+        Ok(Self { packing: Some(packing), by_tokens, epoch: None, ..self })
+    }
+
+    /// Whether the samples of a micro-batch are to be [packed](Self::packed) into one row.
+    pub fn packs(&self) -> bool {
+        self.packing.is_some()
     }
 
     /// The last of them takes what is left, which may be less than a batch.
     pub fn steps_per_epoch(&self) -> u64 {
-        self.samples.div_ceil(self.global_batch) as u64
+        self.by_tokens.as_ref().map_or(self.samples.div_ceil(self.global_batch), |steps| steps.count()) as u64
     }
 
     /// The samples of each micro-batch that data-parallel rank `rank` of `ranks` runs in `step`, counted from 1.
@@ -46,16 +78,33 @@ impl Dealer {
     /// If `step` is 0, or `rank` is not below `ranks`.
     pub fn deal(&mut self, step: u64, rank: usize, ranks: usize) -> Vec<Vec<usize>> {
         assert!(step > 0 && rank < ranks, "there is no step {step} for rank {rank} of {ranks}");
-        let (epoch, position) = ((step - 1) / self.steps_per_epoch(), (step - 1) % self.steps_per_epoch());
-        let order = match self.order.take() {
-            Some((dealt, order)) if dealt == epoch => order,
-            _ => order(self.samples, self.seed.map(|seed| xxh3_64_with_seed(&epoch.to_le_bytes(), seed))),
+        let (number, position) = ((step - 1) / self.steps_per_epoch(), (step - 1) % self.steps_per_epoch());
+        let epoch =
+            self.epoch.take().filter(|epoch| epoch.number == number).unwrap_or_else(|| self.arrange(number));
+        let batch = &epoch.order[epoch.steps[position as usize].clone()];
+        let mine = match &self.packing {
+            Some(packing) => rows::of_rank(batch, packing, rank, ranks),
+            None => batch.chunks(self.micro_batch).skip(rank).step_by(ranks).map(<[_]>::to_vec).collect(),
         };
-        let batch = order.chunks(self.global_batch).nth(position as usize).unwrap_or_default();
-        let mine = batch.chunks(self.micro_batch).skip(rank).step_by(ranks);
-        let mine = mine.map(|samples| samples.iter().map(|&sample| sample as usize).collect()).collect();
-        self.order = Some((epoch, order));
-        mine
+        self.epoch = Some(epoch);
+        mine.into_iter().map(|samples| samples.into_iter().map(|sample| sample as usize).collect()).collect()
+    }
+
+    fn seed_of(&self, epoch: u64) -> Option<u64> {
+        self.seed.map(|seed| xxh3_64_with_seed(&epoch.to_le_bytes(), seed))
+    }
+
+    fn arrange(&self, number: u64) -> Epoch {
+        let (seed, samples, global_batch) = (self.seed_of(number), self.samples, self.global_batch);
+        let order = order(samples, seed);
+        let (order, steps) = match &self.by_tokens {
+            Some(by_tokens) => (by_tokens.place(order), by_tokens.steps(seed.filter(|_| number > 0))),
+            None => {
+                let step = |start: usize| start..samples.min(start.saturating_add(global_batch));
+                (order, (0..samples).step_by(global_batch).map(step).collect())
+            }
+        };
+        Epoch { number, order, steps }
     }
 }
 

@@ -48,6 +48,7 @@ enum Prepared {
     Tokens {
         ids: Vec<i64>,
         labels: Vec<i64>,
+        starts: Vec<usize>,
     },
     Text(String),
     /// Each is a prompt and its answer, which the end-of-text token is to follow.
@@ -144,7 +145,7 @@ impl Encoder {
     /// With a `verdict`, it also looks for what a template loses.
     fn prepare(&self, record: Record, verdict: Option<&mut Verdict>) -> Checked<Prepared> {
         let (conversation, is_instruction) = match record {
-            Record::Tokens { ids, labels } => return Ok(Prepared::Tokens { ids, labels }),
+            Record::Tokens { ids, labels, starts } => return Ok(Prepared::Tokens { ids, labels, starts }),
             Record::Text(text) => return Ok(Prepared::Text(text)),
             Record::Completion { prompt, completion } => {
                 return Ok(Prepared::Completions(vec![self.completion(prompt, &completion)?]));
@@ -200,8 +201,10 @@ impl Encoder {
     }
 
     fn finish(&self, prepared: Prepared) -> Checked<Sample> {
-        let (ids, labels) = match prepared {
-            Prepared::Tokens { ids, labels } => (ids, labels),
+        let (ids, labels): (Vec<_>, Vec<_>) = match prepared {
+            Prepared::Tokens { ids, labels, starts } => {
+                return Ok(Sample::new(&ids, &labels, self.vocab_size, self.seq_len)?.split(starts));
+            }
             Prepared::Text(text) => self.tokenize(&text, None, true)?.into_iter().unzip(),
             Prepared::Chat(chat) => {
                 self.tokenize(&chat.text, Some(&chat.learned), false)?.into_iter().unzip()

@@ -59,6 +59,7 @@ pub const MEDIA: [&str; 10] = [
     "audios",
     "input_features",
 ];
+/// Each says where the documents of a row that was packed in advance start.
 pub const PACKING: [&str; 6] =
     ["position_ids", "seq_lengths", "seq_lens", "cu_seqlens", "cu_seq_lens", "cu_seq_lens_q"];
 /// Each would scale a whole sample's loss.

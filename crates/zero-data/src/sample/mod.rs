@@ -1,6 +1,7 @@
 //! What a sample's fields mean, and the tokens that it ends as.
 
 pub mod conversation;
+mod documents;
 pub mod fields;
 mod message;
 pub mod record;
@@ -15,6 +16,8 @@ pub const IGNORED_LABEL: i64 = -100;
 pub struct Sample {
     ids: Vec<u32>,
     labels: Vec<i64>,
+    /// Where each document but the first starts.
+    starts: Vec<usize>,
     is_cut: bool,
 }
 
@@ -33,8 +36,23 @@ impl Sample {
         Ok(Self {
             ids: ids[..kept].iter().map(|&id| id as u32).collect(),
             labels: labels[..kept].to_vec(),
+            starts: Vec::new(),
             is_cut: kept < ids.len(),
         })
+    }
+
+    /// The same tokens as several documents, of which all but the first start at `starts`.
+    pub(crate) fn split(self, mut starts: Vec<usize>) -> Self {
+        starts.retain(|&start| start < self.ids.len());
+        Self { starts, ..self }
+    }
+
+    /// The lengths of its documents: one, unless the file's row was packed in advance. Attention must not cross
+    /// them, and positions restart with each. No document's first token is predicted.
+    pub fn documents(&self) -> impl Iterator<Item = usize> {
+        let (starts, ends) =
+            (self.starts.iter().copied(), self.starts.iter().copied().chain([self.ids.len()]));
+        [0].into_iter().chain(starts).zip(ends).map(|(start, end)| end - start)
     }
 
     /// The tokens.

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use super::IGNORED_LABEL;
 use super::conversation::Conversation;
 use super::fields::{
     Fields, MASKS, MEDIA, NEAR_LABELS, PACKING, PREFERENCES, RATINGS, SWITCHES, WEIGHTS, is_blank,
 };
 use super::message::{Message, message, role_of, switch};
+use super::{IGNORED_LABEL, documents};
 use crate::error::{Checked, Problem, bail, ensure, within};
 
 /// What a sample holds.
@@ -17,6 +17,8 @@ pub enum Record {
     Tokens {
         ids: Vec<i64>,
         labels: Vec<i64>,
+        /// Where each document but the first starts.
+        starts: Vec<usize>,
     },
     Text(String),
     Completion {
@@ -42,6 +44,12 @@ impl Record {
         }
         if let Some(mask) = MASKS.iter().find(|mask| fields.has(mask)) {
             bail!("has `{mask}` but no `input_ids`; a mask can only go with the tokens that it was made for");
+        }
+        if let Some(name) = PACKING.iter().find(|name| fields.has(name)) {
+            bail!(
+                "has `{name}` but no `input_ids`; the bounds of packed samples can only go with the tokens that they \
+                 were made for"
+            );
         }
         let turns = ["messages", "conversations"].into_iter().find(|name| is_given(name));
         if turns.is_some() || fills_pair || fills_alpaca {
@@ -77,11 +85,6 @@ fn refuse_other_tasks(fields: &Fields) -> Checked<()> {
         bail!(
             "has `{name}`, but only text can be trained on, not pictures or sound; to train without it, pass \
              --columns {name}="
-        );
-    }
-    if let Some(name) = find(&PACKING) {
-        bail!(
-            "has `{name}`, as packed samples do, and attention would cross them; give the samples unpacked"
         );
     }
     let is_scaled =
@@ -272,17 +275,23 @@ fn tokens(mut fields: Fields) -> Checked<Record> {
         }
     }
     let kept = beside_ids("attention_mask", bit)?.map_or(Ok(0..ids.len()), |mask| unpadded(&mask))?;
-    Ok(Record::Tokens { ids: ids[kept.clone()].to_vec(), labels: labels[kept].to_vec() })
+    let starts = documents::starts(&mut fields, ids.len(), &kept)?;
+    starts.iter().for_each(|start| labels[kept.start + start] = IGNORED_LABEL);
+    Ok(Record::Tokens { ids: ids[kept.clone()].to_vec(), labels: labels[kept].to_vec(), starts })
 }
 
-fn numbers(fields: &mut Fields, name: &str, number: fn(&Value) -> Checked<i64>) -> Checked<Option<Vec<i64>>> {
+pub(super) fn numbers(
+    fields: &mut Fields,
+    name: &str,
+    number: fn(&Value) -> Checked<i64>,
+) -> Checked<Option<Vec<i64>>> {
     let Some(list) = fields.take_structured(name)? else { return Ok(None) };
     let Value::Array(list) = list else { bail!("`{name}` is not a list of whole numbers") };
     list.iter().map(number).collect::<Checked<_>>().map(Some).map_err(within(format_args!("`{name}`")))
 }
 
 /// A whole number, also as `7.0`, which is how data frames write a column that once held a gap.
-fn token(value: &Value) -> Checked<i64> {
+pub(super) fn token(value: &Value) -> Checked<i64> {
     let whole = value.as_f64().filter(|&number| number as i64 as f64 == number);
     let refusal = || format!("{:.40} is not a token; give a whole number without quotes", value.to_string());
     whole.map(|number| number as i64).ok_or_else(|| Problem(refusal()))
