@@ -1,5 +1,6 @@
 //! A Llama model's `config.json`.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
@@ -10,7 +11,8 @@ use crate::family::Family;
 use crate::files::CONFIG;
 use crate::json::{self, JsonFile, is_off};
 use crate::names::{EMBEDDING, HEAD};
-use crate::{Lora, Result, rope, units};
+use crate::rope::Rotary;
+use crate::{Lora, Result, units};
 
 const DTYPES: [(DType, &str); 3] =
     [(DType::BF16, "bfloat16"), (DType::F16, "float16"), (DType::F32, "float32")];
@@ -35,8 +37,11 @@ pub struct LlamaConfig {
     pub(crate) head_dim: usize,
     pub(crate) max_positions: usize,
     pub(crate) norm_eps: f64,
-    pub(crate) rope_frequencies: Vec<f32>,
-    pub(crate) window: Option<usize>,
+    pub(crate) rotary: Rotary,
+    /// One for each layer.
+    pub(crate) windows: Vec<Option<usize>>,
+    /// The tokens that an MLP takes at a time. It is the caller's choice, and not in the file.
+    pub(crate) mlp_tile: Option<NonZeroUsize>,
     pub(crate) tied_head: bool,
     /// The embedding row that gets no gradient from look-ups.
     pub(crate) padding_token: Option<u32>,
@@ -93,8 +98,9 @@ impl LlamaConfig {
             head_dim,
             max_positions,
             norm_eps: file.positive("rms_norm_eps")?.unwrap_or(1e-6),
-            rope_frequencies: rope::frequencies(&file, head_dim, max_positions, &mut unread)?,
-            window: family.window(&file, layers)?,
+            rotary: Rotary::read(&file, head_dim, max_positions, &mut unread)?,
+            windows: family.windows(&file, layers)?,
+            mlp_tile: None,
             tied_head: file.optional("tie_word_embeddings")?.unwrap_or(false),
             padding_token: file.optional("pad_token_id")?.and_then(padding_row),
             unread,
@@ -122,10 +128,32 @@ impl LlamaConfig {
         self.layers
     }
 
-    /// How far back attention reaches, if the model limits that. Sliding is not implemented, so a longer
-    /// sequence is an error.
+    /// How far back attention reaches in those layers that limit it, if any does.
     pub fn sliding_window(&self) -> Option<usize> {
-        self.window
+        self.windows.iter().find_map(|window| *window)
+    }
+
+    /// The multiply-adds of a forward pass over one sample of `len` tokens, by which packed rows are balanced.
+    ///
+    /// ```
+    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/families/mistral");
+    /// let config = zero_models::LlamaConfig::read(folder)?;
+    /// assert!(config.work(20) > 2 * config.work(10));
+    /// // Past the sliding window, every token costs the same.
+    /// assert_eq!(config.work(300) - config.work(200), config.work(200) - config.work(100));
+    /// # Ok::<(), zero_models::Error>(())
+    /// ```
+    pub fn work(&self, len: usize) -> u64 {
+        let (queries, keys) = ((self.heads * self.head_dim) as f64, (self.kv_heads * self.head_dim) as f64);
+        // The last token is not run.
+        let (tokens, hidden) = (len.saturating_sub(1) as f64, self.hidden_size as f64);
+        let block = |window: &Option<usize>| {
+            let reach = window.map_or(tokens, |window| tokens.min(window as f64));
+            let pairs = reach * (reach + 1.0) / 2.0 + (tokens - reach) * reach;
+            tokens * hidden * (2.0 * (queries + keys) + 3.0 * self.intermediate_size as f64)
+                + 2.0 * queries * pairs
+        };
+        (self.windows.iter().map(block).sum::<f64>() + tokens * hidden * self.vocab_size as f64) as u64
     }
 
     /// Keys that are set and look as if they changed the model, but that transformers does not read for this
@@ -168,6 +196,8 @@ impl LlamaConfig {
         let dtype = find(EMBEDDING).map_or(DType::F32, ParamSpec::dtype);
         let name = DTYPES.into_iter().find(|known| known.0 == dtype).map_or("float32", |known| known.1);
         let mut entries = self.entries.clone();
+        // What is written is never quantised.
+        entries.remove("quantization_config");
         // The key was renamed in transformers 5; readers of either age find theirs.
         entries.extend(["dtype", "torch_dtype"].map(|key| (key.to_owned(), json!(name))));
         entries.extend(find(EMBEDDING).map(|table| ("vocab_size".to_owned(), json!(table.shape()[0]))));
@@ -182,12 +212,13 @@ fn refuse_unsupported(file: &JsonFile, family: Family) -> Result<()> {
     const BIASES: &str = "the only biases that are implemented are Qwen2's";
     file.require("hidden_act", |name| name == "silu" || name == "swish", "only silu is implemented")?;
     file.require("is_causal", |causal| causal == true, "only causal attention is implemented")?;
+    let is_known = |settings: &Value| is_off(settings) || settings["quant_method"].is_string();
+    file.require("quantization_config", is_known, "use the model's unquantised weights")?;
     [
         ("attention_bias", BIASES),
         ("mlp_bias", BIASES),
         ("attention_dropout", "set it to 0 to train without dropout"),
         ("per_layer_config", "every layer must have the same settings"),
-        ("quantization_config", "use the model's unquantised weights"),
     ]
     .into_iter()
     .filter(|(key, _)| family.unread_keys().all(|unread| unread != *key))

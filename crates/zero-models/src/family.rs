@@ -65,23 +65,35 @@ impl Family {
         own.iter().copied().chain(["rope_interleaved", "dual_chunk_attention_config"])
     }
 
-    /// The sliding window, if any of the `layers` has one.
-    pub(crate) fn window(self, file: &JsonFile, layers: usize) -> Result<Option<usize>> {
+    /// Each layer's sliding window, if it has one.
+    pub(crate) fn windows(self, file: &JsonFile, layers: usize) -> Result<Vec<Option<usize>>> {
         let is_known = |kind: &Value| kind == "full_attention" || kind == "sliding_attention";
         let all_known = |kinds: &Value| kinds.as_array().is_some_and(|kinds| kinds.iter().all(is_known));
         file.require("layer_types", all_known, "only full_attention and sliding_attention are known")?;
         let kinds = file.optional::<Vec<String>>("layer_types")?;
-        let some_layer = kinds.map(|kinds| kinds.iter().any(|kind| kind == "sliding_attention"));
-        let slides = match self {
-            Self::Llama => false,
-            Self::Mistral => some_layer.unwrap_or(true),
-            Self::Qwen2 | Self::Qwen3 => {
-                some_layer.unwrap_or(file.optional("max_window_layers")?.unwrap_or(28) < layers)
-                    && file.optional("use_sliding_window")?.unwrap_or(false)
+        // Without `layer_types`, the layers from this one on slide.
+        let first = match self {
+            Self::Mistral => 0,
+            Self::Qwen2 | Self::Qwen3 if file.optional("use_sliding_window")?.unwrap_or(false) => {
+                file.optional("max_window_layers")?.unwrap_or(28)
             }
+            _ => return Ok(vec![None; layers]),
+        };
+        let slides: Vec<_> = match kinds {
+            Some(kinds) => kinds.iter().map(|kind| kind == "sliding_attention").collect(),
+            None => (0..layers).map(|layer| layer >= first).collect(),
         };
         // Null means no window, but a missing key means the default one.
-        let is_null = file.entries.get("sliding_window").is_some_and(Value::is_null);
-        (slides && !is_null).then(|| file.size("sliding_window", Some(4096))).transpose()
+        if file.entries.get("sliding_window").is_some_and(Value::is_null) || !slides.contains(&true) {
+            return Ok(vec![None; layers]);
+        }
+        if slides.len() != layers {
+            return Err(file.invalid(format!(
+                "`layer_types` has {} entries, but `num_hidden_layers` is {layers}; give one for each layer",
+                slides.len()
+            )));
+        }
+        let window = file.size("sliding_window", Some(4096))?;
+        Ok(slides.into_iter().map(|slides| slides.then_some(window)).collect())
     }
 }

@@ -1,7 +1,7 @@
 //! A model on disk, with or without an adapter: checking it, loading it into shards, and saving it again.
 
 use std::collections::{HashMap, HashSet};
-use std::num::NonZeroU64;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
@@ -102,6 +102,20 @@ impl Llama {
         Self { shard_size: bytes, ..self }
     }
 
+    /// Runs each block's MLP on this many tokens at a time, and again in the backward pass. That costs one more forward
+    /// pass of the MLP, and spares most of a block's activations.
+    ///
+    /// ```
+    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/tiny-llama/model");
+    /// let llama = zero_models::Llama::open(folder)?.with_mlp_tile(4096.try_into()?);
+    /// # anyhow::Ok(())
+    /// ```
+    #[must_use]
+    pub fn with_mlp_tile(mut self, tokens: NonZeroUsize) -> Self {
+        self.base.config.mlp_tile = Some(tokens);
+        self
+    }
+
     /// The model's shape.
     pub fn config(&self) -> &LlamaConfig {
         &self.base.config
@@ -112,8 +126,13 @@ impl Llama {
         self.base.stored.tensors.dtype(self.base.stored_name(EMBEDDING))
     }
 
-    /// Every file that the weights and their meaning are read from, for `zero train` to compare between ranks.
-    #[doc(hidden)]
+    /// Every file that the weights and their meaning are read from, for a program to compare between ranks.
+    ///
+    /// ```
+    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/tiny-llama/model");
+    /// assert!(zero_models::Llama::open(folder)?.paths().any(|path| path.ends_with("config.json")));
+    /// # Ok::<(), zero_models::Error>(())
+    /// ```
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         let stored =
             [&self.base.stored].into_iter().chain(self.adapter_folder().map(|folder| &folder.stored));
@@ -138,6 +157,7 @@ impl Llama {
 
     /// The model's units, with base weights of `dtype`. They take tokens of `[samples, length]`. With labels, as
     /// from [`micro_batch`](crate::micro_batch), they return the summed loss; without, the logits.
+    /// Where ranks share each sequence, each returns those of its own positions.
     ///
     /// # Errors
     /// If the files lack a weight, hold it in another shape, or hold one that the settings do not account for.

@@ -1,15 +1,18 @@
 //! Llama's forward code, as a chain of units: the embedding, each block, and the head.
 
-use candle_core::{D, DType, Device, Result, Tensor, bail};
-use candle_nn::{Init, VarBuilder};
-use zero_candle::ops::{self, Lora, Rope};
-use zero_candle::{Chain, Context};
-use zero_partition::ParamSpec;
+mod block;
+mod linear;
 
+use candle_core::{D, DType, Device, Result, Tensor, bail};
+use zero_candle::ops::{self, IGNORED_LABEL};
+use zero_candle::{Chain, Context};
+use zero_partition::{Axis, Comm, ParamSpec};
+
+use self::block::Block;
 use crate::LlamaConfig;
-use crate::family::Family;
-use crate::lora::{Adaptation, LoraConfig};
-use crate::names::{EMBEDDING, HEAD, LORA_A, LORA_B, is_factor};
+use crate::batch::DOCUMENTS;
+use crate::lora::LoraConfig;
+use crate::names::{EMBEDDING, HEAD, LORA_B, is_factor};
 
 /// The units. With an adapter, only what it names trains. `declare` then has the last word on each parameter.
 pub(crate) fn chain(
@@ -35,24 +38,30 @@ pub(crate) fn chain(
 
     chain.unit("embedding", |vb| {
         let (table, padding) = (vb.root().get(table_shape, EMBEDDING)?, config.padding_token);
-        let window = config.window.unwrap_or(usize::MAX);
-        Ok(move |inputs: &[Tensor], _: &Context<'_>| {
-            let ids = only(inputs)?;
-            let len = ids.dim(D::Minus1)?;
-            if len > window {
-                bail!("{len} tokens exceed the model's `sliding_window` of {window}; cut them, as sliding is not implemented");
-            }
+        Ok(move |inputs: &[Tensor], context: &Context<'_>| {
+            let [ids] = inputs else {
+                bail!("Llama takes one input, the tokens, but was given {}", inputs.len())
+            };
             // The padding token's row gets no gradient from a look-up, as in PyTorch.
-            Ok(vec![ops::embedding_with_padding(&table, ids, padding)?])
+            let embed = |ids: &Tensor| ops::embedding_with_padding(&table, ids, padding);
+            let Some(ranks) = context.group(Axis::Sequence) else { return Ok(vec![embed(ids)?]) };
+            let labels = context.labels().first();
+            if ids.rank() != 2 || labels.is_some_and(|labels| labels.shape() != ids.shape()) {
+                bail!("ranks that share a sequence need tokens and labels of one shape, [samples, length]");
+            }
+            // Later units learn the whole length from the labels, or else from the tokens.
+            let x = embed(&ops::sequence_share(ids, ranks, 0.0)?)?;
+            Ok([x].into_iter().chain(labels.is_none().then(|| ids.clone())).collect())
         })
     })?;
 
-    let rope = Rope::from_frequencies(config.rope_frequencies.clone());
     for layer in 0..config.layers {
         chain.unit(&format!("model.layers.{layer}"), |vb| {
-            let block = Block::new(config, lora, rope.clone(), &vb)?;
+            let block = Block::new(config, lora, layer, &vb)?;
             Ok(move |inputs: &[Tensor], context: &Context<'_>| {
-                Ok(vec![block.forward(only(inputs)?, context)?])
+                let (rows, seed) =
+                    (Rows::of(inputs, context)?, context.is_training().then(|| context.seed()));
+                Ok([&[block.forward(&inputs[0], &rows, seed)?], &inputs[1..]].concat())
             })
         })?;
     }
@@ -61,151 +70,68 @@ pub(crate) fn chain(
         let (norm, eps) = (vb.root().get(config.hidden_size, "model.norm.weight")?, config.norm_eps);
         let head = vb.root().get(table_shape, if tied_head { EMBEDDING } else { HEAD })?;
         Ok(move |inputs: &[Tensor], context: &Context<'_>| {
-            let x = ops::rms_norm(only(inputs)?, &norm, eps)?;
-            Ok(vec![match context.labels().first() {
-                Some(labels) => ops::cross_entropy(&x, &head, labels, context.records())?,
-                None => ops::linear(&x, &head, None, None)?,
+            let rows = Rows::of(inputs, context)?;
+            let x = ops::rms_norm(&inputs[0], &norm, eps)?;
+            Ok(vec![match rows.own_labels()? {
+                Some(labels) => ops::cross_entropy(&x, &head, &labels, context.records())?,
+                None => rows.without_padding(ops::linear(&x, &head, None, None)?)?,
             }])
         })
     })?;
     Ok(chain)
 }
 
-fn only(inputs: &[Tensor]) -> Result<&Tensor> {
-    let [input] = inputs else { bail!("Llama takes one input, the tokens, but was given {}", inputs.len()) };
-    Ok(input)
+/// What a unit must know of a micro-batch's whole rows, of which it may have only a share.
+struct Rows<'a> {
+    len: usize,
+    labels: Option<&'a Tensor>,
+    documents: Option<&'a Tensor>,
+    /// Those that share each row.
+    ranks: Option<&'a Comm>,
 }
 
-struct Block {
-    attention_norm: Tensor,
-    query: Linear,
-    key: Linear,
-    value: Linear,
-    /// For each head of the queries, and of the keys.
-    head_norms: Option<[Tensor; 2]>,
-    output: Linear,
-    mlp_norm: Tensor,
-    gate: Linear,
-    up: Linear,
-    down: Linear,
-    rope: Rope,
-    eps: f64,
-}
-
-impl Block {
-    fn new(config: &LlamaConfig, lora: Option<&LoraConfig>, rope: Rope, vb: &VarBuilder<'_>) -> Result<Self> {
-        let (hidden, inner) = (config.hidden_size, config.intermediate_size);
-        let (queries, keys) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
-        let mut stream = 0;
-        let mut linear = |name: &str, from, to| {
-            stream += 1;
-            let biased =
-                config.family == Family::Qwen2 && name.starts_with("self_attn") && !name.ends_with("o_proj");
-            Linear::new(from, to, biased, lora, stream, &vb.pp(name))
+impl<'a> Rows<'a> {
+    fn of(inputs: &[Tensor], context: &'a Context<'_>) -> Result<Self> {
+        let (labels, ranks) = (context.labels().first(), context.group(Axis::Sequence));
+        let len = match (inputs, ranks, labels) {
+            ([x], None, _) => x.dim(D::Minus2)?,
+            ([_], Some(_), Some(whole)) | ([_, whole], Some(_), None) => whole.dim(1)?,
+            _ => bail!(
+                "a unit got {} inputs; give every stage the same micro-batches, with their labels",
+                inputs.len()
+            ),
         };
-        let head_norm = |name| vb.get(config.head_dim, name);
-        Ok(Self {
-            attention_norm: vb.get(hidden, "input_layernorm.weight")?,
-            query: linear("self_attn.q_proj", hidden, queries)?,
-            key: linear("self_attn.k_proj", hidden, keys)?,
-            value: linear("self_attn.v_proj", hidden, keys)?,
-            head_norms: match config.family {
-                Family::Qwen3 => {
-                    Some([head_norm("self_attn.q_norm.weight")?, head_norm("self_attn.k_norm.weight")?])
-                }
-                _ => None,
-            },
-            output: linear("self_attn.o_proj", queries, hidden)?,
-            mlp_norm: vb.get(hidden, "post_attention_layernorm.weight")?,
-            gate: linear("mlp.gate_proj", hidden, inner)?,
-            up: linear("mlp.up_proj", hidden, inner)?,
-            down: linear("mlp.down_proj", inner, hidden)?,
-            rope,
-            eps: config.norm_eps,
-        })
+        Ok(Self { len, labels, documents: context.side(DOCUMENTS), ranks })
     }
 
-    fn forward(&self, x: &Tensor, context: &Context<'_>) -> Result<Tensor> {
-        let normed = ops::rms_norm(x, &self.attention_norm, self.eps)?;
-        let [query, key, value] =
-            [&self.query, &self.key, &self.value].map(|linear| linear.forward(&normed, context));
-        let (query, key) = match &self.head_norms {
-            Some([queries, keys]) => (self.norm_heads(&query?, queries)?, self.norm_heads(&key?, keys)?),
-            None => (query?, key?),
+    /// The tokens of the longest sample. With labels, its last one is not in the row, since it predicts nothing.
+    fn longest(&self) -> Result<usize> {
+        let len = match self.documents {
+            Some(bounds) => {
+                let bounds = bounds.flatten_all()?.to_vec1::<u32>()?;
+                bounds
+                    .chunks_exact(2)
+                    .map(|bounds| bounds[1].saturating_sub(bounds[0]) as usize)
+                    .max()
+                    .unwrap_or(0)
+            }
+            None => self.len,
         };
-        let attended = ops::causal_attention(&query, &key, &value?, &self.rope)?;
-        let x = ops::add(x, &self.output.forward(&attended, context)?)?;
-
-        let normed = ops::rms_norm(&x, &self.mlp_norm, self.eps)?;
-        let gated = ops::swiglu(&self.gate.forward(&normed, context)?, &self.up.forward(&normed, context)?)?;
-        ops::add(&x, &self.down.forward(&gated, context)?)
+        Ok(len + usize::from(self.labels.is_some()))
     }
 
-    fn norm_heads(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-        let heads = ops::reshape(x, ((), self.rope.head_dim()))?;
-        ops::reshape(&ops::rms_norm(&heads, weight, self.eps)?, x.shape())
-    }
-}
-
-struct Linear {
-    weight: Tensor,
-    bias: Option<Tensor>,
-    adapter: Option<Adapter>,
-}
-
-struct Adapter {
-    a: Tensor,
-    b: Tensor,
-    fixes_b: bool,
-    scale: f64,
-    dropout: f64,
-    /// Sets this adapter's dropout mask apart from the others' in its block.
-    stream: u64,
-}
-
-impl Linear {
-    fn new(
-        from: usize,
-        to: usize,
-        biased: bool,
-        lora: Option<&LoraConfig>,
-        stream: u64,
-        vb: &VarBuilder<'_>,
-    ) -> Result<Self> {
-        let adapter = |(lora, Adaptation { rank, scale }): (&LoraConfig, _)| -> Result<_> {
-            // PEFT's start: A as any PyTorch linear's, and B zero, so that the adapter adds nothing yet.
-            let bound = (from as f64).sqrt().recip();
-            let start = match lora.init.as_deref() {
-                Some("gaussian") => Init::Randn { mean: 0.0, stdev: (rank as f64).recip() },
-                _ => Init::Uniform { lo: -bound, up: bound },
-            };
-            let fp32 =
-                |shape: (usize, usize), name, init| vb.get_with_hints_dtype(shape, name, init, DType::F32);
-            Ok(Adapter {
-                a: fp32((rank, from), LORA_A, start)?,
-                b: fp32((to, rank), LORA_B, Init::Const(0.0))?,
-                fixes_b: lora.fixes_b(),
-                scale,
-                dropout: lora.dropout,
-                stream,
-            })
+    fn own_labels(&self) -> Result<Option<Tensor>> {
+        let own = |labels: &Tensor| match self.ranks {
+            Some(ranks) => ops::sequence_share(&labels.to_dtype(DType::I64)?, ranks, IGNORED_LABEL as f64),
+            None => Ok(labels.clone()),
         };
-        let weight = vb.get((to, from), "weight")?;
-        let bias = biased.then(|| vb.get_with_hints(to, "bias", Init::Const(0.0))).transpose()?;
-        Ok(Self {
-            weight,
-            bias,
-            adapter: lora.and_then(|lora| Some((lora, lora.of(&vb.prefix())?))).map(adapter).transpose()?,
-        })
+        self.labels.map(own).transpose()
     }
 
-    fn forward(&self, x: &Tensor, context: &Context<'_>) -> Result<Tensor> {
-        let fixed = self.adapter.as_ref().filter(|adapter| adapter.fixes_b).map(|adapter| adapter.b.detach());
-        let lora = self.adapter.as_ref().map(|Adapter { a, b, scale, dropout, stream, .. }| {
-            let dropout = if context.is_training() { *dropout } else { 0.0 };
-            Lora::new(a, fixed.as_ref().unwrap_or(b), *scale)
-                .dropout(dropout, context.seed().wrapping_add(*stream))
-        });
-        ops::linear(x, &self.weight, self.bias.as_ref(), lora)
+    /// Drops the positions of this rank's share that lie past the rows' end.
+    fn without_padding(&self, x: Tensor) -> Result<Tensor> {
+        let Some(ranks) = self.ranks else { return Ok(x) };
+        let share = x.dim(1)?;
+        x.narrow(1, 0, share.min(self.len.saturating_sub(ranks.rank() * share)))
     }
 }
