@@ -9,7 +9,7 @@ use anyhow::Result;
 use candle_core::Device;
 use zero_candle::Chain;
 use zero_data::{Dataset, Dealer};
-use zero_pipe::Pipeline;
+use zero_partition::Trainer;
 
 use super::args::Interval;
 use super::feed::{Fed, Feed};
@@ -36,10 +36,10 @@ pub struct Evaluated {
 impl Evaluator {
     /// None if there are no held-out samples.
     pub fn new(args: &Args, inputs: &Inputs, reports: bool) -> Option<Self> {
-        let data = inputs.data.eval.clone()?;
+        let (data, dealer) = inputs.data.eval.clone().zip(inputs.eval_dealer.clone())?;
         Some(Self {
-            dealer: Dealer::new(data.len(), inputs.batch.global(), inputs.batch.micro(), None),
             data,
+            dealer,
             every: args.eval_every.unwrap_or(Interval::Epoch).steps(inputs.dealer.steps_per_epoch()),
             on_start: args.eval_on_start,
             last_step: inputs.steps,
@@ -54,19 +54,19 @@ impl Evaluator {
     /// Collective. It gives up, and says why, once a rank has a `reason` to.
     pub fn run(
         &mut self,
-        pipeline: &mut Pipeline<Chain>,
+        trainer: &mut dyn Trainer<Model = Chain>,
         device: &Device,
         reason: impl Fn() -> Option<Reason>,
     ) -> Result<ControlFlow<Reason, Evaluated>> {
         let _span = tracing::debug_span!("evaluation").entered();
-        let (began, topology) = (Instant::now(), pipeline.partition().topology().clone());
+        let (began, topology) = (Instant::now(), trainer.partition().topology().clone());
         let (mut sum, mut weight, mut total) = (0.0, 0.0, Fed::default());
         // In batches like those of training, so that the sum has the same bits on any number of ranks.
         let count = self.dealer.steps_per_epoch();
         let mut feed = Feed::start(&self.data, &self.dealer, &topology, 1..=count)?;
         for batch in 1..=count {
             let (batches, fed) = feed.next(device)?;
-            let loss = pipeline.eval_batch(&batches)?;
+            let loss = trainer.eval_batch(&batches)?;
             if loss.weight() > 0.0 {
                 sum += loss.mean() * loss.weight();
                 weight += loss.weight();

@@ -38,8 +38,9 @@ impl Fed {
     /// Collective: the sum over the ranks, and a reason to stop if any rank has one.
     pub fn share(self, topology: &Topology, reason: Option<Reason>) -> Result<(Self, Option<Reason>)> {
         let all = gather(topology.world(), "ending a step", &(self, reason))?;
-        // Every stage reads the same samples, so the first stage's ranks speak for all.
-        let fed = all[..topology.data_ranks()].iter().map(|(fed, _)| *fed).fold(Self::default(), Add::add);
+        // Every stage reads the same samples, and so do ranks that share sequences, so one of each speaks for all.
+        let speakers = all[..topology.stage_ranks()].iter().step_by(topology.sequence_ranks());
+        let fed = speakers.map(|(fed, _)| *fed).fold(Self::default(), Add::add);
         Ok((fed, all.iter().find_map(|(_, reason)| *reason)))
     }
 
@@ -60,7 +61,10 @@ impl Fed {
 }
 
 /// This rank's micro-batches for each step, tokenized ahead of it.
-pub struct Feed(Loader);
+pub struct Feed {
+    loader: Loader,
+    packs: bool,
+}
 
 impl Feed {
     pub fn start(
@@ -69,12 +73,13 @@ impl Feed {
         topology: &Topology,
         steps: RangeInclusive<u64>,
     ) -> Result<Self> {
-        Ok(Self(Loader::start(data, dealer, topology.data_rank(), topology.data_ranks(), steps)?))
+        let loader = Loader::start(data, dealer, topology.data_rank(), topology.data_ranks(), steps)?;
+        Ok(Self { loader, packs: dealer.packs() })
     }
 
     pub fn next(&mut self, device: &Device) -> Result<(Vec<MicroBatch<Tensor>>, Fed)> {
         let _span = tracing::debug_span!("read data").entered();
-        let dealt = match self.0.next() {
+        let dealt = match self.loader.next() {
             // The file was sound when it was checked, so the same command may well work again.
             Some(Err(error @ zero_data::Error::Io { .. })) => return Err(error.into()),
             Some(dealt) => dealt.map_err(bad_input)?,
@@ -87,17 +92,26 @@ impl Feed {
             tokens: sample.ids().len() as u64,
         };
         let fed = dealt.iter().flatten().map(count).fold(Fed::default(), Add::add);
-        let batches = dealt.iter().map(|samples| micro_batch(samples, device));
+        let batches = dealt.iter().map(|samples| micro_batch(samples, self.packs, device));
         Ok((batches.collect::<Result<_>>()?, fed))
     }
 }
 
-fn micro_batch(samples: &[Sample], device: &Device) -> Result<MicroBatch<Tensor>> {
-    let convert = |sample: &Sample| {
-        let ids = sample.ids().iter().map(|&id| id.into()).collect();
+fn micro_batch(samples: &[Sample], packs: bool, device: &Device) -> Result<MicroBatch<Tensor>> {
+    let rows: Vec<_> = samples.iter().map(row).collect::<Result<_>>()?;
+    let rows = if packs { vec![zero_models::Sample::pack(rows)] } else { rows };
+    Ok(zero_models::micro_batch(&rows, device)?)
+}
+
+fn row(sample: &Sample) -> Result<zero_models::Sample> {
+    let (mut ids, mut labels) = (sample.ids().iter().map(|&id| id.into()), sample.labels().iter().copied());
+    let documents = sample.documents().map(|len| {
         // The encoder has checked them against the vocabulary.
-        zero_models::Sample::new(ids, Some(sample.labels().to_vec()), usize::MAX)
-    };
-    let samples: Vec<_> = samples.iter().map(convert).collect::<Result<_, _>>()?;
-    Ok(zero_models::micro_batch(&samples, device)?)
+        zero_models::Sample::new(
+            ids.by_ref().take(len).collect(),
+            Some(labels.by_ref().take(len).collect()),
+            usize::MAX,
+        )
+    });
+    Ok(zero_models::Sample::pack(documents.collect::<Result<Vec<_>, _>>()?))
 }
