@@ -34,7 +34,8 @@ fn unsupported_and_wrong_model_settings() {
         (json!({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}), "gpt2"),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
         (json!({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}), "rope_scaling"),
-        (json!({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}), "yarn"),
+        (json!({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}}), "longrope"),
+        (json!({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}), "rope_parameters.factor"),
         (json!({"rope_parameters": {"rope_type": "default", "mrope_section": [2, 2]}}), "mrope_section"),
         (
             json!({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2.0}}),

@@ -24,5 +24,8 @@ mod out;
 mod plan;
 mod reference;
 mod resume;
+#[path = "../support/rounding.rs"]
+mod rounding;
+mod sequences;
 mod signals;
 mod support;

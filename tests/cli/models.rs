@@ -96,12 +96,11 @@ fn each_family_trains_as_in_transformers_and_loads_again() {
 }
 
 #[test]
-fn samples_are_cut_to_a_sliding_window() {
+fn samples_may_pass_a_sliding_window() {
     let scratch = Scratch::new();
     let data = scratch.data(&[json!({"input_ids": vec![1; 30]})]);
-    let train = || scratch.train().set("--model", tiny("../families/mistral")).set("--data", &data);
-    train().succeeds().said("2 of 2 samples were cut to 24 tokens");
-    train().with("--seq-len 25").is_refused(&["sliding_window", "--seq-len 24"]);
+    let run = scratch.train().set("--model", tiny("../families/mistral")).set("--data", &data).succeeds();
+    assert_eq!(run.column("tokens"), [30.0; 2]);
 }
 
 #[test]

@@ -22,6 +22,9 @@ mod formulas;
 mod llama;
 mod optimizers;
 mod regressions;
+#[path = "../support/rounding.rs"]
+mod rounding;
+mod sequences;
 #[path = "../cli/support.rs"]
 #[allow(dead_code, reason = "it serves all of the command's tests")]
 mod support;

@@ -34,7 +34,7 @@ mod read;
 mod sample;
 
 pub use self::dataset::Dataset;
-pub use self::deal::{Dealer, Loader};
+pub use self::deal::{Dealer, Loader, Packing, Size};
 pub use self::encoder::Encoder;
 pub use self::error::{Error, Result};
 pub use self::model::files::{Additions, TokenizerFiles};

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use zero_pipe::ScheduleKind;
 
 use super::result::may_exist;
-use super::{IMPORTED_CONFIG, State};
+use super::{IMPORTED_CONFIG, Sequences, State};
 use crate::data::Sources;
 use crate::kernels::KernelArgs;
 use crate::ranks::Ranks;
@@ -72,6 +72,8 @@ pub struct Args {
     seed: Option<u64>,
     #[command(flatten)]
     pub settings: Settings,
+    #[command(flatten)]
+    pub sequences: Sequences,
 
     /// Pipeline stages; the ranks are shared out evenly among them [default: the config's, or 1]
     #[arg(long, value_name = "N", help_heading = "Layout")]
@@ -175,6 +177,7 @@ impl Args {
             seed: self.seed.or(Some(seed)),
             keep_best: self.keep_best || keep_best,
             settings: self.settings.resuming(global_batch, micro_batch),
+            sequences: self.sequences.resuming(saved.sequences),
             ..self.clone()
         }
     }

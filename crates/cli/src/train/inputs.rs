@@ -10,6 +10,7 @@ use zero_partition::config::Batch;
 use zero_partition::{Checkpoint, Comm, Config, Group, ParamSpec, agree};
 
 use super::result::{FINAL, may_exist};
+use super::sequences::Dealing;
 use super::start::{gather, off_the_clock, same_files};
 use super::state::{IMPORTED_ADAPTER, Imported};
 use super::{Args, groups};
@@ -30,6 +31,7 @@ pub struct Inputs {
     pub groups: Vec<(String, Group)>,
     pub data: Data,
     pub dealer: Dealer,
+    pub eval_dealer: Option<Dealer>,
     pub config: Config,
     pub batch: Batch,
     pub steps: u64,
@@ -82,7 +84,10 @@ impl Inputs {
         let data =
             off_the_clock(comm, "checking the data", move || sources.open(&folder, vocab_size, seq_len))?;
         let seed = (!args.no_shuffle).then_some(args.seed());
-        let dealer = Dealer::new(data.train.len(), batch.global(), batch.micro(), seed);
+        let dealing = Dealing { comm, model: shape, config: &config, batch, seq_len };
+        let dealer = args.sequences.dealer(&dealing, &data.train, seed)?;
+        let eval_dealer =
+            data.eval.as_ref().map(|data| args.sequences.dealer(&dealing, data, None)).transpose()?;
         let steps = args.last_step(dealer.steps_per_epoch());
         let flags = [
             ("--steps", steps.to_string()),
@@ -104,6 +109,7 @@ impl Inputs {
             crate::config::note(&config);
             crate::adapter::note_unread_keys(&llama);
             data.warn();
+            args.sequences.note(seq_len);
         }
         same_files(
             comm,
@@ -117,6 +123,7 @@ impl Inputs {
             groups,
             data,
             dealer,
+            eval_dealer,
             config,
             batch,
             steps,
@@ -126,16 +133,10 @@ impl Inputs {
 }
 
 pub fn seq_len(given: Option<u32>, model: &LlamaConfig, warns: bool) -> Result<usize> {
-    let (positions, window) = (model.max_positions(), model.sliding_window().unwrap_or(usize::MAX));
+    let positions = model.max_positions();
     let Some(len) = given.map(|len| len as usize) else {
-        return Ok(positions.min(window).clamp(2, LONGEST_DEFAULT_SEQUENCE));
+        return Ok(positions.clamp(2, LONGEST_DEFAULT_SEQUENCE));
     };
-    if len > window {
-        refuse!(
-            "--seq-len is {len}, but attention beyond the model's `sliding_window` is not implemented; pass \
-             --seq-len {window} or less"
-        );
-    }
     if len > positions && warns {
         tracing::warn!("--seq-len is {len}, but the model was made for {positions} tokens");
     }
@@ -167,6 +168,7 @@ fn find_model(args: &Args, comm: &Comm) -> Result<(PathBuf, String)> {
 
 fn open_model(args: &Args, folder: &Path, imported_adapter: Option<&Path>) -> Result<Llama> {
     let llama = args.revision.as_deref().into_iter().fold(Llama::open(folder)?, Llama::with_revision);
+    let llama = args.sequences.apply(llama);
     match imported_adapter {
         Some(adapter) => Ok(llama.with_adapter(adapter)?),
         None => args.adapter.apply(llama, args.seed()),

@@ -9,6 +9,7 @@ mod output;
 mod result;
 mod resume;
 mod saving;
+mod sequences;
 mod start;
 mod state;
 mod steps;
@@ -37,6 +38,7 @@ pub use self::output::{CHECKPOINTS, holds_a_run, list_checkpoints};
 use self::result::{FINAL, SUSPECT, Staged};
 pub use self::resume::changes;
 use self::saving::Saver;
+pub use self::sequences::Sequences;
 pub use self::state::{IMPORTED_ADAPTER, IMPORTED_CONFIG, Imported, ParamGroup, State};
 use self::steps::Steps;
 pub use self::trainer::translate;
@@ -198,6 +200,7 @@ fn load(
         .frozen_source(&inputs.model_name)
         .seed(args.seed())
         .offload_inputs(args.offload_inputs)
+        .uneven_batches(args.sequences.pack)
         .recompute(args.recompute || config.recompute());
     let setup = inputs.groups.iter().fold(setup, |setup, (name, group)| setup.group(name, *group));
     let setup = checkpoint.into_iter().fold(setup, Setup::resume);

@@ -91,10 +91,17 @@ impl State {
 
     fn data_change(&self, saved: &Self) -> Option<String> {
         if saved.is_new_import() {
-            return None;
+            let by_tokens = self.sequences.batch_tokens;
+            return by_tokens
+                .map(|_| "its steps had a number of samples, but --batch-tokens is given".into());
         }
         let order = |state: &Self| {
+            // Steps that are filled by tokens depend on where samples are cut.
+            let [_, batch_tokens, _] = state.sequences.named();
+            let cut = state.sequences.batch_tokens.map_or(0, |_| state.seq_len);
             named([
+                batch_tokens,
+                ("--seq-len", cut.to_string()),
                 ("--seed", state.inherited.seed.to_string()),
                 ("--no-shuffle", (!state.shuffled).to_string()),
             ])
@@ -119,7 +126,10 @@ impl State {
 
     fn flags(&self) -> BTreeMap<String, String> {
         let no_decay = if self.no_decay.is_empty() { "not set".into() } else { self.no_decay.join(",") };
+        let [pack, _, mlp_tile] = self.sequences.named();
         named([
+            pack,
+            mlp_tile,
             ("--seq-len", self.seq_len.to_string()),
             ("the micro-batch", self.inherited.micro_batch.to_string()),
             ("--no-decay", no_decay),

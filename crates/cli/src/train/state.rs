@@ -15,7 +15,7 @@ use zero_partition::{Checkpoint, Comm};
 
 use super::args::Inherited;
 use super::start::shared_fingerprint;
-use super::{Args, Fed, Inputs};
+use super::{Args, Fed, Inputs, Sequences};
 use crate::status::refuse;
 
 /// In `final/`: how it was trained.
@@ -36,6 +36,8 @@ pub struct State {
     pub(super) files: BTreeMap<String, String>,
     pub(super) shuffled: bool,
     pub(super) seq_len: usize,
+    #[serde(default)]
+    pub(super) sequences: Sequences,
     pub(super) fed: Fed,
     pub(super) skipped: u64,
     /// The last step that `zero train` took.
@@ -91,6 +93,7 @@ impl State {
             files: inputs.data.fingerprints(),
             shuffled: !args.no_shuffle,
             seq_len: inputs.seq_len,
+            sequences: args.sequences,
             first_weights: Some(shared_fingerprint(comm, inputs.first_weights.clone())?),
             no_decay: inputs.no_decay.clone(),
             additions: inputs.data.additions(),
@@ -124,6 +127,7 @@ impl State {
             files: BTreeMap::new(),
             shuffled: true,
             seq_len: 0,
+            sequences: Sequences::default(),
             fed: Fed::default(),
             skipped: 0,
             step: 0,
@@ -176,6 +180,8 @@ impl State {
             "seed": self.inherited.seed,
             "shuffle": self.shuffled,
             "seq_len": self.seq_len,
+            "pack": self.sequences.pack,
+            "batch_tokens": self.sequences.batch_tokens,
             "no_decay": self.no_decay,
         });
         settings.iter().for_each(|(key, value)| record[key] = value.clone());
