@@ -8,6 +8,9 @@ mod commands;
 mod conv_pipe;
 #[path = "../support/mixed_dtype.rs"]
 mod mixed_dtype;
+#[path = "../support/rounding.rs"]
+mod rounding;
+mod sequences;
 #[path = "../../crates/zero-comm/tests/jobs/stage.rs"]
 #[allow(dead_code, reason = "the transports' own tests use the rest")]
 mod stage;

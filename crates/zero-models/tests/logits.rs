@@ -35,6 +35,9 @@ fn logits_match_transformers_with_and_without_an_adapter() -> anyhow::Result<()>
     Ok(())
 }
 
+/// The recorded families whose 24 tokens pass a window, or are turned by a rope for long contexts.
+const LONG: [&str; 5] = ["short-window", "mixed-windows", "yarn", "tuned-yarn", "dynamic-rope"];
+
 /// A copy of a recorded family's model, with `changes` to its config, and without the keys in `removed`.
 fn family(name: &str, changes: Value, removed: &[&str]) -> anyhow::Result<tempfile::TempDir> {
     let (from, copy) = (tiny("../families").join(name), tempfile::tempdir()?);
@@ -52,7 +55,12 @@ fn each_family_matches_transformers_in_logits_loss_and_gradient() -> anyhow::Res
         "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}});
     let mut cases =
         ["qwen2", "qwen3", "mistral", "llama3", "linear-rope"].map(|name| (name, json!({}))).to_vec();
+    cases.extend(LONG.map(|name| (name, json!({}))));
+    let as_qwen_says = json!({"rope_theta": 100.0, "rope_parameters": null,
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}});
     cases.extend([
+        ("yarn", as_qwen_says),
+        ("mixed-windows", json!({"layer_types": null})),
         ("llama3", as_on_the_hub),
         ("qwen2", json!({"sliding_window": 4, "use_sliding_window": false})),
     ]);
@@ -85,7 +93,7 @@ fn each_family_matches_transformers_in_logits_loss_and_gradient() -> anyhow::Res
 }
 
 #[test]
-fn a_sliding_window_is_read_as_transformers_reads_it_and_never_exceeded() -> anyhow::Result<()> {
+fn a_sliding_window_is_read_as_transformers_reads_it() -> anyhow::Result<()> {
     let sliding =
         |first: usize| json!({"use_sliding_window": true, "sliding_window": 9, "max_window_layers": first});
     for (name, changes, removed, want) in [
@@ -97,13 +105,42 @@ fn a_sliding_window_is_read_as_transformers_reads_it_and_never_exceeded() -> any
     ] {
         assert_eq!(LlamaConfig::read(family(name, changes, &[removed])?.path())?.sliding_window(), want);
     }
-    let (llama, config) = (Llama::open(tiny("../families/mistral"))?, Config::default());
-    let outcome = Job::new().threads(1, |comm| {
-        let mut engine =
-            Setup::new(&comm, &config).weights(&llama).engine(llama.chain(DType::F32, &Device::Cpu)?)?;
-        let ids = Tensor::zeros((1, 25), DType::U32, &Device::Cpu)?;
-        anyhow::Ok(engine.predict_batch(&[MicroBatch::new(1.0).input("ids", ids)])?.len())
-    });
-    assert!(format!("{:#}", outcome.unwrap_err()).contains("`sliding_window` of 24"));
+    let too_few = family("mixed-windows", json!({"layer_types": ["sliding_attention"]}), &[])?;
+    assert!(
+        LlamaConfig::read(too_few.path()).unwrap_err().to_string().contains("`layer_types` has 1 entries")
+    );
+    Ok(())
+}
+
+/// Five ranks are more than the heads, and divide neither 24 positions nor a packed row's 46.
+#[test]
+fn packed_rows_on_ranks_that_share_them_match_transformers() -> anyhow::Result<()> {
+    for name in LONG.into_iter().chain(["qwen3"]) {
+        let folder = tiny("../families").join(name);
+        let answers = candle_core::safetensors::load(folder.join("answers.safetensors"), &Device::Cpu)?;
+        let results: Value = serde_json::from_slice(&fs::read(folder.join("results.json"))?)?;
+        let (llama, ids) = (Llama::open(&folder)?.with_mlp_tile(3.try_into()?), &answers["input_ids"]);
+        let config = Config::default().fill(&zero_partition::config::Fill::new().micro_batch(1))?;
+        let logits = Job::new().threads(5, |comm| {
+            let chain = llama.chain(DType::F32, &Device::Cpu)?;
+            let mut engine = Setup::new(&comm, &config).sequence_ranks(5).weights(&llama).engine(chain)?;
+            let mut logits =
+                engine.predict_batch(&[MicroBatch::new(1.0).input("ids", ids.to_dtype(DType::U32)?)])?;
+
+            let samples =
+                ids.to_vec2()?.into_iter().map(|ids| Sample::new(ids, None, llama.config().vocab_size()));
+            let row = Sample::pack(samples.collect::<Result<Vec<_>, _>>()?);
+            let (loss, step) = engine.train_batch(&[micro_batch(&[row], &Device::Cpu)?])?;
+            for (field, got) in [("loss", loss.mean()), ("grad_norm", step.grad_norm().unwrap())] {
+                assert!(
+                    (got / results[field].as_f64().unwrap() - 1.0).abs() <= 1e-5,
+                    "{name}: {field} {got}"
+                );
+            }
+            anyhow::Ok(logits[0].remove(0))
+        })?;
+        let gaps = (Tensor::cat(&logits, 1)? - &answers["logits"])?.flatten_all()?.to_vec1::<f32>()?;
+        assert!(gaps.iter().all(|gap| gap.abs() <= 2e-5), "{name}");
+    }
     Ok(())
 }
