@@ -12,23 +12,26 @@ use zero_partition::{ParamSpec, Source};
 use crate::files::{self, ADAPTER_BASE, CONFIG};
 use crate::json::{self, JsonFile};
 use crate::names::{EMBEDDING, HEAD, is_table};
+use crate::quantize::Encodings;
 use crate::stored::Stored;
-use crate::{Error, LlamaConfig, Recipe, Result};
+use crate::{Error, LlamaConfig, Quantize, Recipe, Result};
 
 #[derive(Debug)]
 pub(crate) struct Base {
     pub(crate) config: LlamaConfig,
     pub(crate) stored: Stored,
+    pub(crate) quantize: Option<Quantize>,
 }
 
 impl Base {
     pub(crate) fn open(folder: &Path) -> Result<Self> {
         let config = LlamaConfig::read(folder)?;
-        let stored = Stored::open(folder, CONFIG, &files::weight_names(folder)?)?;
+        let mut stored = Stored::open(folder, CONFIG, &files::weight_names(folder)?)?;
+        stored.apply_quantization(&config)?;
         // Checked now, so that a wrong count of layers is not built first.
         let last = format!("model.layers.{}.input_layernorm.weight", config.layers - 1);
         stored.expect(&last, &[config.hidden_size])?;
-        Ok(Self { config, stored })
+        Ok(Self { config, stored, quantize: None })
     }
 
     /// What the files call a parameter. A tied table may be stored under either of its names.
@@ -69,6 +72,7 @@ impl Base {
             commit: commit.and_then(|commit| commit.to_str()).map(str::to_owned),
             weights: self.sample_hash().ok(),
             config: self.config.entries.clone(),
+            encodings: Encodings::default(),
         }
     }
 
@@ -76,11 +80,10 @@ impl Base {
     /// tells two models apart without reading them, and however their files are split.
     fn sample_hash(&self) -> Result<String> {
         const SAMPLE: usize = 256;
-        let names =
-            self.stored.tensors.names().filter(|name| !is_table(name) && !name.ends_with(".inv_freq"));
+        let names = self.stored.names().filter(|name| !is_table(name) && !name.ends_with(".inv_freq"));
         let mut hash = Xxh3::new();
         for name in names.chain([EMBEDDING, HEAD].map(|table| self.stored_name(table))) {
-            let len: usize = self.stored.tensors.shape(name).unwrap_or_default().iter().product();
+            let len: usize = self.stored.shape(name).unwrap_or_default().iter().product();
             for start in [0, len / 2, len.saturating_sub(SAMPLE)] {
                 self.stored
                     .read(name, start, SAMPLE)?
@@ -96,6 +99,10 @@ impl Source for Base {
     fn fill(&self, spec: &ParamSpec, start: usize, out: SliceMut<'_>) -> anyhow::Result<()> {
         self.stored.tensors.fill_from(self.stored_name(spec.name()), spec, start, out)
     }
+
+    fn fill_encoded(&self, spec: &ParamSpec, first: usize, out: &mut [u8]) -> anyhow::Result<bool> {
+        self.stored.tensors.fill_encoded(spec, first, out)
+    }
 }
 
 /// What an adapter records of the base that it trained on.
@@ -105,6 +112,8 @@ pub(crate) struct Identity {
     /// Nothing if the weights could not be read, which loading them reports.
     weights: Option<String>,
     config: Map<String, Value>,
+    #[serde(default, skip_serializing_if = "Encodings::is_empty")]
+    pub(crate) encodings: Encodings,
 }
 
 impl Identity {
@@ -116,6 +125,11 @@ impl Identity {
             Self::deserialize(&file.entries).map_err(|error| file.invalid(error.to_string()))
         };
         files::exists(&path)?.then(read).transpose()
+    }
+
+    /// The record of an adapter that trained among `params`.
+    pub(crate) fn among(&self, params: &[ParamSpec]) -> Self {
+        Self { encodings: Encodings::of(params), ..self.clone() }
     }
 
     pub(crate) fn write(&self, adapter: &Path) -> Result<()> {

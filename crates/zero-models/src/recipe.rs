@@ -35,13 +35,20 @@ pub(crate) struct Adapter {
     /// The first release did not save this.
     #[serde(default)]
     pub(crate) base: Option<Identity>,
+    /// How the base was quantised as it loaded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    quantize: Option<String>,
 }
 
 impl Llama {
     /// Its settings, to be saved with each checkpoint.
     pub fn recipe(&self) -> Recipe {
-        let adapter =
-            self.adapter_entries().map(|config| Adapter { config, base: Some(self.base().identity()) });
+        let quantize = self.base().quantizes().map(|quantize| quantize.to_string());
+        let adapter = self.adapter_entries().map(|config| Adapter {
+            config,
+            base: Some(self.base().identity()),
+            quantize,
+        });
         Recipe { config: self.config().entries.clone(), adapter }
     }
 }
@@ -53,14 +60,12 @@ impl Recipe {
     }
 
     /// The model's recipe, without the adapter.
-    #[doc(hidden)]
     #[must_use]
     pub fn base(&self) -> Self {
         Self { config: self.config.clone(), adapter: None }
     }
 
-    /// The settings that decide what the weights mean, each under a name for `zero`'s messages.
-    #[doc(hidden)]
+    /// The settings that decide what the weights mean, each under a name for messages.
     pub fn settings(&self) -> BTreeMap<String, String> {
         let mut settings = BTreeMap::new();
         let adapter = self.adapter.as_ref().map(|adapter| ("adapter", &adapter.config));
@@ -73,6 +78,8 @@ impl Recipe {
                 );
             }
         }
+        let quantize = self.adapter.as_ref().and_then(|adapter| adapter.quantize.clone());
+        settings.extend(quantize.map(|quantize| ("`quantize`".to_owned(), quantize)));
         settings
     }
 }

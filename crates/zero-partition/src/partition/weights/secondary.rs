@@ -45,7 +45,7 @@ impl Kept {
 impl Partition {
     /// Collective: makes room for the secondary shards, if `zero_hpz_partition_size` asks for them.
     pub(in crate::partition) fn add_secondary_shards(&mut self) -> Result<()> {
-        if self.config.zero().hpz_partition_size() < 2 || self.config.zero().stage() < 3 {
+        if self.config.zero().hpz_partition_size() < 2 {
             return Ok(());
         }
         let Some(group) = self.secondary_group()? else { return Ok(()) };
@@ -71,14 +71,13 @@ impl Partition {
     fn secondary_group(&self) -> Result<Option<Comm>> {
         let (comm, size) = (&self.topology.shards, self.config.zero().hpz_partition_size());
         let leads = self.topology.world.rank() == 0;
-        // Configs give the ranks of their authors' machines, which may be more than this job has.
-        if size < comm.size() && !comm.size().is_multiple_of(size) {
-            return Err(Error::Layout(format!(
-                "`zero_hpz_partition_size` is {size}, which does not divide the {} ranks that shard the model; \
-                 set it to the number of ranks on a machine",
-                comm.size()
-            )));
+        if let stage @ ..3 = self.config.zero().stage() {
+            if leads {
+                tracing::info!("`zero_hpz_partition_size` has no effect at ZeRO stage {stage}");
+            }
+            return Ok(None);
         }
+        // Configs give the ranks of their authors' machines, which need not suit this job.
         let machine = comm.machine_of(comm.rank());
         let group = comm.split("secondary groups", comm.rank() / size * comm.size() + machine)?;
         let smallest = share(comm, "compare secondary groups", &group.size())?.into_iter().min().unwrap_or(0);
@@ -86,8 +85,8 @@ impl Partition {
             tracing::info!("`zero_hpz_partition_size` has no effect: one machine's ranks shard the model");
         } else if leads && smallest < size {
             tracing::warn!(
-                "`zero_hpz_partition_size` is {size}, but secondary groups stay inside a machine: some have \
-                 {smallest} rank(s), which keep larger shards"
+                "`zero_hpz_partition_size` is {size}, which does not divide the ranks on a machine: some groups have \
+                 {smallest} rank(s), and keep larger shards"
             );
         }
         Ok(Some(group).filter(|group| group.size() < comm.size()))
