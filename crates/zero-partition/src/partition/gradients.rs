@@ -99,14 +99,19 @@ impl Partition {
             squares[id.0] = self.end_job_on_error(self.survey([id].into_iter(), &[]))?.0;
         }
         let mine: Vec<u8> = squares.iter().flat_map(|sum| sum.to_bytes()).collect();
-        squares.fill(SquareSum::default());
-        for theirs in self.topology.world.exchange("the gradients' norms", &mine)? {
-            for (sum, bytes) in squares.iter_mut().zip(theirs.as_chunks().0) {
-                *sum = sum.merge(SquareSum::from_bytes(*bytes));
-            }
+        // Only one rank receives a sum for each parameter from each rank, and the others just the norms.
+        let (world, mut norms) = (&self.topology.world, Vec::new());
+        if let Some(all) = world.gather_bytes("the gradients' squares", 0, &mine)? {
+            let scale = self.gradients.spent.unwrap_or(self.scaler.scale());
+            norms.extend((0..squares.len()).map(|id| {
+                let sums = all.iter().map(|rank| SquareSum::from_bytes(rank.as_chunks().0[id]));
+                sums.fold(SquareSum::default(), SquareSum::merge)
+                    .norm()
+                    .map_or(f64::INFINITY, |norm| norm / scale)
+            }));
         }
-        let scale = self.gradients.spent.unwrap_or(self.scaler.scale());
-        Ok(squares.into_iter().map(|sum| sum.norm().map_or(f64::INFINITY, |norm| norm / scale)).collect())
+        let all = world.exchange("the gradients' norms", bytemuck::cast_slice(&norms))?;
+        Ok(bytemuck::pod_collect_to_vec(&all[0]))
     }
 
     /// Collective: multiplies each trainable parameter's gradient by its `factor`, in fp32 and where it lies.
@@ -207,6 +212,11 @@ impl Partition {
         let cleared = self.gradients.open(&self.specs).and_then(Sums::clear);
         self.changes.discarded = true;
         self.end_job_on_error(cleared).and(scaled)
+    }
+
+    /// Whether the gradients are still to be used by a step.
+    pub(crate) fn awaits_step(&self) -> bool {
+        !self.gradients.is_spent()
     }
 
     /// Collective: starts a step's gradients, on the stages that will add nothing to them too.

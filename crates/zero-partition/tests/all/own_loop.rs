@@ -286,3 +286,21 @@ fn an_engine_names_every_parameter_that_no_gradient_reaches() -> Result<()> {
     assert_refused(engine.train_batch(&batch), "`late` is trainable, but got no gradient");
     Ok(())
 }
+
+#[test]
+fn an_engines_refused_step_keeps_its_gradients_from_the_next_batch() -> Result<()> {
+    let (comm, config, batch) = (job().join()?, toy::config(json!({})), [micro_batch(0, 0)]);
+    let [mut engine, mut plain] =
+        [(); 2].map(|()| Setup::new(&comm, &config).engine(Toy::tangled()).unwrap());
+    engine.with_partition(|partition| partition.set_schedule(None, |_| f64::NAN))?;
+    assert_refused(engine.train_batch(&batch), "learning rate");
+    assert_refused(engine.train_batch(&batch), "call `step` first");
+    engine.with_partition(|partition| partition.set_lr(None, None))?;
+    assert_eq!(engine.step()?, plain.train_batch(&batch)?.1);
+
+    engine.backward_batch(&[micro_batch(7, 7)])?;
+    engine.with_partition(Partition::discard_gradients)?;
+    assert_eq!(engine.train_batch(&batch)?, plain.train_batch(&batch)?);
+    assert_eq!(masters(engine.partition())?, masters(plain.partition())?);
+    Ok(())
+}
