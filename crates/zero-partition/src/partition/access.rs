@@ -18,8 +18,8 @@ impl Partition {
     /// # Errors
     /// If the id is unknown.
     pub fn shard_range(&self, id: ParamId) -> Result<Range<usize>> {
-        self.spec(id)?;
-        Ok(if self.held[id.0].is_some() { self.range(id) } else { 0..0 })
+        let (spec, shards) = (self.spec(id)?, &self.topology.shards);
+        Ok(if self.held[id.0].is_some() { spec.value_range(shards.size(), shards.rank()) } else { 0..0 })
     }
 
     /// A copy, on the device, of the elements in [`shard_range`](Self::shard_range), wherever they are offloaded.
@@ -57,7 +57,8 @@ impl Partition {
         if self.held[id.0].is_none() {
             return Ok(self.device().zeros(dtype, 0)?);
         }
-        let (padded, len) = (self.array(id, content)?.copy(&self.storage)?, self.range(id).len());
+        let padded = self.decode_shard(id, self.array(id, content)?.copy(&self.storage)?)?;
+        let len = self.shard_range(id)?.len();
         if padded.len() == len { Ok(padded) } else { self.copy_to_device(padded.view().range(0..len)) }
     }
 
@@ -70,7 +71,7 @@ impl Partition {
     /// # Errors
     /// On every rank, with nothing changed: if the values have another dtype or length, if they are weights or state
     /// and not finite, or if two ranks that hold the same shard give different ones. A gradient is refused once the
-    /// step has used it.
+    /// step has used it, and [encoded](crate::Encoding) weights always.
     #[doc(alias = "safe_set_local_grad", alias = "safe_set_local_fp32_param")]
     pub fn write_shard(&mut self, id: ParamId, content: Content, values: &Buffer) -> Result<()> {
         let (len, copied) =

@@ -90,6 +90,7 @@ impl Partition {
 
     /// Fails if this rank cannot write the parameter's weights now.
     pub(super) fn check_editable(&mut self, id: ParamId) -> Result<()> {
+        self.specs[id.0].check_editable()?;
         self.held[id.0].as_mut().map_or(Ok(()), |held| held.weight.reclaim())
     }
 

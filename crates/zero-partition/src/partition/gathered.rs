@@ -67,7 +67,7 @@ impl Partition {
     /// As for [`allgather_params_coalesced`](Self::allgather_params_coalesced).
     #[doc(alias = "GatheredParameters", alias = "summon_full_params")]
     pub fn gathered(&mut self, ids: &[ParamId]) -> Result<Gathered<'_>> {
-        let buffers = self.allgather_params_coalesced(ids)?.wait()?;
+        let buffers = self.gather_exact(ids)?.wait()?;
         let whole = |(&id, full)| Ok(Whole { id, values: self.device().download(full)?, original: None });
         let params = ids.iter().zip(buffers).map(whole).collect::<Result<_>>()?;
         Ok(Gathered { params, partition: self, committed: false })

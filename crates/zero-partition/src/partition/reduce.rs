@@ -2,8 +2,9 @@
 
 use zero_device::Buffer;
 
-use super::{Partition, Site};
+use super::Partition;
 use crate::error::{Error, Result};
+use crate::layout::Site;
 use crate::param::ParamId;
 
 impl Partition {

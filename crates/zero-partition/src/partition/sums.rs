@@ -14,16 +14,10 @@ use super::replicas::{self, Resharding};
 use crate::buckets::buckets;
 use crate::config::Config;
 use crate::error::{Error, Result};
+use crate::layout::{self, Site};
 use crate::param::{ParamId, ParamSpec};
 use crate::storage::{Access, Array, Row, Storage};
 use crate::topology::Topology;
-
-/// One use of a parameter.
-#[derive(Clone, Copy)]
-pub(super) struct Site {
-    pub unit: usize,
-    pub stage: usize,
-}
 
 struct Sum {
     site: Site,
@@ -63,8 +57,6 @@ impl Sums {
         specs: &[ParamSpec],
         sites: &[Vec<Site>],
     ) -> Result<Self> {
-        // Below stage 2 a rank may keep whole gradients, so it need not reduce until the step.
-        let defers = order == Reduction::Local && config.zero().stage() < 2 && topology.shards.size() > 1;
         let mut sums = Self {
             topology: topology.clone(),
             storage: storage.clone(),
@@ -74,7 +66,7 @@ impl Sums {
             totals: specs.iter().map(|_| None).collect(),
             used: vec![false; specs.len()],
             in_flight: None,
-            deferred: defers.then(BTreeMap::new),
+            deferred: layout::defers(config, order, topology.shards.size()).then(BTreeMap::new),
         };
         for (id, spec) in specs.iter().enumerate().filter(|(_, spec)| spec.is_trainable()) {
             sums.insert(ParamId(id), spec.numel(), &sites[id])?;

@@ -304,3 +304,25 @@ fn an_engines_refused_step_keeps_its_gradients_from_the_next_batch() -> Result<(
     assert_eq!(masters(engine.partition())?, masters(plain.partition())?);
     Ok(())
 }
+
+#[test]
+fn quantised_weights_read_decoded_and_are_neither_edited_nor_unfrozen() -> Result<()> {
+    let config = sgd(json!({}));
+    job().threads(2, |comm| {
+        let spec = ParamSpec::new("q", [3, 64], DType::F32).init(Init::Constant(-3.0));
+        let mut partition =
+            Setup::new(&comm, &config).partition(vec![spec.frozen().encoded(Encoding::NF4)])?;
+        assert_eq!(partition.shard_range(A)?, [0..128, 128..192][comm.rank()]);
+        let shard = partition.read_shard(A, Content::Weights)?;
+        assert_eq!(shard.to_vec::<f32>()?, vec![-3.0; 128 >> comm.rank()]);
+        assert_refused(partition.write_shard(A, Content::Weights, &shard), "quantise it twice");
+        let mut gathered = partition.gathered(&[A])?;
+        if comm.rank() == 1 {
+            gathered.get_mut(A);
+        }
+        assert_refused(gathered.commit(), "quantise it twice");
+        assert!(partition.set_trainable(&[A], true).is_err() && !partition.is_trainable(A));
+        anyhow::Ok(())
+    })?;
+    Ok(())
+}
