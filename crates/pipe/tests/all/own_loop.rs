@@ -38,7 +38,12 @@ fn pipeline(comm: &Comm, layout: &Layout, checkpoint: Option<&Checkpoint>) -> Re
     Ok(Pipeline::new(setup, Toy::tangled(), Stages::new(layout.ranks[1]).split(Split::Even))?)
 }
 
-fn map_shard(partition: &mut Partition, id: ParamId, content: Content, map: fn(f32) -> f32) -> zero_partition::Result<()> {
+fn map_shard(
+    partition: &mut Partition,
+    id: ParamId,
+    content: Content,
+    map: fn(f32) -> f32,
+) -> zero_partition::Result<()> {
     let shard = partition.read_shard(id, content)?.to_vec::<f32>()?;
     let shard = partition.device().upload(Buffer::from_vec::<f32>(shard.into_iter().map(map).collect()))?;
     partition.write_shard(id, content, &shard)
@@ -55,7 +60,11 @@ fn step(pipeline: &mut Pipeline<Toy>, trace: &mut Trace) -> Result<()> {
         0 => {
             partition.scale_gradients(|id| (0.01 / norms[id.index()]).min(1.0))?;
             map_shard(partition, TIED, Content::Gradient, |gradient| gradient + 1.0)?;
-            partition.write(HALF, Content::Gradient, last.then(|| Buffer::from_vec(vec![3f32; 13])).as_ref())?;
+            partition.write(
+                HALF,
+                Content::Gradient,
+                last.then(|| Buffer::from_vec(vec![3f32; 13])).as_ref(),
+            )?;
             partition.set_lr(None, 0.03)
         }
         1 => partition.discard_gradients(),
@@ -87,7 +96,10 @@ fn step(pipeline: &mut Pipeline<Toy>, trace: &mut Trace) -> Result<()> {
     }
     let after = pipeline.eval_batch(&batches)?;
     assert_ne!(before, after, "the model must see each step's update or edit");
-    trace.push(format!("{before:?} {loss:?} {norms:?} {report:?} {after:?} {:?}", masters(pipeline.partition())?));
+    trace.push(format!(
+        "{before:?} {loss:?} {norms:?} {report:?} {after:?} {:?}",
+        masters(pipeline.partition())?
+    ));
     Ok(())
 }
 
@@ -173,7 +185,10 @@ fn stages_cannot_keep_different_edits_of_a_tied_weight() -> Result<()> {
         edit(&mut pipeline, (comm.rank() == 0).then_some(6.0))?;
         pipeline.step()?;
         let weight = pipeline.partition().read_shard(TIED, Content::Weights)?.to_vec::<f32>()?[0];
-        assert!((weight - 6.0).abs() < 0.1, "the step starts from the edit on both stages, and gave {weight}");
+        assert!(
+            (weight - 6.0).abs() < 0.1,
+            "the step starts from the edit on both stages, and gave {weight}"
+        );
         anyhow::Ok(())
     })?;
     Ok(())

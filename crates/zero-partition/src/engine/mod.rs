@@ -224,7 +224,9 @@ impl<M: Model> Engine<M> {
         let Self { residency, partition, model, .. } = self;
         (self.forwards, self.backward_ran) = (0, false);
         residency.forget(|id| partition.is_trainable(id), partition, model)?;
-        let shared = partition.step_sharing(scalars, computed && !self.gradients_checked)?;
+        let shared = partition.step_sharing(scalars, computed && !self.gradients_checked);
+        // A refused step keeps its gradients, which the next batch must not add to.
+        let shared = shared.inspect_err(|_| self.backward_ran = partition.awaits_step())?;
         self.gradients_checked |= computed;
         residency.restore_persistent(partition, model)?;
         Ok(shared)

@@ -31,7 +31,7 @@ use gradients::Gradients;
 use health::Health;
 use rates::Rates;
 pub use step::StepReport;
-use sums::{Site, Sums};
+use sums::Sums;
 use xxhash_rust::xxh3::xxh3_64;
 use zero_comm::Call;
 use zero_device::Device;
@@ -39,7 +39,7 @@ use zero_device::Device;
 use crate::agreement::together;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::layout::{self, Layout};
+use crate::layout::{Layout, Site};
 use crate::lr::Schedule;
 use crate::optimizer::Optimizer;
 use crate::param::{self, ParamId, ParamSpec, UnitSpec};
@@ -160,8 +160,6 @@ impl Partition {
         let config = setup.config.clone();
         let Layout { sites, held: mine, persistent, .. } =
             Layout::new(&config, &specs, units, placement, topology.stage())?;
-        let site = |site: &layout::Site| Site { unit: site.unit, stage: site.stage };
-        let sites: Vec<Vec<_>> = sites.iter().map(|sites| sites.iter().map(site).collect()).collect();
         let storage = Storage::new(&config, topology.world.device())?;
 
         let mut partition = Self {
