@@ -32,9 +32,10 @@ fn train(comm: &Comm, config: &Config) -> Result<Vec<f64>> {
         Ok(move |x: &[Tensor], context: &Context| Ok(vec![head.loss(&x[0], &context.labels()[0])?]))
     })?;
     let mut engine = Setup::new(comm, config).engine(chain)?;
+    let topology = engine.partition().topology().clone();
     let mut losses = Vec::new();
     for step in 0..STEPS {
-        let (x, y) = batch(step * comm.size() + comm.rank())?;
+        let (x, y) = batch(step * topology.data_ranks() + topology.data_rank())?;
         let (loss, _) = engine.train_batch(&[MicroBatch::new(ROWS as f64).input("x", x).label(y)])?;
         losses.push(loss.mean());
     }

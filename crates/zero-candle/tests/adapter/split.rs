@@ -1,13 +1,16 @@
-//! The split backward pass, and ops of the user's own.
+//! The split backward pass, weights that are frozen on the way, and ops of the user's own.
+
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use candle_core::{DType, Tensor, Var};
 use zero_candle::ops::{self, Lora};
 use zero_candle::{Chain, Context};
-use zero_partition::MicroBatch;
-use zero_partition::testing::check_model;
+use zero_partition::testing::{check_model, on_ranks};
+use zero_partition::{Content, MicroBatch, Model, Setup, Trainer};
+use zero_pipe::{Pipeline, ScheduleKind, Stages};
 
-use crate::twins::{CPU, RANDOM, tokens};
+use crate::twins::{CPU, RANDOM, config, read, tokens, values};
 
 /// Weights that our ops use once or several times, that candle's ops use too, and that are an op's input.
 fn chain(dtype: DType) -> Result<Chain> {
@@ -57,6 +60,41 @@ fn a_split_backward_pass_has_the_bits_of_a_whole_one() -> Result<()> {
         check_model(|| chain(dtype), |index| Ok(batch(index)))?;
     }
     Ok(ops::with_portable(|| check_model(|| chain(DType::F32), |index| Ok(batch(index))))?)
+}
+
+/// The master weights after each of three steps, in the second of which `frozen` are.
+fn train(stages: Stages, ranks: usize, frozen: &[&str]) -> Result<Vec<BTreeMap<String, Vec<f32>>>> {
+    let mut results = on_ranks(ranks, |comm| {
+        let mut pipeline = Pipeline::new(Setup::new(&comm, &config()), chain(DType::BF16)?, stages.clone())?;
+        let ids: Vec<_> = frozen.iter().map(|name| pipeline.partition().find(name).unwrap()).collect();
+        let step = |step| {
+            pipeline.engine_mut().with_partition(|partition| partition.set_trainable(&ids, step != 1))?;
+            let topology = pipeline.partition().topology();
+            let mine: Vec<_> = (topology.data_rank()..4).step_by(topology.data_ranks()).map(batch).collect();
+            pipeline.train_batch(&mine)?;
+            let weights = read(pipeline.partition(), Content::Master)?;
+            Ok(weights.into_iter().map(|(name, weight)| (name, values(&weight))).collect())
+        };
+        (0..3).map(step).collect::<Result<Vec<_>>>()
+    })?;
+    Ok(results.remove(0))
+}
+
+#[test]
+fn weights_freeze_and_thaw_with_the_same_bits_under_a_zero_bubble_schedule() -> Result<()> {
+    assert!(chain(DType::F32)?.splits_backward());
+    let frozen = ["table", "ours.weight", "ours.b", "mixed.weight"];
+    let (whole, never_frozen) = (train(Stages::new(1), 1, &frozen)?, train(Stages::new(1), 1, &[])?);
+    for name in whole[0].keys() {
+        assert_eq!(whole[1][name] == whole[0][name], frozen.contains(&name.as_str()), "{name}");
+        assert_ne!(whole[2][name], whole[1][name], "{name}");
+        // The gradients of the others pass through the frozen ones as before.
+        assert_eq!(whole[1][name] == never_frozen[1][name], !frozen.contains(&name.as_str()), "{name}");
+    }
+    for schedule in [ScheduleKind::ZeroBubble, ScheduleKind::ZeroBubbleV] {
+        assert_eq!(train(Stages::new(2).schedule(schedule), 4, &frozen)?, whole);
+    }
+    Ok(())
 }
 
 #[test]
