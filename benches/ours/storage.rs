@@ -34,6 +34,7 @@ pub fn save(comm: &Comm) -> Result<Vec<Figure>> {
     let paths = comm.exchange("sharing the folder", &serde_json::to_vec(folder.path())?)?;
     let checkpoints = Checkpoints::open(comm, serde_json::from_slice::<PathBuf>(&paths[0])?)?;
     let mut state = (partition(comm, models::config(1))?, checkpoints);
+    state.1.reserve(&state.0)?;
     let (noise, mut first) = (Noise::new(), None);
     let train = |(partition, checkpoints): &mut (Partition, Checkpoints)| {
         checkpoints.wait()?;
@@ -50,10 +51,7 @@ pub fn save(comm: &Comm) -> Result<Vec<Figure>> {
     Ok(vec![
         Figure::milliseconds("a save stalls training", &stalls),
         Figure::milliseconds("one copy of the rank's state", &copy_seconds(comm, RUNS, BYTES_SAVED * LOCAL)?),
-        Figure::milliseconds(
-            "the first save, into fresh pages",
-            &across_ranks(comm, first.as_slice(), f64::max)?,
-        ),
+        Figure::milliseconds("the first save", &across_ranks(comm, first.as_slice(), f64::max)?),
     ])
 }
 

@@ -78,14 +78,14 @@ fn a_newer_format_is_not_passed_over() {
     let train = short(&scratch).with("--lora 2 --save-every 1 --resume");
     let folder = train.succeeds().out.join("checkpoints");
     let manifest = folder.join("step-2").join(MANIFEST);
-    replace(&manifest, "\"version\":1", "\"version\":2");
+    replace(&manifest, "\"version\":2", "\"version\":3");
     // As its writer would have, since a manifest that fails its checksum is merely damaged.
     edit(&manifest, |bytes| {
         let (checksum, rest) = bytes[r#"{"checksum":""#.len()..].split_at_mut(16);
         checksum.copy_from_slice(format!("{:016x}", xxh3_64(rest)).as_bytes());
     });
-    train.run().failed(2, &["format version 2", "upgrade"]);
-    export(&scratch, &folder, &[]).failed(2, &["format version 2", "upgrade"]);
+    train.run().failed(2, &["format version 3", "upgrade"]);
+    export(&scratch, &folder, &[]).failed(2, &["format version 3", "upgrade"]);
     assert_eq!(names(folder), ["step-1", "step-2"]);
 }
 

@@ -23,3 +23,19 @@ fn sgd_and_lion_give_one_ranks_bits() {
         run.assert_same_bits(&on_one_rank(&train()), flags);
     }
 }
+
+#[test]
+fn muon_trains_a_llama_to_the_same_bits_on_any_ranks_and_threads() {
+    let scratch = Scratch::new();
+    let data = scratch.data(&uneven_lines(4));
+    let train = |flags| {
+        let train = scratch.train().set("--data", &data).with("--optimizer Muon --lr 0.001 --muon-lr 0.02");
+        train.with("--batch-size 2 --micro-batch 1 --reduction ordered").with(flags)
+    };
+    train("--ranks 2").succeeds().assert_same_bits(&train("--ranks 1").succeeds(), "on the host");
+    let [one, two] = ["--ranks 1", "--ranks 2"].map(|ranks| {
+        let train = train(ranks).with("--device cuda --lora 2");
+        train.run_as(Simulator::new().apply(&mut train.command())).succeeded()
+    });
+    two.assert_same_bits(&one, "on GPUs");
+}

@@ -32,13 +32,16 @@ pub struct Settings {
     /// The learning rate [default: 2e-4 with LoRA, else 5e-5]
     #[arg(long, value_name = "RATE")]
     lr: Option<f64>,
-    /// Adam, AdamW (or adamw_torch), SGD or Lion [default: AdamW]
+    /// Adam, AdamW (or adamw_torch), SGD, Lion or Muon [default: AdamW]
     #[arg(long, value_name = "NAME")]
     optimizer: Option<String>,
+    /// The learning rate of Muon's matrices; AdamW updates the rest [default: --lr]
+    #[arg(long, value_name = "RATE")]
+    muon_lr: Option<f64>,
     /// The weight decay [default: 0]
     #[arg(long, value_name = "SHARE")]
     weight_decay: Option<f64>,
-    /// The betas of Adam or Lion [default: 0.9,0.999]
+    /// The betas of Adam or Lion [default: 0.9,0.999, or 0.9,0.95 beside Muon]
     #[arg(long, value_name = "B1,B2", value_parser = pair)]
     betas: Option<(f64, f64)>,
     /// One of the betas, as `TrainingArguments` gives it
@@ -46,10 +49,10 @@ pub struct Settings {
     adam_beta1: Option<f64>,
     #[arg(long, hide = true, conflicts_with = "betas")]
     adam_beta2: Option<f64>,
-    /// Adam's epsilon [default: 1e-8]
+    /// Adam's epsilon [default: 1e-8, or 1e-10 beside Muon]
     #[arg(long, value_name = "NUMBER")]
     eps: Option<f64>,
-    /// SGD's momentum [default: 0]
+    /// The momentum of SGD or Muon [default: 0, or 0.95 for Muon]
     #[arg(long, value_name = "SHARE")]
     momentum: Option<f64>,
     /// Clip gradients to this global norm; 0 turns clipping off [default: 1]
@@ -131,6 +134,7 @@ impl Settings {
         let fill = self.optimizer.iter().fold(fill, |fill, name| {
             fill.optimizer(TRAINER_OPTIMIZERS.iter().find(|row| row.0 == name).map_or(name, |row| row.1))
         });
+        let fill = self.muon_lr.into_iter().fold(fill, Fill::muon_lr);
         let fill = self.weight_decay.into_iter().fold(fill, Fill::weight_decay);
         let fill = self.betas().into_iter().fold(fill, Fill::betas);
         let fill = self.eps.into_iter().fold(fill, Fill::eps);
@@ -219,10 +223,12 @@ impl Settings {
         ranks: usize,
     ) -> Result<(Config, usize)> {
         let config = match path {
-            Some(path) => Config::read(path).map_err(|error| match error {
-                ConfigError::Read { .. } => bad_input(error),
-                _ => bad_input(anyhow::Error::from(error).context(path.display().to_string())),
-            })?,
+            Some(path) => Config::read(path)
+                .and_then(|config| config.check_optimizer().map(|()| config))
+                .map_err(|error| match error {
+                    ConfigError::Read { .. } => bad_input(error),
+                    _ => bad_input(anyhow::Error::from(error).context(path.display().to_string())),
+                })?,
             None => Config::default(),
         };
         let fill = stages.map(NonZeroUsize::get).into_iter().fold(self.fill(), Fill::pipeline_stages);

@@ -1,4 +1,4 @@
-//! The check, before any work, that all ranks mean the same job.
+//! Small values that ranks share, and the check, before any work, that all mean the same job.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -7,16 +7,34 @@ use zero_comm::{Call, Comm};
 
 use crate::error::{Error, Result};
 
+fn garbled(_: serde_json::Error) -> Error {
+    Error::Misuse("a peer sent what this rank cannot read; start every rank from one build")
+}
+
 /// Collective: every rank's `value`, in rank order.
 pub(crate) fn share<T: Serialize + DeserializeOwned>(
     comm: &Comm,
     call: impl Into<Call>,
     value: &T,
 ) -> Result<Vec<T>> {
-    let garbled =
-        |_| Error::Misuse("a peer sent what this rank cannot read; start every rank from one build");
     let all = comm.exchange(call, &serde_json::to_vec(value).map_err(garbled)?)?;
     all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(garbled)).collect()
+}
+
+/// Collective: what `conclude` makes of every rank's `value`. Only rank 0 receives those, and runs it.
+pub(crate) fn conclude<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
+    comm: &Comm,
+    call: impl Into<Call>,
+    value: &T,
+    conclude: impl FnOnce(Vec<T>) -> R,
+) -> Result<R> {
+    let call = call.into();
+    let mut conclusion = Vec::new();
+    if let Some(all) = comm.gather_bytes(call.clone(), 0, &serde_json::to_vec(value).map_err(garbled)?)? {
+        let all = all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(garbled));
+        conclusion = serde_json::to_vec(&conclude(all.collect::<Result<_>>()?)).map_err(garbled)?;
+    }
+    serde_json::from_slice(&comm.exchange(call, &conclusion)?[0]).map_err(garbled)
 }
 
 /// Collective: `mine` if the work that gave it, which may take any time, succeeded on all ranks. Otherwise every rank

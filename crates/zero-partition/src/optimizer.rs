@@ -1,8 +1,10 @@
 //! The optimizer's contract, and parameter groups.
 
+mod muon;
 pub(crate) mod owners;
 mod rules;
 
+pub(crate) use rules::configured;
 use zero_device::{Device, View, ViewMut};
 
 use crate::error::{Error, Result};

@@ -9,9 +9,10 @@ use zero_models::{Llama, LlamaConfig};
 use zero_partition::config::Batch;
 use zero_partition::{Checkpoint, Comm, Config, Group, ParamSpec, agree};
 
+use super::fingerprints::same_files;
 use super::result::{FINAL, may_exist};
 use super::sequences::Dealing;
-use super::start::{gather, off_the_clock, same_files};
+use super::start::{gather, off_the_clock};
 use super::state::{IMPORTED_ADAPTER, Imported};
 use super::{Args, groups};
 use crate::data::Data;

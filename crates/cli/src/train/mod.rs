@@ -3,6 +3,7 @@
 mod args;
 mod evaluate;
 mod feed;
+mod fingerprints;
 mod groups;
 mod inputs;
 mod output;
@@ -131,6 +132,7 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
         done,
         steps: inputs.steps,
     });
+    saver.reserve(pipeline.partition())?;
     let steps = Steps {
         inputs: &inputs,
         pipeline: &mut pipeline,

@@ -4,7 +4,7 @@ use std::time::Instant;
 use std::{fs, mem};
 
 use anyhow::Result;
-use zero_partition::{Checkpoint, Checkpoints, Comm, Error};
+use zero_partition::{Checkpoint, Checkpoints, Comm, Error, Partition};
 
 use super::args::Interval;
 use super::{Args, CHECKPOINTS, Inputs};
@@ -51,6 +51,14 @@ impl Saver {
             deadline: args.max_time.and_then(|time| began.checked_add(time)),
         };
         Ok((saver, newest))
+    }
+
+    /// Makes ready the memory of the first save, if the run is set up to save.
+    pub fn reserve(&mut self, partition: &Partition) -> Result<()> {
+        if self.every.is_some() || self.keeps_best {
+            self.checkpoints.reserve(partition)?;
+        }
+        Ok(())
     }
 
     /// Whether to save after `step`. Unless that `is_sound`, the save waits for a step that is, so that a run that

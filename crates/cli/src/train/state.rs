@@ -14,7 +14,7 @@ use zero_models::{Llama, Recipe};
 use zero_partition::{Checkpoint, Comm};
 
 use super::args::Inherited;
-use super::start::shared_fingerprint;
+use super::fingerprints::shared_fingerprint;
 use super::{Args, Fed, Inputs, Sequences};
 use crate::status::refuse;
 

@@ -3,6 +3,7 @@
 #[cfg(feature = "cuda")]
 mod gpu;
 mod layouts;
+mod optimizers;
 mod own_loop;
 mod schedules;
 mod sequences;

@@ -4,12 +4,13 @@ use zero_device::Slice;
 
 use crate::error::Result;
 use crate::param::ParamSpec;
-use crate::source::{Source, for_each_piece};
+use crate::quantise::for_each_stored_piece;
+use crate::source::Source;
 
 /// The hash of a whole parameter as `source` gives it.
 pub(super) fn fingerprint_of(source: &dyn Source, spec: &ParamSpec) -> Result<u64> {
     let mut sum = 0u64;
-    for_each_piece(source, spec, |start, piece| {
+    for_each_stored_piece(source, spec, |start, piece| {
         sum = sum.wrapping_add(fingerprint(piece, start));
         Ok(())
     })?;

@@ -5,16 +5,15 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::Value;
-use zero_device::{DType, Device, SliceMut};
+use zero_device::{Device, SliceMut};
 
 use super::Checkpoint;
 use super::fingerprint::fingerprint_of;
 use super::folder::{self, Retention};
-use super::manifest::{self, Checksum, MASTER, Manifest, WEIGHT};
-use super::write::{Item, write};
+use super::manifest::{self, Checksum, MASTER, Manifest, Shards, WEIGHT};
+use super::write::write;
 use crate::config::Config;
 use crate::error::{Result, unwritable};
-use crate::files::widest_first;
 use crate::param::{self, ParamSpec};
 use crate::scaler::ScalerState;
 use crate::source::Source;
@@ -45,13 +44,14 @@ pub(crate) struct Imported<'a> {
 impl Imported<'_> {
     /// Makes `step-N` in the folder of a run's checkpoints, with a few megabytes of memory. It prunes nothing.
     pub(crate) fn write(self, checkpoints: &Path, fill: Fields<'_>) -> Result<Checkpoint> {
-        let (mut manifest, items) = self.plan()?;
+        let mut manifest = self.manifest()?;
+        let items = manifest.items(self.params, 0);
         let staging = folder::staging(checkpoints, self.steps);
         let mut save = || {
             let create =
                 fs::create_dir_all(checkpoints).and_then(|()| folder::stage(checkpoints, self.steps));
             create.map_err(unwritable(&staging))?;
-            let written = write(checkpoints, self.steps, 0, &items, |sink| {
+            let written = write(checkpoints, self.steps, 0, &items, None, |sink| {
                 for (index, item) in items.iter().enumerate() {
                     let mut buffer = Device::host().zeros(item.dtype, item.len.min(PIECE))?;
                     for start in (0..item.len).step_by(PIECE) {
@@ -74,24 +74,25 @@ impl Imported<'_> {
         Checkpoint::open(folder::committed(checkpoints, self.steps))
     }
 
-    fn plan(&self) -> Result<(Manifest, Vec<Item>)> {
+    fn manifest(&self) -> Result<Manifest> {
         param::check(self.params)?;
-        let (mut params, mut items) = (Vec::new(), Vec::new());
-        for (id, spec) in self.params.iter().enumerate() {
+        let mut params = Vec::new();
+        for spec in self.params {
             let source = self.frozen_source.filter(|_| spec.is_constant());
             let fingerprint =
                 source.map(|(_, source)| fingerprint_of(source, spec).map(Checksum)).transpose()?;
-            let (fields, dtype) = match fingerprint {
-                Some(_) => (Vec::new(), spec.dtype()),
-                None if spec.is_trainable() => ([&[MASTER], self.optimizer_state].concat(), DType::F32),
-                None => (vec![WEIGHT], spec.dtype()),
+            if fingerprint.is_none() && spec.encoding().is_some() {
+                return Err(spec.error("is quantised, and cannot be imported; leave it to a frozen source"));
+            }
+            let fields = match fingerprint {
+                Some(_) => Vec::new(),
+                None if spec.is_trainable() => [&[MASTER], self.optimizer_state].concat(),
+                None => vec![WEIGHT],
             };
-            let filled = fields.iter().filter(|_| spec.numel() > 0);
-            items.extend(filled.map(|field| Item::new(id, spec, field, dtype, 0..spec.numel())));
-            params.push(manifest::Param::new(spec, self.param_updates, fingerprint, &fields));
+            let whole = Shards { first_rank: 0, shard_len: spec.stored().numel() };
+            params.push(manifest::Param::new(spec, self.param_updates, fingerprint, &fields, whole));
         }
-        items.sort_by_key(|item| widest_first(item.dtype));
-        let manifest = Manifest {
+        Ok(Manifest {
             version: manifest::VERSION,
             steps: self.steps,
             updates: self.updates,
@@ -106,7 +107,6 @@ impl Imported<'_> {
             state: self.state.clone(),
             files: BTreeMap::new(),
             params,
-        };
-        Ok((manifest, items))
+        })
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! These types are that format. Every later version must go on reading what they write today.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
@@ -10,13 +11,14 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 use zero_device::DType;
 
+use super::table::file_name;
 pub(crate) use crate::optimizer::MASTER;
 use crate::param::{self, ParamSpec};
 use crate::scaler::{MOST_STEPS, ScalerState};
 use crate::trouble::Trouble;
 
 pub(super) const FILE: &str = "manifest.json";
-pub(crate) const VERSION: u64 = 1;
+pub(crate) const VERSION: u64 = 2;
 /// The file starts with this and 16 hexadecimal digits: the checksum of all that follows them.
 pub(super) const OPENING: &str = "{\"checksum\":\"";
 /// Elements under one checksum, so that a rank can check its own range without reading the rest.
@@ -58,7 +60,7 @@ pub(crate) struct Manifest {
     pub seed: u64,
     pub global_batch: Option<usize>,
     pub loss_scaler: Option<ScalerState>,
-    /// Optional within version 1: no bit of a resumed run depends on it.
+    /// Optional: no bit of a resumed run depends on it.
     #[serde(default)]
     pub trouble: Trouble,
     #[serde(default)]
@@ -85,6 +87,17 @@ pub(crate) struct FileEntry {
     pub size: u64,
     pub header_size: u64,
     pub header_checksum: Checksum,
+    /// Of the chunks' checksums, which end the file. Version 1 keeps those in the manifest.
+    pub table_checksum: Option<Checksum>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank_state: Option<RankState>,
+}
+
+/// The bytes that one rank saved for itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RankState {
+    pub size: u64,
+    pub checksum: Checksum,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -92,12 +105,46 @@ pub(crate) struct Param {
     pub name: String,
     pub shape: Vec<usize>,
     pub dtype: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<String>,
     pub trainable: bool,
     pub updates: u64,
     /// Set for a frozen parameter that is left to its source, and has no fields.
     pub fingerprint: Option<Checksum>,
-    /// Each field's chunks, which cover the flattened parameter in order.
-    pub fields: BTreeMap<String, Vec<Chunk>>,
+    pub fields: BTreeMap<String, Field>,
+}
+
+/// Where the elements of a field are.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Field {
+    /// Version 1 lists the chunks, which cover the flattened parameter in order.
+    Chunks(Vec<Chunk>),
+    Shards(Shards),
+}
+
+/// Equal shards in the files of consecutive ranks. The last may be shorter.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Shards {
+    pub first_rank: usize,
+    pub shard_len: usize,
+}
+
+impl Shards {
+    /// Which of the field's `len` elements `rank` holds.
+    pub(super) fn range(self, len: usize, rank: usize) -> Range<usize> {
+        let bound = |shard: usize| shard.saturating_mul(self.shard_len).min(len);
+        rank.checked_sub(self.first_rank).map_or(0..0, |shard| bound(shard)..bound(shard + 1))
+    }
+
+    /// The ranks that hold any of these elements.
+    pub(super) fn ranks(self, elements: &Range<usize>) -> Range<usize> {
+        if elements.is_empty() {
+            return 0..0;
+        }
+        let rank = |element: usize| self.first_rank.saturating_add(element / self.shard_len.max(1));
+        rank(elements.start)..rank(elements.end - 1).saturating_add(1)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -159,7 +206,7 @@ impl Manifest {
     }
 
     fn check_parts(&self) -> Result<Vec<ParamSpec>, String> {
-        let chunks = self.params.iter().flat_map(|param| param.fields.values().flatten());
+        let chunks = self.params.iter().flat_map(Param::listed);
         for name in self.files.keys().chain(chunks.map(|chunk| &chunk.file)) {
             if !Path::new(name).components().eq([Component::Normal(name.as_ref())]) {
                 return Err(format!("points outside its folder, to `{name}`"));
@@ -168,6 +215,12 @@ impl Manifest {
         if let Some((name, _)) = self.files.iter().find(|(_, file)| file.header_size > file.size.min(1 << 27))
         {
             return Err(format!("gives `{name}` an impossible header"));
+        }
+        if self.version > 1
+            && let Some(name) =
+                (0..self.files.len()).map(file_name).find(|name| !self.files.contains_key(name))
+        {
+            return Err(format!("leaves out `{name}`"));
         }
         let counts = self.params.iter().map(|param| param.updates);
         if counts.chain([self.steps, self.updates]).any(|count| count > MOST_STEPS)
@@ -181,15 +234,24 @@ impl Manifest {
         let specs = self.params.iter().map(Param::spec).collect::<Result<Vec<_>, _>>()?;
         param::check(&specs).map_err(|error| format!("is impossible: {error}"))?;
         for (param, spec) in self.params.iter().zip(&specs) {
-            let wanted: HashSet<&str> = match (param.trainable, param.fingerprint) {
-                (true, _) => self.optimizer_state.iter().map(String::as_str).chain([MASTER]).collect(),
-                (false, None) => [WEIGHT].into(),
-                (false, Some(_)) => HashSet::new(),
+            let is_state = |field: &String| self.optimizer_state.contains(field);
+            let own: Vec<_> =
+                param.fields.keys().filter(|field| !(param.trainable && is_state(field))).collect();
+            let wanted: &[&str] = match (param.trainable, param.fingerprint) {
+                (true, _) => &[MASTER],
+                (false, None) => &[WEIGHT],
+                (false, Some(_)) => &[],
             };
-            let whole = |chunks: &Vec<Chunk>| self.covers(chunks, spec.numel(), param.field_dtype(spec));
-            if param.fields.keys().map(String::as_str).collect::<HashSet<_>>() != wanted
-                || !param.fields.values().all(whole)
-            {
+            let (dtype, len) = param.stored(spec);
+            let is_whole = |field: &Field| match field {
+                Field::Chunks(chunks) => self.covers(chunks, len, dtype),
+                Field::Shards(shards) => {
+                    self.version > 1
+                        && (shards.shard_len > 0 || len == 0)
+                        && shards.ranks(&(0..len)).end <= self.files.len()
+                }
+            };
+            if own != wanted || !param.fields.values().all(is_whole) {
                 return Err(format!("does not account for all of `{}`", param.name));
             }
         }
@@ -209,21 +271,22 @@ impl Manifest {
 }
 
 impl Param {
-    /// The entry of `spec`, with no chunks in its `fields` yet.
     pub(crate) fn new(
         spec: &ParamSpec,
         updates: u64,
         fingerprint: Option<Checksum>,
         fields: &[&str],
+        shards: Shards,
     ) -> Self {
         Self {
             name: spec.name().to_owned(),
             shape: spec.shape().to_vec(),
             dtype: spec.dtype().name().to_owned(),
+            encoding: spec.encoding().map(|encoding| encoding.to_string()),
             trainable: spec.is_trainable(),
             updates: if spec.is_trainable() { updates } else { 0 },
             fingerprint,
-            fields: fields.iter().map(|&field| (field.to_owned(), Vec::new())).collect(),
+            fields: fields.iter().map(|&field| (field.to_owned(), Field::Shards(shards))).collect(),
         }
     }
 
@@ -234,10 +297,26 @@ impl Param {
             &*self.shape,
             *dtype.ok_or(format!("has the unknown dtype `{}`", self.dtype))?,
         );
-        Ok(if self.trainable { spec } else { spec.frozen() })
+        let spec = if self.trainable { spec } else { spec.frozen() };
+        Ok(match &self.encoding {
+            Some(name) => {
+                spec.encoded(name.parse().map_err(|_| format!("has the unknown encoding `{name}`"))?)
+            }
+            None => spec,
+        })
     }
 
-    pub(super) fn field_dtype(&self, spec: &ParamSpec) -> DType {
-        if self.trainable { DType::F32 } else { spec.dtype() }
+    /// The dtype and the length of each of its fields.
+    pub(super) fn stored(&self, spec: &ParamSpec) -> (DType, usize) {
+        let stored = spec.stored();
+        (if self.trainable { DType::F32 } else { stored.dtype() }, stored.numel())
+    }
+
+    /// The chunks that a manifest of version 1 lists.
+    pub(super) fn listed(&self) -> impl Iterator<Item = &Chunk> {
+        self.fields.values().flat_map(|field| match field {
+            Field::Chunks(chunks) => &chunks[..],
+            Field::Shards(_) => &[],
+        })
     }
 }

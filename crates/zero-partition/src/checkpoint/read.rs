@@ -1,18 +1,19 @@
-//! A checkpoint, opened: any range of any field, checked as it is read.
+//! A checkpoint, opened: what it says of itself, and whether it fits a model.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind};
-use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use serde_json::Value;
 use zero_device::{DType, Device, SliceMut};
 
+use super::data::failed_read;
 use super::fingerprint::fingerprint_of;
 use super::identify;
-use super::manifest::{self, BLOCK, Checksum, Chunk, Fault, MASTER, Manifest, Param, WEIGHT};
+use super::manifest::{self, Checksum, Fault, MASTER, Manifest, Param, WEIGHT};
+use super::table::Table;
 use crate::error::{Error, Result};
 use crate::param::ParamSpec;
 use crate::source::{Source, fill_converted};
@@ -27,7 +28,9 @@ pub struct Checkpoint {
     path: PathBuf,
     pub(crate) manifest: Manifest,
     specs: Vec<ParamSpec>,
-    by_name: HashMap<String, usize>,
+    pub(super) by_name: HashMap<String, usize>,
+    /// By rank.
+    pub(super) tables: Vec<OnceLock<Table>>,
 }
 
 impl Checkpoint {
@@ -77,7 +80,8 @@ impl Checkpoint {
             }
         }
         let by_name = specs.iter().enumerate().map(|(index, spec)| (spec.name().to_owned(), index)).collect();
-        Ok(Self { path, manifest, specs, by_name })
+        let tables = manifest.files.iter().map(|_| OnceLock::new()).collect();
+        Ok(Self { path, manifest, specs, by_name, tables })
     }
 
     /// Its folder.
@@ -88,6 +92,11 @@ impl Checkpoint {
     /// The number of steps that had been taken.
     pub fn step(&self) -> u64 {
         self.manifest.steps
+    }
+
+    /// The number of ranks that saved it.
+    pub fn ranks(&self) -> usize {
+        self.manifest.files.len()
     }
 
     /// The job's seed.
@@ -169,9 +178,10 @@ impl Checkpoint {
         };
         let show = |spec: &ParamSpec| {
             format!(
-                "{:?} {} and {}",
+                "{:?} {}{} and {}",
                 spec.shape(),
                 spec.dtype(),
+                spec.encoding().map(|encoding| format!(" as {encoding}")).unwrap_or_default(),
                 if spec.is_trainable() { "trainable" } else { "frozen" }
             )
         };
@@ -199,95 +209,12 @@ impl Checkpoint {
         }
         Ok(())
     }
-
-    /// Verifies every `count`th header and chunk from the `index`th, so that `count` ranks read each byte once.
-    pub(crate) fn verify_share(&self, index: usize, count: usize) -> Result<()> {
-        let mut bytes = Vec::new();
-        for (name, entry) in self.manifest.files.iter().skip(index).step_by(count) {
-            bytes.resize(entry.header_size as usize, 0);
-            self.read_checked(name, 0, &mut bytes, entry.header_checksum)?;
-        }
-        let chunks = self.manifest.params.iter().zip(&self.specs).flat_map(|(param, spec)| {
-            param.fields.values().flatten().map(|chunk| (chunk, param.field_dtype(spec).size()))
-        });
-        for (chunk, size) in chunks.skip(index).step_by(count) {
-            for (block, elements) in blocks(chunk) {
-                bytes.resize(elements.len() * size, 0);
-                self.read_block(chunk, block, size, &mut bytes)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Reads a field's elements from `start` on into `out`, which has the field's dtype.
-    pub(crate) fn read(&self, name: &str, field: &str, start: usize, mut out: SliceMut<'_>) -> Result<()> {
-        let chunks = self.param(name).and_then(|param| param.fields.get(field));
-        let chunks = chunks.ok_or_else(|| {
-            self.misfit(format!("it does not hold `{name}`; load that from the base model"))
-        })?;
-        let (wanted, size) = (start..start + out.len(), out.dtype().size());
-        let mut whole = Vec::new();
-        for chunk in
-            chunks.iter().filter(|chunk| chunk.offset < wanted.end && wanted.start < chunk.offset + chunk.len)
-        {
-            for (block, elements) in blocks(chunk) {
-                let shared = elements.start.max(wanted.start)..elements.end.min(wanted.end);
-                if shared.is_empty() {
-                    continue;
-                }
-                let to = out.reborrow().range(shared.start - start..shared.end - start).bytes();
-                if shared == elements {
-                    self.read_block(chunk, block, size, to)?;
-                } else {
-                    whole.resize(elements.len() * size, 0);
-                    self.read_block(chunk, block, size, &mut whole)?;
-                    to.copy_from_slice(&whole[(shared.start - elements.start) * size..][..to.len()]);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn read_block(&self, chunk: &Chunk, block: usize, size: usize, to: &mut [u8]) -> Result<()> {
-        self.read_checked(
-            &chunk.file,
-            chunk.position + (block * BLOCK * size) as u64,
-            to,
-            chunk.checksums[block],
-        )
-    }
-
-    /// Files are opened for each read, since a large job leaves more of them than a process may keep open.
-    fn read_checked(&self, name: &str, at: u64, to: &mut [u8], checksum: Checksum) -> Result<()> {
-        let problem = match File::open(self.path.join(name)).and_then(|file| file.read_exact_at(to, at)) {
-            Ok(()) if Checksum::of(to) == checksum => return Ok(()),
-            Ok(()) => format!("bytes {at} to {} of {name} do not match their checksum", at + to.len() as u64),
-            Err(cause) => return Err(failed_read(&self.path, name, cause)),
-        };
-        Err(Error::Damaged { path: self.path.clone(), problem })
-    }
 }
 
 /// Opening anything but a file, such as a pipe, might never return.
 fn size_of_file(path: &Path) -> io::Result<u64> {
     let found = fs::metadata(path)?;
     if found.is_file() { Ok(found.len()) } else { Err(io::Error::other("it is not a file")) }
-}
-
-/// A missing or short file is damage. Any other error says nothing about the checkpoint, and may pass.
-fn failed_read(checkpoint: &Path, name: &str, cause: io::Error) -> Error {
-    match cause.kind() {
-        ErrorKind::NotFound | ErrorKind::UnexpectedEof => {
-            Error::Damaged { path: checkpoint.to_owned(), problem: format!("cannot read {name}: {cause}") }
-        }
-        _ => Error::Unreadable { path: checkpoint.join(name), cause },
-    }
-}
-
-/// A chunk's blocks, each with its elements' places in the parameter.
-fn blocks(chunk: &Chunk) -> impl Iterator<Item = (usize, Range<usize>)> {
-    let end = chunk.offset + chunk.len;
-    (chunk.offset..end).step_by(BLOCK).map(move |start| start..end.min(start + BLOCK)).enumerate()
 }
 
 /// Gives the master weights, or a frozen parameter's own, rounded to the dtype asked for.
@@ -302,6 +229,17 @@ impl Source for Checkpoint {
         let saved =
             saved.ok_or_else(|| self.misfit(format!("it has no `{name}` of shape {:?}", spec.shape())))?;
         anyhow::ensure!(start + out.len() <= spec.numel(), "the range asked for is outside `{name}`");
+        if saved.encoding().is_some() {
+            let again = || {
+                self.misfit(format!(
+                    "`{name}` is quantised there, and would be again; pass on `fill_encoded`"
+                ))
+            };
+            return spec
+                .encoding()
+                .map_or_else(|| saved.fill_decoded(self, start, out), |_| Err(again()))
+                .map_err(Into::into);
+        }
         let (field, dtype) =
             if saved.is_trainable() { (MASTER, DType::F32) } else { (WEIGHT, saved.dtype()) };
         if dtype == out.dtype() {
@@ -312,5 +250,25 @@ impl Source for Checkpoint {
             self.read(name, field, start + offset, piece.host_mut()?)?;
             Ok(piece)
         })
+    }
+
+    fn fill_encoded(&self, spec: &ParamSpec, first: usize, out: &mut [u8]) -> anyhow::Result<bool> {
+        let name = spec.name();
+        let saved = self.by_name.get(name).map(|&index| &self.specs[index]);
+        let Some((saved, codec)) = saved.and_then(|saved| Some((saved, saved.codec()?))) else {
+            return Ok(false);
+        };
+        if (saved.shape(), saved.encoding()) != (spec.shape(), spec.encoding()) {
+            let problem =
+                "has another shape or encoding, and is not quantised twice; declare it as it was saved";
+            return Err(self.misfit(format!("its `{name}` {problem}")).into());
+        }
+        let start = first * codec.block_bytes();
+        anyhow::ensure!(
+            start + out.len() <= saved.stored().numel(),
+            "the blocks asked for are outside `{name}`"
+        );
+        self.read(name, WEIGHT, start, SliceMut::new(out))?;
+        Ok(true)
     }
 }

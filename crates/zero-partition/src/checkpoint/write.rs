@@ -1,61 +1,27 @@
-//! One rank's file of a checkpoint.
+//! One rank's file of a checkpoint: its shards, its own state, and the shards' checksums.
 
-use std::ops::Range;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
 use zero_device::{DType, Slice};
 
 use super::folder;
-use super::manifest::{BLOCK, Checksum, Chunk, FileEntry, MASTER, Manifest};
+use super::manifest::{BLOCK, Checksum, FileEntry, Manifest, RankState};
+use super::table::{Item, checksums_size, file_name};
 use crate::error::{Error, Result};
 use crate::files::Writer;
 use crate::finite::first_in_bytes;
-use crate::param::ParamSpec;
 use crate::storage::PIECE;
 
 const _: () = assert!(PIECE.is_multiple_of(BLOCK), "a piece must not split a checksum's block");
 
-/// A range of a parameter's field that this rank saves.
-pub(crate) struct Item {
-    pub param: usize,
-    pub name: String,
-    pub field: String,
-    pub dtype: DType,
-    pub offset: usize,
-    pub len: usize,
-    /// For weights, the dtype in which they must be finite.
-    finite_as: Option<DType>,
-}
-
-impl Item {
-    pub fn new(param: usize, spec: &ParamSpec, field: &str, dtype: DType, range: Range<usize>) -> Self {
-        let finite_as = (field == MASTER || !spec.is_trainable()).then_some(spec.dtype());
-        let (name, field) = (spec.name().to_owned(), field.to_owned());
-        Self { param, name, field, dtype, offset: range.start, len: range.len(), finite_as }
-    }
-}
-
-/// What a rank wrote, for the manifest: its file, and each chunk with its parameter and field.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Written {
-    pub file: (String, FileEntry),
-    pub chunks: Vec<(usize, String, Chunk)>,
-}
-
 impl Manifest {
     /// Enters what all ranks wrote, in rank order. What could not be loaded must not push out what can.
-    pub(crate) fn enter(&mut self, all: Vec<Written>) -> Result<()> {
-        for Written { file, chunks } in all {
-            self.files.extend([file]);
-            for (param, field, chunk) in chunks {
-                self.params[param].fields.entry(field).or_default().push(chunk);
-            }
-        }
+    pub(crate) fn enter(&mut self, all: Vec<FileEntry>) -> Result<()> {
+        self.files = (0..).map(file_name).zip(all).collect();
         self.check().map(drop).map_err(|problem| Error::Checkpointing {
             rank: 0,
             what: "commit a checkpoint".into(),
-            cause: format!("its {problem} (edit a weight on all ranks)"),
+            cause: format!("its {problem}"),
         })
     }
 }
@@ -69,43 +35,40 @@ pub(crate) fn write(
     step: u64,
     rank: usize,
     items: &[Item],
+    rank_state: Option<&[u8]>,
     feed: impl FnOnce(Sink<'_>) -> Result<()>,
-) -> Result<Written> {
-    let file = format!("rank-{rank:05}.safetensors");
-    let keys: Vec<_> =
-        items.iter().map(|item| format!("{}/{}@{}", item.name, item.field, item.offset)).collect();
-    let tensors = items
-        .iter()
-        .zip(&keys)
-        .map(|(item, key)| (key.as_str(), item.dtype, std::slice::from_ref(&item.len)));
-    let mut writer =
-        Writer::create(&folder::staging(checkpoints, step).join(&file), &tensors.collect::<Vec<_>>())?;
+) -> Result<FileEntry> {
+    let key = |item: &Item| format!("{}/{}@{}", item.name, item.field, item.offset);
+    let mut tensors: Vec<_> = items.iter().map(|item| (key(item), item.dtype, [item.len])).collect();
+    tensors.extend(rank_state.map(|bytes| ("rank_state".to_owned(), DType::U8, [bytes.len()])));
+    tensors.push(("checksums".to_owned(), DType::U8, [checksums_size(items)]));
+    let listed: Vec<_> =
+        tensors.iter().map(|(key, dtype, shape)| (key.as_str(), *dtype, &shape[..])).collect();
+    let mut writer = Writer::create(&folder::staging(checkpoints, step).join(file_name(rank)), &listed)?;
 
-    let header_size = writer.header().len() as u64;
-    let mut entry =
-        FileEntry { size: header_size, header_size, header_checksum: Checksum::of(writer.header()) };
-    let mut chunks = Vec::new();
-    for item in items {
-        let chunk = Chunk {
-            offset: item.offset,
-            len: item.len,
-            file: file.clone(),
-            position: entry.size,
-            checksums: Vec::new(),
-        };
-        chunks.push((item.param, item.field.clone(), chunk));
-        entry.size += (item.len * item.dtype.size()) as u64;
-    }
+    let mut checksums = Vec::new();
     feed(&mut |index, elements| {
         let Item { name, dtype, finite_as, .. } = &items[index];
         elements.bytes().chunks(BLOCK * dtype.size()).try_for_each(|block| {
             if finite_as.is_some_and(|rounded| first_in_bytes(block, *dtype, rounded).is_some()) {
                 return Err(Error::NonFiniteWeights { param: name.clone(), step });
             }
-            chunks[index].2.checksums.push(Checksum::of(block));
+            checksums.extend(Checksum::of(block).0.to_le_bytes());
             writer.append(block)
         })
     })?;
-    writer.commit()?;
-    Ok(Written { file: (file, entry), chunks })
+    assert_eq!(checksums.len(), checksums_size(items), "every item is fed whole, in whole blocks");
+    writer.append(rank_state.unwrap_or_default())?;
+    writer.append(&checksums)?;
+
+    let header_size = writer.header().len() as u64;
+    let entry = FileEntry {
+        size: header_size + tensors.iter().map(|(_, dtype, [len])| (len * dtype.size()) as u64).sum::<u64>(),
+        header_size,
+        header_checksum: Checksum::of(writer.header()),
+        table_checksum: Some(Checksum::of(&checksums)),
+        rank_state: rank_state
+            .map(|bytes| RankState { size: bytes.len() as u64, checksum: Checksum::of(bytes) }),
+    };
+    writer.commit().map(|()| entry)
 }

@@ -4,23 +4,24 @@
 //! each rank *writes* it to a staging folder. When a collective finds that all have, a thread on rank 0 *commits*:
 //! it adds the manifest and renames the folder.
 
+mod task;
 mod unattended;
 
 use std::fs;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
-use std::thread::{self, JoinHandle};
+use std::path::PathBuf;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use task::Task;
 use zero_comm::{Call, Comm};
-use zero_device::Buffer;
+use zero_device::{Buffer, Device};
 
-use crate::agreement::{share, together};
+use crate::agreement::{conclude, share, together};
 use crate::checkpoint::folder::{self, Retention};
-use crate::checkpoint::manifest::Manifest;
-use crate::checkpoint::{Checkpoint, Sink, Written, write};
+use crate::checkpoint::manifest::{FileEntry, Manifest};
+use crate::checkpoint::{Checkpoint, Item, Sink, write};
 use crate::error::{Error, Result, unreadable, unwritable};
 use crate::partition::Partition;
 
@@ -56,44 +57,16 @@ pub struct Checkpoints {
     keep: Retention,
     phase: Phase,
     /// The last snapshot's memory. Fresh pages would cost more than the copy into them.
-    spare: Vec<Buffer>,
+    spare: Task<Vec<Buffer>>,
 }
 
 #[derive(Debug, Default)]
 enum Phase {
     #[default]
     Idle,
-    Writing(Box<Manifest>, Task<(Result<Written>, Vec<Buffer>)>),
+    Writing(Box<Manifest>, Task<(Result<FileEntry>, Vec<Buffer>)>),
     /// Only rank 0 has work to do.
     Committing(Task<Result<()>>),
-}
-
-/// This rank's part of a phase.
-#[derive(Debug)]
-enum Task<T> {
-    Running(JoinHandle<T>),
-    Done(T),
-}
-
-impl<T: Send + 'static> Task<T> {
-    fn start(folder: &Path, work: impl FnOnce() -> T + Send + 'static) -> Result<Self> {
-        let thread = thread::Builder::new().name("zero-checkpoint".into()).spawn(work);
-        thread.map(Self::Running).map_err(unwritable(folder))
-    }
-
-    fn is_finished(&self) -> bool {
-        match self {
-            Self::Running(thread) => thread.is_finished(),
-            Self::Done(_) => true,
-        }
-    }
-
-    fn finish(self) -> T {
-        match self {
-            Self::Running(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            Self::Done(outcome) => outcome,
-        }
-    }
 }
 
 impl Checkpoints {
@@ -107,7 +80,7 @@ impl Checkpoints {
             folder: folder.into(),
             keep: Retention { newest: 2, pinned: None, up_to: None },
             phase: Phase::Idle,
-            spare: Vec::new(),
+            spare: Task::Done(Vec::new()),
         };
         let create = || {
             fs::create_dir_all(&this.folder)
@@ -185,6 +158,30 @@ impl Checkpoints {
         })
     }
 
+    /// Has a thread make ready the memory that the first [`save`](Self::save) copies to, which would otherwise stall
+    /// training for its page faults. Call it before training, if the run will save. It is not collective.
+    ///
+    /// ```
+    /// # use zero_partition::{Checkpoints, Config, DType, Job, ParamSpec, Setup};
+    /// # let (comm, config, folder) = (Job::new().join()?, Config::default(), tempfile::tempdir()?);
+    /// let partition = Setup::new(&comm, &config).partition(vec![ParamSpec::new("w", [10], DType::F32)])?;
+    /// let mut checkpoints = Checkpoints::open(&comm, folder.path())?;
+    /// checkpoints.reserve(&partition)?;
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// If no thread can be started. A lack of memory is left for the save to report.
+    pub fn reserve(&mut self, partition: &Partition) -> Result<()> {
+        let has_none =
+            matches!((&self.phase, &self.spare), (Phase::Idle, Task::Done(spare)) if spare.is_empty());
+        if has_none && !partition.uses_files() {
+            let items = partition.expected_items();
+            self.spare = Task::start(&self.folder, move || items.iter().map_while(resident).collect())?;
+        }
+        Ok(())
+    }
+
     /// Starts saving `partition` as `step-N`, with rank 0's `state`. Call it between steps: gradients are not saved.
     ///
     /// It returns once this rank's state has been copied. State that is offloaded to files is written out first.
@@ -193,9 +190,39 @@ impl Checkpoints {
     /// If this save or the one before it failed on any rank, as one of weights that are not finite does. Earlier
     /// checkpoints are unharmed, and no partial one is left.
     pub fn save(&mut self, partition: &Partition, state: Value) -> Result<()> {
+        self.start(partition, state, None)
+    }
+
+    /// As [`save`](Self::save), with bytes of each rank's own too, such as its generator's state or its place in a
+    /// stream. They go into that rank's file, and [`Checkpoint::rank_state`] returns them.
+    ///
+    /// ```
+    /// # use zero_partition::{Checkpoints, Config, Error, Job, Setup};
+    /// # let (config, folder) = (Config::default(), tempfile::tempdir().unwrap());
+    /// Job::new().threads(2, |comm| {
+    ///     let partition = Setup::new(&comm, &config).partition(Vec::new())?;
+    ///     let mut checkpoints = Checkpoints::open(&comm, folder.path())?;
+    ///     checkpoints.save_with(&partition, serde_json::Value::Null, vec![comm.rank() as u8])?;
+    ///
+    ///     let newest = checkpoints.newest()?.unwrap();
+    ///     assert_eq!(newest.rank_state(comm.rank(), comm.size())?, [comm.rank() as u8]);
+    ///     assert!(newest.ranks() == 2 && newest.rank_state(comm.rank(), 3).is_err());
+    ///     Ok::<_, Error>(())
+    /// })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`save`](Self::save).
+    pub fn save_with(&mut self, partition: &Partition, state: Value, rank_state: Vec<u8>) -> Result<()> {
+        self.start(partition, state, Some(rank_state))
+    }
+
+    fn start(&mut self, partition: &Partition, state: Value, own: Option<Vec<u8>>) -> Result<()> {
         let _span = tracing::debug_span!("checkpoint").entered();
         self.wait()?;
-        let (manifest, items) = (partition.manifest(state)?, partition.items());
+        let manifest = partition.manifest(state)?;
+        let items = partition.items(&manifest);
         let (folder, step, rank) = (self.folder.clone(), manifest.steps, self.comm.rank());
         self.on_rank_0("save a checkpoint", || {
             folder::stage(&folder, step).map_err(unwritable(&folder::staging(&folder, step)))
@@ -203,16 +230,19 @@ impl Checkpoints {
         self.keep.up_to = partition.trouble_after();
         // A failure from here on is this rank's alone, and reaches the others with the result of the writing.
         let writer = if partition.uses_files() {
-            let written = write(&folder, step, rank, &items, |sink| partition.stream_items(&items, sink));
+            let written = write(&folder, step, rank, &items, own.as_deref(), |sink| {
+                partition.stream_items(&items, sink)
+            });
             Task::Done((written, Vec::new()))
         } else {
-            let snapshot = partition.snapshot(&items, std::mem::take(&mut self.spare));
+            let spare = std::mem::replace(&mut self.spare, Task::Done(Vec::new()));
+            let snapshot = partition.snapshot(&items, spare.finish());
             let started = snapshot.and_then(|snapshot| {
                 Task::start(&self.folder, move || {
                     let feed = |sink: Sink<'_>| {
                         snapshot.iter().enumerate().try_for_each(|(index, copy)| sink(index, copy.host()?))
                     };
-                    (write(&folder, step, rank, &items, feed), snapshot)
+                    (write(&folder, step, rank, &items, own.as_deref(), feed), snapshot)
                 })
             });
             started.unwrap_or_else(|error| Task::Done((Err(error), Vec::new())))
@@ -254,10 +284,9 @@ impl Checkpoints {
         match std::mem::take(&mut self.phase) {
             Phase::Idle => {}
             Phase::Writing(mut manifest, writer) => {
-                let (written, leads);
-                ((written, self.spare), leads) = (writer.finish(), self.comm.rank() == 0);
-                let entered =
-                    self.everywhere("write a checkpoint", written).and_then(|all| manifest.enter(all));
+                let ((written, spare), leads) = (writer.finish(), self.comm.rank() == 0);
+                self.spare = Task::Done(spare);
+                let entered = self.everywhere("write a checkpoint", written, |all| manifest.enter(all));
                 if entered.is_err() && leads {
                     folder::abandon(&self.folder);
                 }
@@ -267,30 +296,42 @@ impl Checkpoints {
                 let task = if leads { Task::start(&self.folder, commit) } else { Ok(Task::Done(Ok(()))) };
                 self.phase = Phase::Committing(task.unwrap_or_else(|error| Task::Done(Err(error))));
             }
-            Phase::Committing(task) => drop(self.everywhere("commit a checkpoint", task.finish())?),
+            Phase::Committing(task) => self.on_rank_0("commit a checkpoint", || task.finish())?,
         }
         Ok(())
     }
 
-    /// Every rank's value, or on all of them the first rank's failure. Disks may take any time.
-    fn everywhere<T: Serialize + DeserializeOwned>(&self, what: &str, mine: Result<T>) -> Result<Vec<T>> {
-        let all = share(&self.comm, Call::new(what).patient(), &mine.map_err(|error| error.to_string()))?;
-        let failed = |rank, cause| Error::Checkpointing { rank, what: what.to_owned(), cause };
-        all.into_iter()
-            .enumerate()
-            .map(|(rank, theirs)| theirs.map_err(|cause| failed(rank, cause)))
-            .collect()
+    /// What `then` makes, on rank 0, of every rank's value; or on all ranks the first one's failure. Disks may take
+    /// any time.
+    fn everywhere<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
+        &self,
+        what: &str,
+        mine: Result<T>,
+        then: impl FnOnce(Vec<T>) -> Result<R>,
+    ) -> Result<R> {
+        let mine = mine.map_err(|error| error.to_string());
+        let outcome = conclude(&self.comm, Call::new(what).patient(), &mine, |all| {
+            let all = all.into_iter().enumerate().map(|(rank, theirs)| theirs.map_err(|cause| (rank, cause)));
+            then(all.collect::<Result<_, _>>()?).map_err(|error| (0, error.to_string()))
+        })?;
+        outcome.map_err(|(rank, cause)| Error::Checkpointing { rank, what: what.to_owned(), cause })
     }
 
-    fn on_rank_0<T: Default + Serialize + DeserializeOwned>(
+    fn on_rank_0<T: Serialize + DeserializeOwned>(
         &self,
         what: &str,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        Ok(self
-            .everywhere(what, if self.comm.rank() == 0 { work() } else { Ok(T::default()) })?
-            .swap_remove(0))
+        self.everywhere(what, Ok(()), |_| work())
     }
+}
+
+/// A buffer for `item` with every page in memory.
+fn resident(item: &Item) -> Option<Buffer> {
+    const PAGE: usize = 4096;
+    let mut buffer = Device::host().zeros(item.dtype, item.len).ok()?;
+    buffer.host_mut().ok()?.bytes().iter_mut().step_by(PAGE).for_each(|byte| *byte = 1);
+    Some(buffer)
 }
 
 impl Drop for Checkpoints {

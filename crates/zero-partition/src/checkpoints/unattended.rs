@@ -9,16 +9,15 @@ use std::path::Path;
 
 use zero_comm::Comm;
 
-use crate::checkpoint::Written;
 use crate::checkpoint::folder::{self, Retention};
-use crate::checkpoint::manifest::Manifest;
+use crate::checkpoint::manifest::{FileEntry, Manifest};
 use crate::error::{Result, unwritable};
 
 pub(super) fn finish(
     comm: &Comm,
     folder: &Path,
     mut manifest: Manifest,
-    mine: &Written,
+    mine: &FileEntry,
     keep: Retention,
 ) -> Result<()> {
     let staging = folder::staging(folder, manifest.steps);
@@ -31,7 +30,7 @@ pub(super) fn finish(
 
     let collect = || {
         let read = |rank| Ok(serde_json::from_slice(&fs::read(receipt(rank))?)?);
-        let all = (0..comm.size()).map(read).collect::<io::Result<Vec<Written>>>()?;
+        let all = (0..comm.size()).map(read).collect::<io::Result<Vec<FileEntry>>>()?;
         // Of two ranks that found them all, only one can remove the first.
         (0..comm.size()).try_for_each(|rank| fs::remove_file(receipt(rank)))?;
         Ok::<_, io::Error>(all)

@@ -81,7 +81,7 @@ impl Fill {
         )
     }
 
-    /// The optimizer, by its name in a config: `Adam`, `AdamW`, `SGD` or `Lion`.
+    /// The optimizer, by its name in a config: `Adam`, `AdamW`, `SGD`, `Lion` or `Muon`.
     pub fn optimizer(self, name: &str) -> Self {
         self.with(OPTIMIZER, name, Rule::Insist)
     }
@@ -128,7 +128,12 @@ impl Fill {
         self.number(EPS, eps)
     }
 
-    /// SGD's momentum.
+    /// The learning rate of Muon's matrices, where it is to differ from the rest's.
+    pub fn muon_lr(self, lr: f64) -> Self {
+        self.number(MUON_LR, lr)
+    }
+
+    /// The momentum of SGD or Muon.
     pub fn momentum(self, momentum: f64) -> Self {
         self.number(MOMENTUM, momentum)
     }

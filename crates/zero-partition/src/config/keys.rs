@@ -43,6 +43,10 @@ pub(super) const OFFLOAD_OPTIMIZER: OffloadKeys = [
     "zero_optimization.offload_optimizer.buffer_count",
 ];
 pub(super) const OPTIMIZER: &str = "optimizer.type";
+/// Stands for the name of any optimizer that is not built in.
+pub(super) const OTHER_OPTIMIZER: &str = "the program's own optimizer";
+pub(super) const MUON_LR: &str = "optimizer.params.muon_lr";
+pub(super) const ADAM_LR: &str = "optimizer.params.adam_lr";
 pub(super) const LR: &str = "optimizer.params.lr";
 pub(super) const BETAS: &str = "optimizer.params.betas";
 pub(super) const EPS: &str = "optimizer.params.eps";
@@ -140,8 +144,10 @@ pub(super) const HONOURED: &[(&str, Kind, Option<Setting>)] = &[
     (OFFLOAD_OPTIMIZER[0], TIER, Some(Setting::Word("none"))),
     (OFFLOAD_OPTIMIZER[1], Kind::Text, None),
     (OFFLOAD_OPTIMIZER[2], BUFFERS, Some(Setting::Count(4))),
-    (OPTIMIZER, Choice(&["Adam", "AdamW", "SGD", "Lion"]), Some(Setting::Word("AdamW"))),
+    (OPTIMIZER, Choice(&["Adam", "AdamW", "SGD", "Lion", "Muon"]), Some(Setting::Word("AdamW"))),
     (LR, Number, Some(Setting::Number(1e-3))),
+    (MUON_LR, Number, None),
+    (ADAM_LR, Number, None),
     (BETAS, Betas, Some(Setting::Pair(0.9, 0.999))),
     (EPS, Number, Some(Setting::Number(1e-8))),
     (WEIGHT_DECAY, Number, Some(Setting::Number(0.0))),
@@ -195,6 +201,8 @@ pub(super) const PARAMS: &[(&str, &[&str])] = &[
     ("AdamW", &[LR, BETAS, EPS, WEIGHT_DECAY, BIAS_CORRECTION, TORCH_ADAM]),
     ("SGD", &[LR, WEIGHT_DECAY, MOMENTUM, DAMPENING, NESTEROV]),
     ("Lion", &[LR, BETAS, WEIGHT_DECAY]),
+    ("Muon", &[LR, MUON_LR, ADAM_LR, MOMENTUM, BETAS, EPS, WEIGHT_DECAY, ADAM_W_MODE]),
+    (OTHER_OPTIMIZER, &[LR, WEIGHT_DECAY]),
     ("WarmupLR", &[WARMUP_STEPS, WARMUP_TYPE, MIN_LR, MAX_LR]),
     ("WarmupDecayLR", &[WARMUP_STEPS, WARMUP_TYPE, MIN_LR, MAX_LR, TOTAL_STEPS]),
     ("WarmupCosineLR", &[WARMUP_STEPS, WARMUP_TYPE, MIN_RATIO, COS_MIN_RATIO, TOTAL_STEPS]),
@@ -223,7 +231,7 @@ pub(super) const PARAMS: &[(&str, &[&str])] = &[
 
 /// Optimizers that are not implemented, after the one that comes nearest.
 pub(super) const ALTERNATIVES: &[(&str, &str)] = &[
-    ("AdamW", "Lamb OneBitLamb Muon MuAdamW Adafactor"),
+    ("AdamW", "Lamb OneBitLamb MuAdamW Adafactor"),
     ("Adam", "OneBitAdam ZeroOneAdam MuAdam Adagrad Adadelta Adamax NAdam RAdam RMSprop"),
     ("SGD", "MuSGD ASGD"),
 ];
@@ -303,6 +311,11 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
         "set_grad_none fused foreach capturable use_triton fp32_optimizer_states",
         INTERNALS,
     ),
+    (
+        "optimizer.params",
+        "ns_method",
+        Fate::Noted("Muon always runs the standard iteration, which `gram` only rearranges"),
+    ),
     ("pipeline", "pipe_partitioned grad_partitioned use_reentrant", INTERNALS),
     ("pipeline", "partition seed_layers", Fate::Noted("the program that builds the pipeline decides this")),
     (
@@ -371,7 +384,7 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
     ("zero_optimization", "mics_shard_size", Fate::RefusedAbove(1, USE_HYBRID)),
     ("zero_optimization", "mics_hierarchical_params_gather", Fate::RefusedAbove(0, USE_HYBRID)),
     ("zero_optimization", "zenflow", UNIMPLEMENTED),
-    ("optimizer.params", "amsgrad maximize", UNIMPLEMENTED),
+    ("optimizer.params", "amsgrad maximize per_head_muon", UNIMPLEMENTED),
     ("optimizer.params", "max_grad_norm", Fate::RefusedAbove(0, "use `gradient_clipping`")),
     (
         "scheduler.params",

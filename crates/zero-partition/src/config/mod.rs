@@ -83,6 +83,8 @@ struct History {
     warmup_ratio: Option<f64>,
     /// The program has asked this config, or a copy of it, where the monitors write.
     monitored: Arc<AtomicBool>,
+    /// The `optimizer` section, if it names one that is not built in.
+    foreign_optimizer: Option<Value>,
 }
 
 impl Config {
@@ -116,7 +118,14 @@ impl Config {
         let (mut given, texts, notices) = walk::read(&json)?;
         resolve::complete_sections(&mut given)?;
         let auto_prefetch = given.get(keys::PREFETCH) == Some(&Setting::Auto);
-        Self::assemble(given, texts, History { auto_prefetch, ..History::default() }, notices)
+        let is_foreign = given.get(keys::OPTIMIZER) == Some(&Setting::Word(keys::OTHER_OPTIMIZER));
+        let foreign_optimizer = is_foreign.then(|| json["optimizer"].clone());
+        Self::assemble(
+            given,
+            texts,
+            History { auto_prefetch, foreign_optimizer, ..History::default() },
+            notices,
+        )
     }
 
     fn assemble(
@@ -189,6 +198,29 @@ impl Config {
         &self.optimizer
     }
 
+    /// The `optimizer` section as it was written, if it names an optimizer that is not built in. The program must
+    /// [supply that](crate::Setup::optimizer), and read all its parameters but `lr` and `weight_decay`.
+    ///
+    /// ```
+    /// let config: zero_partition::Config = "{optimizer: {type: 'Lamb', params: {max_coeff: 0.3}}}".parse()?;
+    /// assert_eq!(config.foreign_optimizer().unwrap()["params"]["max_coeff"], 0.3);
+    /// assert!(config.check_optimizer().unwrap_err().to_string().contains("the nearest is AdamW"));
+    /// # Ok::<(), zero_partition::config::ConfigError>(())
+    /// ```
+    pub fn foreign_optimizer(&self) -> Option<&Value> {
+        self.history.foreign_optimizer.as_ref()
+    }
+
+    /// The check that a [`Setup`](crate::Setup) makes unless it is given an optimizer.
+    ///
+    /// # Errors
+    /// If the optimizer is [not built in](Self::foreign_optimizer), naming the nearest that is.
+    pub fn check_optimizer(&self) -> Result<(), ConfigError> {
+        let check =
+            |section: &Value| walk::convert(keys::OPTIMIZER, keys::OPTIMIZER, &section["type"]).map(drop);
+        self.foreign_optimizer().map_or(Ok(()), check)
+    }
+
     /// Whether activations are recomputed: `pipeline.activation_checkpoint_interval` is above 0.
     pub fn recompute(&self) -> bool {
         self.resolved.count(keys::CHECKPOINT_INTERVAL) > 0
@@ -253,7 +285,10 @@ impl Config {
             .0
             .iter()
             .filter(bears)
-            .map(|(key, value)| ((*key).to_owned(), value.to_string()))
+            .map(|(key, value)| match self.foreign_optimizer() {
+                Some(section) if *key == keys::OPTIMIZER => ((*key).to_owned(), section.to_string()),
+                _ => ((*key).to_owned(), value.to_string()),
+            })
             .collect()
     }
 

@@ -60,6 +60,9 @@ impl Resolved {
         if is_auto(LR) {
             all.0.insert(LR, Setting::Number(AUTO_LR));
         }
+        if all.word(OPTIMIZER) == Some("Muon") {
+            all.complete_muon(given)?;
+        }
         all.complete_scheduler(given)?;
         if all.flag(TORCH_ADAM) && all.decouples_decay() && !given.contains_key(WEIGHT_DECAY) {
             // The key selects PyTorch's AdamW, and with it that class's default.
@@ -78,6 +81,30 @@ impl Resolved {
         all.check_nesterov()?;
         all.check_precision()?;
         Ok(all)
+    }
+
+    /// DeepSpeed's defaults for Muon. `lr` is the rate that schedules speak of, to which the other two keep their ratios.
+    fn complete_muon(&mut self, given: &Settings) -> Result<(), ConfigError> {
+        let lr = given.contains_key(LR).then(|| self.number(LR));
+        let defaults = [
+            (MUON_LR, Setting::Number(lr.unwrap_or(0.02))),
+            (ADAM_LR, Setting::Number(lr.unwrap_or(3e-4))),
+            (MOMENTUM, Setting::Number(0.95)),
+            (BETAS, Setting::Pair(0.9, 0.95)),
+            (EPS, Setting::Number(1e-10)),
+        ];
+        self.0.extend(
+            defaults
+                .into_iter()
+                .filter(|(key, _)| given.get(key).is_none_or(|&value| value == Setting::Auto)),
+        );
+        let highest = self.number(MUON_LR).max(self.number(ADAM_LR));
+        self.0.insert(LR, Setting::Number(lr.filter(|&lr| lr > 0.0).unwrap_or(highest)));
+        if self.number(MOMENTUM) >= 1.0 {
+            let (found, expected) = (self.number(MOMENTUM).to_string(), "below 1 for Muon".to_owned());
+            return Err(ConfigError::Invalid { key: MOMENTUM.to_owned(), found, expected });
+        }
+        Ok(())
     }
 
     /// The scheduler's parameters whose default, or whose `"auto"`, follows from others.

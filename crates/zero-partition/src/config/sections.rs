@@ -101,6 +101,8 @@ pub struct OptimizerConfig {
     lr: f64,
     weight_decay: f64,
     rule: UpdateRule,
+    /// `adam_lr` and `muon_lr` as multiples of `lr`.
+    lr_shares: [f64; 2],
 }
 
 /// An optimizer with its own parameters, which have PyTorch's meanings.
@@ -135,16 +137,33 @@ pub enum UpdateRule {
         /// The moment's share in that blend, and its decay rate.
         betas: (f64, f64),
     },
+    /// Orthogonalised Nesterov momentum for hidden matrices, and Adam for the rest.
+    #[non_exhaustive]
+    Muon {
+        /// The decay rate of a matrix's momentum.
+        momentum: f64,
+        /// Adam's.
+        betas: (f64, f64),
+        /// Adam's.
+        eps: f64,
+        /// Adam's. A matrix's decay always shrinks it.
+        decoupled: bool,
+    },
+    /// One that is [not built in](super::Config::foreign_optimizer). It cannot update anything.
+    Other,
 }
 
 impl UpdateRule {
-    /// The names of the fp32 values that it keeps for each element, as PyTorch's optimizers call them.
+    /// The names of the fp32 values that it keeps for each element, as PyTorch's optimizers call them. Muon
+    /// keeps the first for a matrix, and the others for the rest.
     pub fn state(&self) -> &'static [&'static str] {
         match self {
             Self::Adam { .. } => &["exp_avg", "exp_avg_sq"],
             Self::Sgd { momentum, .. } if *momentum == 0.0 => &[],
             Self::Sgd { .. } => &["momentum_buffer"],
             Self::Lion { .. } => &["exp_avg"],
+            Self::Muon { .. } => &["momentum_buffer", "exp_avg", "exp_avg_sq"],
+            Self::Other => &[],
         }
     }
 }
@@ -158,6 +177,13 @@ impl OptimizerConfig {
                 nesterov: all.flag(NESTEROV),
             },
             Some("Lion") => UpdateRule::Lion { betas: all.pair(BETAS) },
+            Some("Muon") => UpdateRule::Muon {
+                momentum: all.number(MOMENTUM),
+                betas: all.pair(BETAS),
+                eps: all.number(EPS),
+                decoupled: all.decouples_decay(),
+            },
+            Some(OTHER_OPTIMIZER) => UpdateRule::Other,
             _ => UpdateRule::Adam {
                 betas: all.pair(BETAS),
                 eps: all.number(EPS),
@@ -165,7 +191,14 @@ impl OptimizerConfig {
                 bias_correction: all.flag(BIAS_CORRECTION),
             },
         };
-        Self { lr: all.number(LR), weight_decay: all.number(WEIGHT_DECAY), rule }
+        let lr = all.number(LR);
+        let share = |key| if lr > 0.0 && all.0.contains_key(key) { all.number(key) / lr } else { 1.0 };
+        Self { lr, weight_decay: all.number(WEIGHT_DECAY), rule, lr_shares: [ADAM_LR, MUON_LR].map(share) }
+    }
+
+    /// The multiple of the default group's rate that a parameter gets, by whether it is one of Muon's matrices.
+    pub(crate) fn lr_share(&self, is_matrix: bool) -> f64 {
+        self.lr_shares[usize::from(is_matrix)]
     }
 
     getters! {

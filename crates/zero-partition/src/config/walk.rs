@@ -84,7 +84,15 @@ impl Walk {
     }
 
     fn entry(&mut self, path: &str, spelled: String, value: &Value) -> Result<(), ConfigError> {
-        if let Some(&(name, kind, _)) = HONOURED.iter().find(|row| row.0 == path) {
+        let is_foreign = self.settings.get(keys::OPTIMIZER) == Some(&Setting::Word(keys::OTHER_OPTIMIZER));
+        if path == keys::OPTIMIZER && value.is_string() && convert(path, path, value).is_err() {
+            self.settings.insert(keys::OPTIMIZER, Setting::Word(keys::OTHER_OPTIMIZER));
+        } else if is_foreign
+            && path.starts_with("optimizer.params.")
+            && ![keys::LR, keys::WEIGHT_DECAY].contains(&path)
+        {
+            self.notices.push(Notice::new(spelled, "it is left to the program's own optimizer"));
+        } else if let Some(&(name, kind, _)) = HONOURED.iter().find(|row| row.0 == path) {
             // DeepSpeed checks its own sections, but hands `params` to Python as they are.
             if matches!(kind, Kind::Flag) && name.contains(".params.") && setting::is_only_truthy(value) {
                 self.settings.insert(name, Setting::Flag(true));

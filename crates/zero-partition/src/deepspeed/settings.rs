@@ -40,6 +40,7 @@ impl ZeroCheckpoint {
         }
         let mut json = given.unwrap_or(json!({}));
         let stated = Config::from_json(json.clone())?;
+        stated.check_optimizer()?;
         self.complete_batch(&mut json, &stated)?;
         let mut implied = self.progress.implied.clone();
         if json.get("bfloat16").is_some() {

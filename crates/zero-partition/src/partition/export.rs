@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
-use zero_comm::{Call, Message, shard_range};
+use zero_comm::{Call, Message};
 use zero_device::{Buffer, DType, Device, Slice};
 
 use super::Partition;
@@ -125,12 +125,8 @@ impl Partition {
     fn parts(&self, ids: impl IntoIterator<Item = ParamId>) -> Vec<Vec<Part>> {
         let owners = self.topology.shards.size();
         let parts = ids.into_iter().flat_map(|id| {
-            let (first, numel) = (self.homes[id.0] * self.topology.stage_ranks(), self.specs[id.0].numel());
-            (0..owners).map(move |at| Part {
-                id,
-                owner: first + at,
-                len: shard_range(numel, owners, at).len(),
-            })
+            let (first, spec) = (self.homes[id.0] * self.topology.stage_ranks(), &self.specs[id.0]);
+            (0..owners).map(move |at| Part { id, owner: first + at, len: spec.value_range(owners, at).len() })
         });
         buckets(parts.filter(|part| part.len > 0), BUCKET, |part| part.len)
     }
@@ -150,7 +146,9 @@ impl Partition {
             let mine = bucket.iter().filter(|part| part.owner == rank);
             let copies = || {
                 mine.clone()
-                    .map(|part| self.array(part.id, content)?.copy(&self.storage))
+                    .map(|part| {
+                        self.decode_shard(part.id, self.array(part.id, content)?.copy(&self.storage)?)
+                    })
                     .collect::<Result<_>>()
             };
             if rank != 0 {

@@ -41,7 +41,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::layout::{Layout, Site};
 use crate::lr::Schedule;
-use crate::optimizer::Optimizer;
+use crate::optimizer::{Optimizer, configured};
 use crate::param::{self, ParamId, ParamSpec, UnitSpec};
 use crate::scaler::LossScaler;
 use crate::setup::Setup;
@@ -177,7 +177,7 @@ impl Partition {
             rates: Rates::new(setup.groups.clone()),
             secondary: None,
             health: Health::new(setup),
-            optimizer: setup.optimizer.take().unwrap_or_else(|| Box::new(config.optimizer().rule())),
+            optimizer: setup.optimizer.take().map_or_else(|| configured(&config, &storage.device), Ok)?,
             schedule: Schedule::new(&config)?,
             scaler: LossScaler::new(&config),
             steps: 0,

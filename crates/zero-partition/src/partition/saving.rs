@@ -1,44 +1,28 @@
 //! What a partition puts in a checkpoint. Each element is saved by one rank: its first stage's, in the first replica.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 use zero_device::{Buffer, CopyJob};
 
-use super::{Held, Partition};
-use crate::agreement::share;
-use crate::checkpoint::manifest::{self, Checksum, MASTER, Manifest, WEIGHT};
+use super::Partition;
+use crate::agreement::conclude;
+use crate::checkpoint::manifest::{self, Checksum, MASTER, Manifest, Shards, WEIGHT};
 use crate::checkpoint::{Item, Sink, fingerprint};
 use crate::error::Result;
-use crate::files::widest_first;
 use crate::param::ParamId;
-use crate::storage::{Access, Array, Row};
-
-impl Held {
-    /// The arrays that a checkpoint holds, in the order of [`Partition::fields`].
-    fn saved(&self) -> impl Iterator<Item = &Array> {
-        [self.master()].into_iter().chain(self.training.iter().flat_map(|training| &training.state))
-    }
-}
+use crate::storage::{Access, Row};
 
 impl Partition {
     pub(crate) fn uses_files(&self) -> bool {
         self.storage.uses_files()
     }
 
-    fn fields(&self, id: ParamId) -> Vec<&str> {
-        match self.specs[id.0].is_trainable() {
-            true => [&[MASTER], self.optimizer.state_of(&self.specs[id.0])].concat(),
-            false if self.from_source[id.0] => Vec::new(),
-            false => vec![WEIGHT],
-        }
-    }
-
     /// Collective: the fingerprints of the frozen parameters that `wanted` picks, and the update counts of the rest.
     pub(super) fn tallies(&self, wanted: impl Fn(ParamId) -> bool) -> Result<Vec<u64>> {
-        let mut mine = vec![0; self.specs.len()];
+        let mut mine = Vec::new();
         for (id, held) in self.first_copies() {
-            mine[id.0] = match (&held.training, held.fingerprint.get()) {
+            let tally = match (&held.training, held.fingerprint.get()) {
                 (Some(training), _) => training.updates * u64::from(self.topology.shards.rank() == 0),
                 _ if !wanted(id) => 0,
                 (None, Some(known)) => known,
@@ -58,28 +42,56 @@ impl Partition {
                     sum
                 }
             };
+            mine.extend((tally != 0).then_some((id.0, tally)));
         }
-        let all = share(&self.topology.world, "fingerprint the weights", &mine)?;
-        Ok((0..mine.len()).map(|id| all.iter().fold(0u64, |sum, rank| sum.wrapping_add(rank[id]))).collect())
+        conclude(&self.topology.world, "fingerprint the weights", &mine, |all| {
+            let mut sums = vec![0u64; self.specs.len()];
+            all.concat().into_iter().for_each(|(id, tally)| sums[id] = sums[id].wrapping_add(tally));
+            sums
+        })
     }
 
-    /// Collective: the manifest, before any file or chunk is entered.
+    /// Collective: the manifest, before any file is entered.
     pub(crate) fn manifest(&self, state: Value) -> Result<Manifest> {
         self.check_tied_edits()?;
-        // Only the stages that hold a weight know that it was edited.
-        let all = share(&self.topology.world, "list the weights to save", &self.from_source)?;
-        let left_out: Vec<bool> =
-            (0..self.specs.len()).map(|id| all[self.homes[id] * self.topology.stage_ranks()][id]).collect();
-        let tallies = self.tallies(|id| left_out[id.0])?;
+        let could_leave = |id: usize| self.frozen_source.is_some() && self.specs[id].is_constant();
+        // Only the stages that hold a weight may know that it was edited.
+        let edited: Vec<_> =
+            (0..self.specs.len()).filter(|&id| could_leave(id) && !self.from_source[id]).collect();
+        let edited: BTreeSet<_> =
+            conclude(&self.topology.world, "list the weights to save", &edited, |all| {
+                all.into_iter().flatten().collect()
+            })?;
+        let left_out: Vec<_> =
+            (0..self.specs.len()).map(|id| could_leave(id) && !edited.contains(&id)).collect();
+        Ok(self.outline(state, &left_out, &self.tallies(|id| left_out[id.0])?))
+    }
+
+    /// The ranges that this rank would save now, as far as it can tell alone.
+    pub(crate) fn expected_items(&self) -> Vec<Item> {
+        self.items(&self.outline(Value::Null, &self.from_source, &vec![0; self.specs.len()]))
+    }
+
+    fn outline(&self, state: Value, left_out: &[bool], tallies: &[u64]) -> Manifest {
         let params = self.specs.iter().enumerate().map(|(id, spec)| {
             let fields = match (left_out[id], spec.is_trainable()) {
                 (true, _) => Vec::new(),
-                (false, true) => self.fields(ParamId(id)),
+                (false, true) => [&[MASTER], self.optimizer.state_of(spec)].concat(),
                 (false, false) => vec![WEIGHT],
             };
-            manifest::Param::new(spec, tallies[id], left_out[id].then_some(Checksum(tallies[id])), &fields)
+            let shards = Shards {
+                first_rank: self.homes[id] * self.topology.stage_ranks(),
+                shard_len: spec.stored_range(self.topology.shards.size(), 0).len(),
+            };
+            manifest::Param::new(
+                spec,
+                tallies[id],
+                left_out[id].then_some(Checksum(tallies[id])),
+                &fields,
+                shards,
+            )
         });
-        Ok(Manifest {
+        Manifest {
             version: manifest::VERSION,
             steps: self.steps,
             updates: self.updates,
@@ -94,28 +106,24 @@ impl Partition {
             state,
             files: BTreeMap::new(),
             params: params.collect(),
-        })
+        }
     }
 
     /// The ranges that this rank saves, in the order of its file.
-    pub(crate) fn items(&self) -> Vec<Item> {
-        let mut items = Vec::new();
-        for (id, held) in self.first_copies().filter(|(id, _)| !self.range(*id).is_empty()) {
-            let item = |(field, array): (&str, &Array)| {
-                Item::new(id.0, &self.specs[id.0], field, array.dtype(), self.range(id))
-            };
-            items.extend(self.fields(id).into_iter().zip(held.saved()).map(item));
-        }
-        items.sort_by_key(|item| widest_first(item.dtype));
-        items
+    pub(crate) fn items(&self, manifest: &Manifest) -> Vec<Item> {
+        manifest.items(&self.specs, self.topology.world.rank())
     }
 
     fn rows(&self, items: &[Item]) -> Result<Vec<Row<'_, usize>>> {
         let row = |(tag, item): (usize, &Item)| {
             let (id, held) = (ParamId(item.param), self.held(ParamId(item.param))?);
-            let arrays =
-                self.fields(id).into_iter().zip(held.saved()).filter(|(field, _)| *field == item.field);
-            Ok(Row { tag, len: item.len, arrays: arrays.map(|(_, array)| Access::Read(array)).collect() })
+            let array = match &held.training {
+                Some(training) if item.field != MASTER => {
+                    &training.state[self.state_index(id, &item.field)?]
+                }
+                _ => held.master(),
+            };
+            Ok(Row { tag, len: item.len, arrays: vec![Access::Read(array)] })
         };
         items.iter().enumerate().map(row).collect()
     }

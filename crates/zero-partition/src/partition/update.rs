@@ -31,7 +31,15 @@ impl Partition {
             let (id, training) = (ParamId(id), held.as_mut().and_then(|held| held.training.as_mut()));
             let Some(training) = training.filter(|_| self.gradients.total(id).is_some()) else { continue };
             training.updates += 1;
-            let lr = self.rates.of(self.specs[id.0].group.as_deref());
+            let (spec, settings) = (&self.specs[id.0], self.config.optimizer());
+            let group = spec.group.as_deref();
+            // As in DeepSpeed, a group's own rate wins over `muon_lr` and `adam_lr`.
+            let share = if self.rates.is_own(group) {
+                1.0
+            } else {
+                settings.lr_share(self.optimizer.needs_whole(spec))
+            };
+            let lr = share * self.rates.of(group);
             let (count, weight_decay, states) =
                 (training.updates, training.weight_decay, training.state.len());
             due.push(Due { id, count, lr, betas, weight_decay, gradient_scale, states });

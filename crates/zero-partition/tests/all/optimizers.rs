@@ -1,5 +1,7 @@
 //! The optimizers that a config can name.
 
+mod recorded;
+
 use std::ops::Range;
 
 use anyhow::Result;

@@ -102,3 +102,59 @@ fn it_matches_the_unsharded_rule_across_resumes_on_other_ranks_and_offload() -> 
     assert!(message.contains("square_avg") && message.contains("exp_avg"), "{message}");
     Ok(())
 }
+
+/// Sets each weight to its place in the parameter, and keeps a state for matrices alone.
+struct Places(&'static [&'static str]);
+
+impl Optimizer for Places {
+    fn state(&self) -> &[&str] {
+        &["rows"]
+    }
+
+    fn state_of(&self, param: &ParamSpec) -> &[&str] {
+        if param.shape().len() == 2 { self.0 } else { &[] }
+    }
+
+    fn update(&mut self, _: &Device, updates: Vec<Update<'_>>) -> Result<()> {
+        for update in updates {
+            for state in update.state {
+                state.typed::<f32>()?.fill(update.shape[0] as f32);
+            }
+            let weights = update.master.typed::<f32>()?.iter_mut();
+            weights.zip(update.offset..).for_each(|(weight, place)| *weight = place as f32);
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn an_update_has_its_offset_shape_and_own_state() -> Result<()> {
+    let (scratch, matrix) = (tempfile::tempdir()?, ParamId::new(0));
+    // Each shard of the matrix is streamed in two pieces.
+    let specs =
+        vec![ParamSpec::new("matrix", [11, 100_001], DType::F32), ParamSpec::new("row", [5], DType::F32)];
+    let config = config(offloads(scratch.path())[2].clone());
+    on_ranks(2, |comm| {
+        let mut partition =
+            Setup::new(&comm, &config).optimizer(Places(&["rows"])).partition(specs.clone())?;
+        let ones = |id: usize| (ParamId::new(id), Some(Buffer::from_vec(vec![1f32; specs[id].numel()])));
+        partition.reduce_scatter(vec![ones(0), ones(1)])?;
+        partition.step()?;
+        let masters = masters(&partition)?;
+        if let Some(rows) = partition.read(matrix, Content::State("rows"))? {
+            assert!(rows.to_vec::<f32>()? == vec![11.0; 1_100_011]);
+            assert!(masters.into_iter().eq((0..1_100_011).chain(0..5).map(|place| place as f32)));
+        }
+        let lacking = partition.read(ParamId::new(1), Content::State("rows")).unwrap_err();
+        assert!(lacking.to_string().contains("no optimizer state `rows`"), "{lacking}");
+        anyhow::Ok(())
+    })?;
+    for (names, words) in [(&["rows", "rows"][..], "`rows` twice"), (&["other"], "list that in its `state`")]
+    {
+        let built = on_ranks(1, |comm| {
+            Setup::new(&comm, &config).optimizer(Places(names)).partition(specs.clone()).map(drop)
+        });
+        assert!(built.unwrap_err().to_string().contains(words), "{words}");
+    }
+    Ok(())
+}

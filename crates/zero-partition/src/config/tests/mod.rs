@@ -28,7 +28,7 @@ fn notices(text: &str) -> Vec<String> {
 }
 
 fn refusal(text: &str) -> String {
-    text.parse::<Config>().expect_err(text).to_string()
+    text.parse::<Config>().and_then(|config| config.check_optimizer()).expect_err(text).to_string()
 }
 
 fn assert_entry(config: &Config, key: &str, want: &Value) {
@@ -178,6 +178,7 @@ fn refusals_name_the_cause() {
             r#"{"optimizer": {"params": {"max_coeff": 1}, "type": "Lamb"}}"#,
             "\"Lamb\", which is not supported",
         ),
+        ("{optimizer: {type: 'Muon', params: {momentum: 1}}}", "below 1 for Muon"),
         (r#"{"optimizer": {"params": {"amsgrad": true}}}"#, "`optimizer.params.amsgrad`"),
         (r#"{"optimizer": {"params": {"betas": [0.9, 1]}}}"#, "below 1"),
         (r#"{"optimizer": {"params": {"lr": "nan"}}}"#, "finite"),
