@@ -11,6 +11,7 @@ mod pipeline;
 mod process;
 mod restoring;
 mod run;
+mod sequences;
 mod storage;
 mod training;
 
@@ -53,6 +54,8 @@ const CASES: &[(&str, Work)] = &[
     ("first-step", Work::Jobs(training::first_step)),
     ("sharding-overhead", Work::Jobs(training::sharding_overhead)),
     ("threads", Work::Jobs(training::threads)),
+    ("packing", Work::Jobs(sequences::packing)),
+    ("sequence-memory", Work::Jobs(sequences::memory)),
     ("checkpoint-save", Work::Ranks(storage::save)),
     ("checkpoint-load", Work::Jobs(restoring::load)),
     ("checkpoint-export", Work::Jobs(restoring::export)),
