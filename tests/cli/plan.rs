@@ -95,6 +95,15 @@ fn the_planned_traffic_is_what_a_run_has_in_its_trace() {
         ("--ranks 2 --precision bf16 --accumulation 2 --reduction local", json!({"stage": 1})),
         ("--ranks 4 --shard-ranks 2 --reduction local", json!({"stage": 2})),
         (ORDERED_HYBRID, json!({"stage": 2})),
+        (
+            "--ranks 2 --accumulation 2",
+            json!({"stage": 3, "max_reuse_distance": 0, "prefetch_bucket_size": "auto"}),
+        ),
+        (
+            "--ranks 2 --precision bf16",
+            json!({"stage": 3, "param_persistence_threshold": 100, "zero_quantized_weights": true}),
+        ),
+        ("--ranks 4 --stages 2 --accumulation 4 --schedule zero-bubble-v", budgets(1e9, 0.0, 3e4)),
         ("--ranks 4 --stages 2 --accumulation 9", budgets(1e9, 0.0, 3e4)),
         ("--ranks 4 --stages 2 --accumulation 2 --lora 2 --schedule interleaved", budgets(1e9, 0.0, 0.0)),
     ];
@@ -140,14 +149,25 @@ fn the_planned_traffic_is_what_a_run_has_in_its_trace() {
     }
 }
 
+fn llama_3(scratch: &Scratch, billions: usize) -> PathBuf {
+    let [hidden, inner, layers, heads] =
+        if billions == 8 { [4096, 14336, 32, 32] } else { [8192, 28672, 80, 64] };
+    let shape = json!({
+        "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "num_attention_heads": heads,
+        "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 128256, "tie_word_embeddings": false,
+        "max_position_embeddings": 1 << 20, "dtype": "bfloat16",
+    });
+    model(scratch, shape)
+}
+
+fn seconds(plan: &Value, what: &str) -> f64 {
+    plan["modelled_time"][format!("{what}_seconds")].as_f64().unwrap()
+}
+
 #[test]
 fn a_large_job_is_planned_without_its_hardware() {
     let scratch = Scratch::new();
-    let llama_70b = json!({
-        "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64,
-        "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 128256, "tie_word_embeddings": false,
-    });
-    let model = model(&scratch, llama_70b);
+    let model = llama_3(&scratch, 70);
     let on_gpus = |config: Option<&Path>, flags| {
         plan(&model, config, &format!("--device cuda --ranks 512 --precision bf16 --seq-len 4096 {flags}"))
     };
@@ -172,6 +192,124 @@ fn a_large_job_is_planned_without_its_hardware() {
 }
 
 #[test]
+fn nccls_reductions_are_counted_in_the_dtype_that_they_travel_in() {
+    let scratch = Scratch::new();
+    let model = llama_3(&scratch, 8);
+    for (ranks, size) in [(8, 2), (64, 4)] {
+        let plan = plan(&model, None, &format!("--device cuda --ranks {ranks}"));
+        let remote = number(&plan, "/parameters") / ranks * (ranks - 1);
+        assert_eq!(number(&plan, "/stages/0/traffic/reductions"), size * remote);
+    }
+}
+
+#[test]
+fn the_time_model_follows_the_rates_and_the_prefetch() {
+    let scratch = Scratch::new();
+    let model = llama_3(&scratch, 8);
+    let with = |config: Option<&Path>, flags: &str| {
+        plan(&model, config, &format!("--device cuda --precision bf16 --seq-len 8192 {flags}"))
+    };
+    let fast = with(None, "--ranks 128");
+    // Six operations for each token and weight outside the embedding, and an eighth more in attention.
+    let compute = 6.0 * 7.5e9 * 8191.0 * 1.167 / 400e12;
+    assert!((seconds(&fast, "compute") / compute - 1.0).abs() < 0.01, "{fast}");
+    assert!(seconds(&fast, "exposed") < 0.05 * seconds(&fast, "step"), "{fast}");
+
+    // With nothing prefetched every gather is exposed, and on a slow link a step takes as long as its bytes.
+    let late = zero(&scratch, json!({"stage": 3, "max_reuse_distance": 0, "prefetch_bucket_size": 0}));
+    let late = with(Some(&late), "--ranks 128 --machine-ranks 1");
+    assert!(seconds(&late, "exposed") > number(&late, "/stages/0/traffic/gathers") as f64 / 50e9);
+    let slow = with(None, "--ranks 128 --link-gbits 1");
+    let wire = number(&slow, "/network_bytes_per_rank") as f64 / 125e6;
+    assert!((1.0..1.01).contains(&(seconds(&slow, "step") / wire)), "{slow}");
+
+    let many = with(None, "--ranks 128 --accumulation 1000");
+    assert!((0.95..1.0).contains(&(seconds(&many, "step") / (1000.0 * seconds(&fast, "step")))));
+    let bubble = |schedule| {
+        seconds(
+            &with(None, &format!("--ranks 4 --stages 4 --accumulation 8 --schedule {schedule}")),
+            "bubble",
+        )
+    };
+    assert!(bubble("zero-bubble") < 0.7 * bubble("1f1b"));
+
+    assert!(plan(&model, None, "")["modelled_time"].is_null());
+    let table = String::from_utf8(run(&model, None, "--tflops 1 --ranks 2").stdout).unwrap();
+    assert!(table.contains("a model, at 1 TFLOP/s") && table.contains("exposed communication"), "{table}");
+}
+
+#[test]
+fn a_job_that_does_not_fit_is_told_a_change_under_which_it_does() {
+    let scratch = Scratch::new();
+    let model = llama_3(&scratch, 8);
+    let stage_1 = json!({"stage": 1});
+    for (section, kept, changed, gib, wanted) in [
+        (None, "--seq-len 8192", "--ranks 8 --micro-batch 4", 80, "--micro-batch 1"),
+        (None, "--seq-len 8192 --lora 8", "--ranks 1", 24, "--recompute"),
+        (None, "--seq-len 2048", "--ranks 1", 40, "offload_optimizer"),
+        (None, "--seq-len 65536", "--ranks 8", 80, "--sequence-ranks"),
+        (Some(stage_1), "--seq-len 2048", "--ranks 8", 48, r#""stage":3"#),
+        (None, "--seq-len 1048576", "--ranks 1", 80, "--ranks"),
+    ] {
+        let config = section.map(|section| zero(&scratch, section));
+        let kept = format!("{kept} --precision bf16 --gpu-memory {gib}");
+        let before = plan(&model, config.as_deref(), &format!("{kept} {changed}"));
+        let remedy = &before["remedy"];
+        let said = format!("{} {}", remedy["flags"], remedy["config"]);
+        assert!(before["fits"] == false && said.contains(wanted), "{kept} {changed}: {said}");
+
+        let new: Vec<_> = remedy["flags"].as_array().unwrap().iter().flat_map(Value::as_str).collect();
+        let words: Vec<_> = changed.split(' ').collect();
+        let old = words.chunks(2).filter(|old| !new.iter().any(|new| new.starts_with(old[0]))).flatten();
+        let flags = old.chain(&new).fold(kept.clone(), |all, flag| format!("{all} {flag}"));
+        let config = remedy["config"]
+            .get("zero_optimization")
+            .map(|section| zero(&scratch, section.clone()))
+            .or(config);
+        let after = plan(&model, config.as_deref(), &flags);
+        assert!(after["fits"] == true && after["remedy"].is_null(), "{flags}");
+        assert_eq!(after["peak_bytes_per_rank"], remedy["plan"]["peak_bytes_per_rank"], "{flags}");
+    }
+    for (gib, words) in
+        [(80, "It fits in 80 GiB"), (40, "The cheapest change"), (1, "even with every saving")]
+    {
+        let output = run(&model, None, &format!("--ranks 8 --seq-len 8192 --gpu-memory {gib}"));
+        assert!(String::from_utf8(output.stdout).unwrap().contains(words), "{words}");
+    }
+}
+
+#[test]
+fn half_a_million_tokens_fit_eight_gpus_that_share_them() {
+    let scratch = Scratch::new();
+    let model = llama_3(&scratch, 8);
+    let with = |flags| {
+        plan(&model, None, &format!("--ranks 8 --seq-len 524288 --gpu-memory 80 --recompute {flags}"))
+    };
+    let [alone, shared, tiled, offloaded] = [
+        "",
+        "--sequence-ranks 8",
+        "--sequence-ranks 8 --mlp-tile 4096",
+        "--sequence-ranks 8 --offload-inputs",
+    ]
+    .map(with);
+    assert!(alone["fits"] == false && shared["fits"] == true);
+    let activations = |plan| number(plan, "/stages/0/memory/activations");
+    assert!(activations(&shared) < activations(&alone) / 7);
+    assert!(number(&tiled, "/peak_bytes_per_rank") < number(&shared, "/peak_bytes_per_rank") - (8 << 30));
+    // The inputs of 32 blocks, each 65,536 tokens of 4,096 elements.
+    assert_eq!(number(&offloaded, "/stages/0/offloaded/host"), 32 * 65536 * 4096 * 2);
+    assert!(activations(&offloaded) < activations(&shared) - (15 << 30));
+    // Queries, keys, values and outputs change ranks in each block's three passes.
+    assert_eq!(
+        number(&shared, "/stages/0/traffic/sequence"),
+        3 * 32 * 524_287 * 2 * (4096 + 1024) / 8 * 2 * 7 / 8
+    );
+
+    let packed = plan(&model, None, "--ranks 2 --seq-len 1000 --micro-batch 8 --pack --batch-tokens 5000");
+    assert_eq!([number(&packed, "/micro_batch"), number(&packed, "/accumulation")], [1, 3]);
+}
+
+#[test]
 fn a_job_that_cannot_run_is_refused() {
     let scratch = Scratch::new();
     let huge = 7 << 18;
@@ -186,6 +324,10 @@ fn a_job_that_cannot_run_is_refused() {
         (json!({}), "--ranks 3 --batch-size 4", "batch"),
         (json!({}), "--lora 2 --lora-targets lm_head", "lm_head"),
         (json!({}), "--ranks 0", "--ranks"),
+        (json!({}), "--ranks 4 --sequence-ranks 3", "--sequence-ranks"),
+        (json!({}), "--gpu-memory 24 --device cpu", "--device cuda"),
+        (json!({}), "--gpu-memory nan", "--gpu-memory"),
+        (json!({}), "--link-gbits 0", "--link-gbits"),
     ];
     for (changes, flags, word) in cases {
         let output = run(&model(&scratch, changes), None, flags);

@@ -21,6 +21,7 @@ mod formulas;
 #[cfg(feature = "candle-cuda")]
 mod llama;
 mod optimizers;
+mod plan;
 mod regressions;
 #[path = "../support/rounding.rs"]
 mod rounding;

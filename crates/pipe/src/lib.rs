@@ -15,6 +15,7 @@
 
 mod executor;
 mod pipeline;
+mod planning;
 mod schedule;
 mod split;
 mod wire;

@@ -28,6 +28,7 @@
 mod base;
 mod batch;
 mod config;
+mod costs;
 mod error;
 mod export;
 mod family;

@@ -48,6 +48,7 @@ mod optimizer;
 mod param;
 mod param_id;
 mod partition;
+pub mod plan;
 mod quantise;
 mod scaler;
 mod setup;

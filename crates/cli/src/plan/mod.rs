@@ -1,25 +1,22 @@
-//! `zero plan`: the memory and traffic of a run, worked out from the model's `config.json` alone.
+//! `zero plan`: the memory, traffic and time of a run, worked out from the model's `config.json` alone.
 
-mod formula;
-mod gathers;
-mod job;
 mod print;
-mod stage;
-mod working;
+mod workload;
 
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use clap::builder::ArgPredicate;
 use clap::value_parser;
 use zero_pipe::ScheduleKind;
 
-use self::job::Job;
-use self::print::Plan;
+use self::print::Report;
+use self::workload::Workload;
 use crate::ranks::Device;
 use crate::settings::Settings;
-use crate::train::Reduction;
+use crate::train::{Reduction, Sequences};
 
 // A flag means what it does in `zero train`.
 #[derive(Clone, Debug, clap::Args)]
@@ -46,33 +43,60 @@ pub struct Args {
     /// The ranks of the whole job
     #[arg(long, value_name = "N", default_value = "1", help_heading = "Layout")]
     ranks: NonZeroUsize,
-    /// Where the ranks would compute; this machine needs no GPU
-    #[arg(long, value_enum, default_value_t = Device::Cpu, help_heading = "Layout")]
+    /// Where the ranks would compute; this machine needs no GPU [default: cuda with --gpu-memory, otherwise cpu]
+    #[arg(long, value_enum, default_value = "cpu", hide_default_value = true, help_heading = "Layout")]
+    #[arg(default_value_if("gpu_memory", ArgPredicate::IsPresent, "cuda"))]
     device: Device,
     /// Pipeline stages; the ranks are shared out evenly among them [default: 1]
     #[arg(long, value_name = "N", help_heading = "Layout")]
     stages: Option<NonZeroUsize>,
-    /// The order in which a pipeline runs its micro-batches: 1f1b, gpipe, interleaved or interleaved:CHUNKS
+    /// The order in which a pipeline runs its micro-batches: 1f1b, gpipe, interleaved, interleaved:CHUNKS, zero-bubble
+    /// or zero-bubble-v
     #[arg(long, value_name = "NAME", default_value = "1f1b", help_heading = "Layout")]
     schedule: ScheduleKind,
     /// Shard within groups of this many ranks, and replicate across the groups [default: all of a stage's ranks]
     #[arg(long, value_name = "N", help_heading = "Layout")]
     shard_ranks: Option<NonZeroUsize>,
-    /// How gradients are summed over ranks [default: ordered on the CPU, local on GPUs]
+    /// How gradients are summed over ranks [default: ordered on one machine's CPU, otherwise local]
     #[arg(long, value_enum, help_heading = "Layout")]
     reduction: Option<Reduction>,
     /// Recompute each block's activations in the backward pass, to save memory
     #[arg(long, help_heading = "Layout")]
     recompute: bool,
+    /// Recompute, and keep each block's inputs in host memory until its backward pass
+    #[arg(long, help_heading = "Layout")]
+    offload_inputs: bool,
 
+    /// Say whether the job fits GPUs of this size and, if not, the cheapest change that would
+    #[arg(long, value_name = "GIB", value_parser = positive, help_heading = "Hardware")]
+    gpu_memory: Option<f64>,
+    /// What a rank sustains while it computes; on the CPU, times are given only with this [default: 400]
+    #[arg(long, value_name = "RATE", value_parser = positive, help_heading = "Hardware")]
+    tflops: Option<f64>,
+    /// Each rank's link to other machines, in Gbit/s each way
+    #[arg(long, value_name = "RATE", default_value = "400", value_parser = positive, help_heading = "Hardware")]
+    link_gbits: f64,
+    /// Each rank's link within its machine, in Gbit/s each way
+    #[arg(long, value_name = "RATE", default_value = "3600", value_parser = positive, help_heading = "Hardware")]
+    machine_gbits: f64,
+    /// The ranks of one machine [default: 8 GPUs, or all CPU ranks]
+    #[arg(long, value_name = "N", help_heading = "Hardware")]
+    machine_ranks: Option<NonZeroUsize>,
+
+    #[command(flatten)]
+    sequences: Sequences,
     #[command(flatten)]
     settings: Settings,
 }
 
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| (1e-9..=1e9).contains(number)).ok_or("give a number from 1e-9 to 1e9")
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    let job = Job::read(args)?;
-    let plan = Plan::new(&job, stage::estimate(&job)?);
-    let text = if args.json { format!("{:#}\n", plan.json()) } else { plan.to_string() };
+    let workload = Workload::read(args)?;
+    let report = Report::new(args, &workload)?;
+    let text = if args.json { format!("{:#}\n", report.json()) } else { report.to_string() };
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot print the plan"),

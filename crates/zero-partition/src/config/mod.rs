@@ -297,6 +297,15 @@ impl Config {
         self.history.preset || self.history.auto_prefetch
     }
 
+    /// This config with a key of `zero_optimization` set, whatever it said.
+    pub(crate) fn with_zero(&self, key: &str, value: impl Into<Value>) -> Result<Self, ConfigError> {
+        let is_it = |name: &&str| name.strip_prefix("zero_optimization.") == Some(key);
+        let key = keys::HONOURED.iter().map(|row| row.0).find(is_it).expect("the key takes effect");
+        let mut given = self.given.clone();
+        given.insert(key, walk::convert(key, key, &value.into())?);
+        Self::assemble(given, self.texts.clone(), self.history.clone(), self.notices.clone())
+    }
+
     pub(crate) fn offload_param(&self) -> Offload {
         Offload::new(&self.resolved, &self.texts, keys::OFFLOAD_PARAM)
     }

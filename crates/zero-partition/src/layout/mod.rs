@@ -1,6 +1,6 @@
 //! What a stage holds, keeps gathered, prefetches and releases, as pure functions of the model and the config.
 //!
-//! The engine carries these decisions out, and the planner adds up what they cost.
+//! The engine carries these decisions out, and [`plan`](crate::plan) adds up what they cost.
 
 mod gathers;
 
@@ -73,7 +73,8 @@ fn sites(params: usize, units: &[UnitSpec], placement: &Placement) -> Result<Vec
     Ok(sites)
 }
 
-/// DeepSpeed's rule: parameters up to a size, in order, until the model's allowance is spent.
+/// DeepSpeed's rule: parameters up to a size, in order, until the model's allowance is spent. Below stage 3 it is all
+/// of them, except that an encoded one would save nothing if it stayed gathered.
 fn persistent(config: &Config, specs: &[ParamSpec], ids: &[ParamId]) -> Vec<ParamId> {
     let zero = config.zero();
     let mut allowance = zero.model_persistence_threshold();
@@ -82,8 +83,8 @@ fn persistent(config: &Config, specs: &[ParamSpec], ids: &[ParamId]) -> Vec<Para
         allowance -= if fits { numel } else { 0 };
         fits
     };
-    ids.iter()
-        .copied()
-        .filter(|id| zero.stage() < 3 || specs[id.0].is_statistic() || small(specs[id.0].numel()))
-        .collect()
+    let mut stays = |spec: &ParamSpec| {
+        (zero.stage() < 3 && spec.encoding().is_none()) || spec.is_statistic() || small(spec.numel())
+    };
+    ids.iter().copied().filter(|id| stays(&specs[id.0])).collect()
 }

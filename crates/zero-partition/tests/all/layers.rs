@@ -5,7 +5,7 @@ use std::path::Path;
 
 /// Each may import only from those before it.
 const LAYERS: &str = "buckets config param_id error param finite agreement topology layout lr scaler trouble optimizer storage source files \
-                      quantise checkpoint setup partition checkpoints engine deepspeed testing";
+                      quantise checkpoint setup partition checkpoints engine plan deepspeed testing";
 
 /// The code of a file or a folder's files, without comments and folders of tests.
 fn code(path: &Path) -> String {

@@ -1,0 +1,119 @@
+//! From flags to the run that `zero train` would start, with no weights behind its model.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use zero_candle::{Chain, compute_dtype};
+use zero_models::{LlamaConfig, Lora};
+use zero_partition::config::Batch;
+use zero_partition::plan::{Planner, Rates};
+use zero_partition::{Config, Model, ParamSpec};
+use zero_pipe::{ScheduleKind, Stages};
+
+use super::Args;
+use crate::hub::{self, Repository};
+use crate::ranks::Device;
+use crate::status::{bad_input, refuse};
+use crate::train::{Reduction, seq_len};
+
+/// Far above any real model. With no weights to check it against, a config could ask for any number.
+const MOST_LAYERS: usize = 1024;
+const MOST_PARAMETERS: f64 = 1e15;
+
+/// Code and libraries, which the ranks of a machine share, and what each has to itself.
+const SHARED_PROGRAM: usize = 12 << 20;
+const OWN_PROGRAM: usize = 6 << 20;
+/// For each token that the model knows. A tokenizer takes about twice this, and data that is already tokens needs none.
+const TOKENIZER: usize = 256;
+
+pub struct Workload {
+    shape: LlamaConfig,
+    pub chain: Chain,
+    pub config: Config,
+    /// The samples in a micro-batch, and the micro-batches of a rank in a step.
+    pub batch: (usize, usize),
+    pub seq_len: usize,
+}
+
+impl Workload {
+    pub fn read(args: &Args) -> Result<Self> {
+        if args.gpu_memory.is_some() && args.device != Device::Cuda {
+            refuse!("--gpu-memory is for a job on GPUs; drop it, or pass --device cuda");
+        }
+        let lora = lora(args)?;
+        let (config, batch) =
+            args.settings.read(args.config.as_deref(), args.stages, lora.is_some(), args.ranks.get())?;
+        crate::config::note(&config);
+
+        let shape = LlamaConfig::read(&find_config(args)?).map_err(bad_input)?;
+        if shape.layers() > MOST_LAYERS {
+            refuse!("`num_hidden_layers` is {}, but a plan covers at most {MOST_LAYERS}", shape.layers());
+        }
+        let fill =
+            args.settings.model_fill(shape.dtype().filter(|_| args.config.is_none()), shape.hidden_size());
+        let config = config.fill(&fill).map_err(bad_input)?;
+        let chain = shape
+            .chain(lora.as_ref(), compute_dtype(&config), &candle_core::Device::Cpu)
+            .map_err(bad_input)?;
+        let elements = |spec: &ParamSpec| spec.shape().iter().map(|&len| len as f64).product::<f64>();
+        let parameters: f64 = chain.params().iter().map(elements).sum();
+        if parameters > MOST_PARAMETERS {
+            refuse!(
+                "the model has {parameters:.1e} parameters, but a plan covers at most {MOST_PARAMETERS:e}"
+            );
+        }
+        let seq_len = seq_len(args.seq_len, &shape, true)?;
+        Ok(Self { batch: rows(args, &config, batch, seq_len), seq_len, shape, chain, config })
+    }
+
+    pub fn planner(&self, args: &Args) -> Result<Planner<'_>> {
+        let (ranks, on_gpus) = (args.ranks.get(), args.device == Device::Cuda);
+        let rates = Rates::default().link_gbits(args.link_gbits).machine_gbits(args.machine_gbits);
+        let rates = args.tflops.into_iter().fold(rates, Rates::tflops);
+        let planner =
+            (self.shape.planner(&self.chain, &self.config, ranks, self.seq_len, args.sequences.mlp_tile))
+                .on_gpus(on_gpus)
+                .batch(self.batch.0, self.batch.1)
+                .recompute(args.recompute || self.config.recompute())
+                .offload_inputs(args.offload_inputs)
+                .rates(args.machine_ranks.map(usize::from).into_iter().fold(rates, Rates::machine_ranks));
+        let planner = args.shard_ranks.map(usize::from).into_iter().fold(planner, Planner::shard_ranks);
+        let planner = match args.reduction {
+            Some(Reduction::Ordered) => planner.reduction(zero_partition::Reduction::Ordered),
+            Some(Reduction::Local) => planner.reduction(zero_partition::Reduction::Local),
+            None => planner,
+        };
+        let program = OWN_PROGRAM + SHARED_PROGRAM / ranks + TOKENIZER * self.shape.vocab_size();
+        let planner = if on_gpus { planner } else { planner.overhead(program as u64) };
+        Ok(match self.config.pipeline_stages() {
+            None | Some(1) => planner,
+            Some(stages) => Stages::new(stages).schedule(args.schedule).plan(planner)?,
+        })
+    }
+}
+
+/// Under `--pack` a micro-batch is one row. Each sample fills one, and a pipeline gets whole rounds of them.
+fn rows(args: &Args, config: &Config, batch: Batch, seq_len: usize) -> (usize, usize) {
+    if !args.sequences.pack {
+        return (batch.micro(), batch.accumulation());
+    }
+    let rows = args.sequences.batch_tokens.map_or(batch.global(), |tokens| tokens.get().div_ceil(seq_len));
+    let stages = config.pipeline_stages().unwrap_or(1);
+    let round = if matches!(args.schedule, ScheduleKind::Interleaved(_)) { stages } else { 1 };
+    (1, rows.div_ceil(batch.ranks()).max(stages).next_multiple_of(round))
+}
+
+fn lora(args: &Args) -> Result<Option<Lora>> {
+    match args.adapter.folder() {
+        Some(folder) => Lora::read(folder.join("adapter_config.json")).map(Some).map_err(bad_input),
+        None => args.adapter.lora(),
+    }
+}
+
+/// The folder that holds the model's `config.json`.
+fn find_config(args: &Args) -> Result<PathBuf> {
+    match hub::id_of(&args.model, args.revision.as_deref())? {
+        Some(id) => Repository::new(&id).fetch_config(args.revision.as_deref().unwrap_or("main")),
+        None => Ok(args.model.clone()),
+    }
+}
