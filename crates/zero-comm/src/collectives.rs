@@ -126,8 +126,7 @@ impl Comm {
         let call = self.collective(call, "gather", root);
         let _span = tracing::debug_span!("wait for ranks", %call).entered();
         let part = |rank| Buffer::from_vec(if rank == root { bytes.to_vec() } else { Vec::new() });
-        let host = self.transport.host().unwrap_or(&*self.transport);
-        let parts = host.all_to_all(call, (0..self.size()).map(part).collect())?.wait()?;
+        let parts = self.transport.host().all_to_all(call, (0..self.size()).map(part).collect())?.wait()?;
         (self.rank() == root)
             .then(|| parts.into_iter().map(|part| Ok(part.into_vec()?)).collect())
             .transpose()

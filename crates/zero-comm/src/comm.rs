@@ -150,15 +150,15 @@ impl Comm {
 
     /// Collective: waits until every rank has arrived.
     pub fn barrier(&self, call: impl Into<Call>) -> Result<()> {
-        self.meet(self.collective(call, "barrier", ()), &[]).map(drop)
+        self.wait_for_all(self.collective(call, "barrier", ()), &[]).map(drop)
     }
 
     /// Collective: every rank's `bytes`, in rank order. They may differ in length, and never touch the device.
     pub fn exchange(&self, call: impl Into<Call>, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.meet(self.collective(call, "exchange", ()), bytes)
+        self.wait_for_all(self.collective(call, "exchange", ()), bytes)
     }
 
-    fn meet(&self, call: Call, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+    fn wait_for_all(&self, call: Call, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         debug_span!("wait for ranks", %call).in_scope(|| self.transport.exchange(call, bytes))
     }
 

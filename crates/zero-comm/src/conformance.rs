@@ -163,8 +163,8 @@ fn all_to_all(trial: &Trial<'_>) -> Result<()> {
 fn messages(trial: &Trial<'_>) -> Result<()> {
     let (rank, size) = (trial.comm.rank(), trial.comm.size());
     let peers = || (0..size).filter(|&peer| peer != rank);
-    let letters: Vec<_> = (0..3).flat_map(|round| peers().map(move |peer| (peer, round))).collect();
-    trial.finish_messages(trial.start_messages(&letters, &letters)?, &letters)?;
+    let edges: Vec<_> = (0..3).flat_map(|round| peers().map(move |peer| (peer, round))).collect();
+    trial.finish_messages(trial.start_messages(&edges, &edges)?, &edges)?;
     // Down a pipeline and back up, where a send and its receive are in calls of their own.
     let (before, after) = (rank.checked_sub(1), Some(rank + 1).filter(|&next| next < size));
     for (from, to) in [(before, after), (after, before)] {
@@ -224,7 +224,7 @@ struct Trial<'a> {
 }
 
 /// A peer, and which of the messages between the two.
-type Letter = (usize, usize);
+type Edge = (usize, usize);
 
 impl Trial<'_> {
     fn rng(&self, key: impl Hash) -> Rng {
@@ -296,8 +296,8 @@ impl Trial<'_> {
         self.compare("gathered tensor", gather.wait()?, &wanted.collect::<Result<Vec<_>, _>>()?)
     }
 
-    /// A letter to the next rank and one from the previous, if there are other ranks.
-    fn ring(&self, round: usize) -> (Vec<Letter>, Vec<Letter>) {
+    /// A message to the next rank and one from the previous, if there are other ranks.
+    fn ring(&self, round: usize) -> (Vec<Edge>, Vec<Edge>) {
         let (rank, size) = (self.comm.rank(), self.comm.size());
         (size > 1)
             .then(|| (((rank + 1) % size, round), ((rank + size - 1) % size, round)))
@@ -313,9 +313,9 @@ impl Trial<'_> {
         Ok(Message { header, buffers: buffers.collect::<Result<_, _>>()? })
     }
 
-    fn start_messages(&self, sends: &[Letter], receives: &[Letter]) -> Result<Pending<Vec<Message>>> {
+    fn start_messages(&self, sends: &[Edge], receives: &[Edge]) -> Result<Pending<Vec<Message>>> {
         let call = |round: usize| Call::new(format!("{} {round}", self.name));
-        let send = |&(peer, round): &Letter| {
+        let send = |&(peer, round): &Edge| {
             let Message { header, buffers } = self.message(self.comm.rank(), peer, round)?;
             let buffers = buffers.into_iter().map(|buffer| self.comm.device().upload(buffer));
             Ok((peer, call(round), Message { header, buffers: buffers.collect::<Result<_, _>>()? }))
@@ -324,7 +324,7 @@ impl Trial<'_> {
         self.comm.send_receive(sends.iter().map(send).collect::<Result<_>>()?, receives)
     }
 
-    fn finish_messages(&self, pending: Pending<Vec<Message>>, receives: &[Letter]) -> Result<()> {
+    fn finish_messages(&self, pending: Pending<Vec<Message>>, receives: &[Edge]) -> Result<()> {
         let messages = pending.wait()?;
         self.expect(messages.len() == receives.len(), "the number of messages")?;
         for (found, &(peer, round)) in messages.into_iter().zip(receives) {

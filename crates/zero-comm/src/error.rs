@@ -103,8 +103,10 @@ impl Error {
     }
 }
 
-/// "rank 1" or "ranks 1, 3".
+/// "rank 1" or "ranks 1, 3". A long list is cut short, since the error must fit in a message.
 pub(crate) fn list(ranks: &[usize]) -> String {
-    let numbers: Vec<_> = ranks.iter().map(usize::to_string).collect();
-    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, numbers.join(", "))
+    const SHOWN: usize = 16;
+    let numbers: Vec<_> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
+    let more = if ranks.len() > SHOWN { format!(" and {} more", ranks.len() - SHOWN) } else { String::new() };
+    format!("rank{} {}{more}", if ranks.len() == 1 { "" } else { "s" }, numbers.join(", "))
 }

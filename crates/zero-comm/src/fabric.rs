@@ -2,6 +2,7 @@
 
 use zero_device::DType;
 
+use crate::transport::GRADIENT_CODEC;
 use crate::tree::{RADIX, total_hops};
 use crate::{Reduction, shard_len};
 
@@ -90,7 +91,14 @@ impl Fabric {
         let shard = self.shard(tensors, |dtype, len| dtype.size() * len);
         let wide = self.shard(tensors, |_, len| DType::F32.size() * len);
         let (machines, hops) = (self.machines(), total_hops(self.machines() as usize) as u64);
+        let blocks = self.shard(tensors, |_, len| GRADIENT_CODEC.bytes(len));
         match order {
+            Reduction::Quantized if machines > 1 && self.nccl => {
+                let within = self.two_levels(shard, (machines - 1) * blocks);
+                let buffers = self.ranks * shard + within.within + (machines - 1) * (wide + 2 * blocks);
+                Volume { buffers, ..within }
+            }
+            Reduction::Quantized if !self.nccl => self.two_levels(shard, hops * blocks),
             _ if self.nccl && self.sends_terms(tensors, order) => self.all_to_all(shard),
             _ if self.nccl => self.ring(wide),
             Reduction::Ordered => self.two_levels(shard, hops * self.ranks_per_machine * shard),

@@ -113,10 +113,10 @@ impl Job {
                 "the MPI transport needs ranks that MPI started; start them with `mpirun -n N` or `srun`"
                     .into(),
             )),
-            (Origin::Launcher { board, rank }, _) => self.seat(&board, rank),
+            (Origin::Launcher { control, rank }, _) => self.attach(&control, rank),
             (Origin::Mpi(launched), _) => self.join_mpi(Some(launched)),
             (Origin::Alone, HostTransport::Mpi) => self.join_mpi(None),
-            (Origin::Alone, _) => self.seat(&shm::Board::create(1)?.path(), 0),
+            (Origin::Alone, _) => self.attach(&shm::ControlBlock::create(1)?.path(), 0),
         }
     }
 
@@ -152,7 +152,7 @@ impl Job {
         Ok(Comm::new(crate::mpi::adopt(self, communicator)?, self.timeout))
     }
 
-    fn seat(&self, path: &Path, rank: usize) -> Result<Comm> {
+    fn attach(&self, path: &Path, rank: usize) -> Result<Comm> {
         Ok(Comm::new(shm::join(path, rank, self.timeout, Device::host())?, self.timeout))
     }
 
@@ -160,7 +160,7 @@ impl Job {
     ///
     /// Returns the exit status of the rank that failed first and [said so](Comm::abort), or 0. After a failure
     /// the other ranks have a second to end before they are killed, and that one has 15. They are also killed if
-    /// this thread dies.
+    /// this thread dies. They get `NCCL_LAUNCH_ORDER_IMPLICIT=1` unless it is set, so that NCCL's calls can overlap.
     ///
     /// # Errors
     /// If a process cannot be started, or if the first failure is a rank that ended without saying why,
@@ -178,8 +178,8 @@ impl Job {
         T: Send,
         E: Send + Display + From<Error>,
     {
-        let board = shm::Board::create(ranks)?;
-        let comms = (0..ranks).map(|rank| self.seat(&board.path(), rank)).collect::<Result<Vec<_>>>()?;
+        let control = shm::ControlBlock::create(ranks)?;
+        let comms = (0..ranks).map(|rank| self.attach(&control.path(), rank)).collect::<Result<Vec<_>>>()?;
         let run = |comm: Comm| {
             let outcome = catch_unwind(AssertUnwindSafe(|| rank(comm.clone())));
             let first = match &outcome {

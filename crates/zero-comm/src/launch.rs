@@ -13,9 +13,10 @@ use rustix::process::{
     waitid,
 };
 
+use crate::cuda::IMPLICIT_ORDER;
 use crate::heartbeat::LEAST_SILENCE;
 use crate::limits::OomKills;
-use crate::shm::Board;
+use crate::shm::ControlBlock;
 use crate::stopwatch::Stopwatch;
 use crate::watch::Party;
 use crate::{Error, Job, Result};
@@ -42,13 +43,18 @@ struct Process {
 }
 
 impl Process {
-    fn spawn(mut command: Command, board: &Board, rank: usize) -> Result<Self> {
+    fn spawn(mut command: Command, control: &ControlBlock, rank: usize) -> Result<Self> {
         let launcher = getpid();
         let die_with_launcher = move || {
             set_parent_process_death_signal(Some(Signal::KILL))?;
             if getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
         };
-        command.env(JOB_VARIABLE, board.path()).env(RANK_VARIABLE, rank.to_string());
+        command.env(JOB_VARIABLE, control.path()).env(RANK_VARIABLE, rank.to_string());
+        if std::env::var_os(IMPLICIT_ORDER).is_none()
+            && command.get_envs().all(|(name, _)| name != IMPLICIT_ORDER)
+        {
+            command.env(IMPLICIT_ORDER, "1");
+        }
         // SAFETY: the closure makes two system calls and neither allocates nor locks, as is required after a fork.
         unsafe { command.pre_exec(die_with_launcher) };
         let action = format!("start {} as rank {rank}", command.get_program().display());
@@ -122,7 +128,7 @@ impl Job {
 /// One start of a job's processes.
 pub(crate) struct Attempt<'a> {
     processes: Vec<Process>,
-    board: Board,
+    control: ControlBlock,
     stop: Option<&'a AtomicBool>,
     oom_kills: OomKills,
     /// The job's first failure, if no rank found it.
@@ -135,9 +141,9 @@ impl<'a> Attempt<'a> {
         mut command: impl FnMut() -> Command,
         stop: Option<&'a AtomicBool>,
     ) -> Result<Self> {
-        let (board, oom_kills) = (Board::create(ranks)?, OomKills::now());
-        let processes = (0..ranks).map(|rank| Process::spawn(command(), &board, rank));
-        Ok(Self { processes: processes.collect::<Result<_>>()?, board, stop, oom_kills, unexplained: None })
+        let (control, oom_kills) = (ControlBlock::create(ranks)?, OomKills::now());
+        let processes = (0..ranks).map(|rank| Process::spawn(command(), &control, rank));
+        Ok(Self { processes: processes.collect::<Result<_>>()?, control, stop, oom_kills, unexplained: None })
     }
 
     /// Waits until all ranks have ended, or have had their time to after a failure.
@@ -147,7 +153,7 @@ impl<'a> Attempt<'a> {
             thread::sleep(POLL);
             (0..self.processes.len()).try_for_each(|rank| self.poll(rank))?;
             self.watch_stopped_ranks();
-            let Some((first, _)) = self.board.failure() else { continue };
+            let Some((first, _)) = self.control.failure() else { continue };
             let waited = failed_for.get_or_insert_with(Stopwatch::start).elapsed();
             let is_running = |process: &Process| process.status.is_none() && !process.is_stopped();
             let may_yet_print = matches!(first, Party::Rank(rank) if is_running(&self.processes[rank]));
@@ -156,7 +162,7 @@ impl<'a> Attempt<'a> {
             }
         }
         let mut statuses = self.processes.iter().filter_map(|process| process.status);
-        match (self.unexplained.take(), self.board.failure()) {
+        match (self.unexplained.take(), self.control.failure()) {
             (Some(error), _) => Err(error),
             (None, Some((by @ Party::Rank(rank), cause))) => {
                 match self.processes[rank].status.and_then(|status| status.code()) {
@@ -179,7 +185,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn fail(&mut self, error: Error) {
-        if self.board.fail(Party::Launcher, &error.to_string()) {
+        if self.control.fail(Party::Launcher, &error.to_string()) {
             self.unexplained.get_or_insert(error);
         }
     }
@@ -194,7 +200,7 @@ impl<'a> Attempt<'a> {
             return Ok(());
         }
         // Before it has joined, a rank may have no handler yet, and would die of the signal.
-        if asked && !process.told && self.board.has_joined(rank) {
+        if asked && !process.told && self.control.has_joined(rank) {
             process.told = kill_process(process.pid(), Signal::USR1).is_ok();
         }
         process.status = process.child.try_wait().map_err(Error::system("wait for a rank"))?;
@@ -202,7 +208,7 @@ impl<'a> Attempt<'a> {
             if !status.success() && !self.is_agreed_stop(status) {
                 self.fail(self.exited(rank, status));
             }
-            self.board.leave(rank);
+            self.control.leave(rank);
         }
         Ok(())
     }
@@ -212,11 +218,11 @@ impl<'a> Attempt<'a> {
     fn watch_stopped_ranks(&mut self) {
         let stopped: Vec<_> = self.processes.iter().map(Process::is_stopped).collect();
         let suspended = stopped.len() > 1 && !stopped.contains(&false) && !self.is_asked_to_stop();
-        let watched = (0..stopped.len()).any(|rank| !stopped[rank] && self.board.has_joined(rank));
-        let timeout = self.board.timeout().unwrap_or(Job::new().timeout).max(LEAST_SILENCE);
+        let watched = (0..stopped.len()).any(|rank| !stopped[rank] && self.control.has_joined(rank));
+        let timeout = self.control.timeout().unwrap_or(Job::new().timeout).max(LEAST_SILENCE);
         for (rank, stopped) in stopped.into_iter().enumerate() {
             let stopped_for = &mut self.processes[rank].stopped_for;
-            if !stopped || suspended || (watched && self.board.has_joined(rank)) {
+            if !stopped || suspended || (watched && self.control.has_joined(rank)) {
                 *stopped_for = None;
             } else if stopped_for.get_or_insert_with(Stopwatch::start).elapsed() >= timeout {
                 self.fail(Error::Suspended { rank, timeout });
@@ -226,7 +232,7 @@ impl<'a> Attempt<'a> {
 
     /// How a rank was lost, if the job has failed and one was.
     fn loss(&self) -> Option<String> {
-        self.board.failure()?;
+        self.control.failure()?;
         self.processes.iter().enumerate().find_map(|(rank, process)| match process.status {
             Some(status) => status.signal().map(|_| self.exited(rank, status).to_string()),
             None => process.is_stopped().then(|| format!("rank {rank} was stopped")),

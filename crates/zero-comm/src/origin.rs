@@ -18,7 +18,7 @@ pub(crate) enum Origin {
     /// Started by itself, as the only task of a launcher, or from the shell of `srun --pty`.
     Alone,
     /// Started by [`Job::launch`](crate::Job::launch).
-    Launcher { board: PathBuf, rank: usize },
+    Launcher { control: PathBuf, rank: usize },
     /// Started by a launcher that MPI may be able to reach.
     Mpi(Launched),
 }
@@ -114,10 +114,10 @@ impl<F: Fn(&str) -> Option<OsString>> Environment<F> {
     }
 
     fn origin(&self) -> Result<Origin> {
-        if let Some(board) = self.0(JOB_VARIABLE) {
+        if let Some(control) = self.0(JOB_VARIABLE) {
             let unset = || Error::Join(format!("{JOB_VARIABLE} is set, but not {RANK_VARIABLE}"));
             let rank = self.number(RANK_VARIABLE).ok_or_else(unset)?;
-            return Ok(Origin::Launcher { board: board.into(), rank });
+            return Ok(Origin::Launcher { control: control.into(), rank });
         }
         // torchrun and deepspeed set both. A pod or a job script may set the size alone, around an `mpirun`.
         let (world, by_torch) = (self.number("WORLD_SIZE").filter(|&size| size > 1), self.has("LOCAL_RANK"));

@@ -38,11 +38,11 @@ pub(crate) fn place<'a>(
     wholes: &mut [Buffer],
     ranks: usize,
     owner: usize,
-    shards: impl IntoIterator<Item = &'a Buffer>,
+    shards: impl IntoIterator<Item = View<'a>>,
 ) -> Result<()> {
     let jobs = wholes.iter_mut().zip(shards).map(|(whole, shard)| {
         let range = shard_range(whole.len(), ranks, owner);
-        CopyJob { from: shard.view().range(0..range.len()), to: whole.view_mut().range(range) }
+        CopyJob { from: shard.range(0..range.len()), to: whole.view_mut().range(range) }
     });
     Ok(device.copy(jobs.collect())?)
 }

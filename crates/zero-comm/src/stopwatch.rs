@@ -7,9 +7,9 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use crate::watch::PATROL;
+use crate::watch::POLL_INTERVAL;
 
-/// The most that the time between two readings counts for. Waits sleep for a [`PATROL`] at the longest.
+/// The most that the time between two readings counts for. Waits sleep for a [`POLL_INTERVAL`] at the longest.
 const LONGEST_GAP: Duration = Duration::from_millis(150);
 
 pub(crate) struct Stopwatch {
@@ -22,7 +22,7 @@ impl Stopwatch {
         Self { read: Instant::now(), total: Duration::ZERO }
     }
 
-    /// The running time since the start. It falls behind unless this is called once a [`PATROL`].
+    /// The running time since the start. It falls behind unless this is called once a [`POLL_INTERVAL`].
     pub fn elapsed(&mut self) -> Duration {
         self.read_at(Instant::now())
     }
@@ -38,7 +38,7 @@ impl Stopwatch {
 pub(crate) fn receive<T>(receiver: &Receiver<T>, timeout: Duration) -> Result<T, RecvTimeoutError> {
     let mut waited = Stopwatch::start();
     loop {
-        match receiver.recv_timeout(PATROL) {
+        match receiver.recv_timeout(POLL_INTERVAL) {
             Err(RecvTimeoutError::Timeout) if waited.elapsed() < timeout => {}
             outcome => return outcome,
         }
@@ -50,10 +50,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn patrols_count_in_full_and_a_suspension_does_not() {
+    fn polls_count_in_full_and_a_suspension_does_not() {
         let mut stopwatch = Stopwatch::start();
         let start = stopwatch.read;
-        assert_eq!((1..=20).map(|look| stopwatch.read_at(start + PATROL * look)).last(), Some(PATROL * 20));
-        assert_eq!(stopwatch.read_at(start + Duration::from_secs(86_400)), PATROL * 20 + LONGEST_GAP);
+        assert_eq!(
+            (1..=20).map(|look| stopwatch.read_at(start + POLL_INTERVAL * look)).last(),
+            Some(POLL_INTERVAL * 20)
+        );
+        assert_eq!(stopwatch.read_at(start + Duration::from_secs(86_400)), POLL_INTERVAL * 20 + LONGEST_GAP);
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::{Call, Error, Result};
 
-/// Which letter of which conversation.
+/// A call's place in the order of its group's collectives, or of the messages between two ranks.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(crate) struct Tag {
@@ -13,6 +13,12 @@ pub(crate) struct Tag {
 }
 
 impl Tag {
+    /// The tag of what a gateway passes on within its machine at the end of this collective.
+    #[cfg(feature = "mpi")]
+    pub fn relay(self) -> Self {
+        Self { channel: self.channel ^ (1 << 63), ..self }
+    }
+
     /// Checks that `peer`'s call with this tag, given by its fingerprint and text, is `rank`'s call.
     pub fn compare(self, rank: usize, mine: &Call, peer: usize, theirs: (u64, &str)) -> Result<()> {
         if mine.fingerprint == theirs.0 {

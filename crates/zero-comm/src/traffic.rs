@@ -40,6 +40,6 @@ impl Comm {
     /// # Ok::<(), zero_comm::Error>(())
     /// ```
     pub fn traffic(&self) -> Traffic {
-        self.transport.traffic()
+        self.transport.host().traffic()
     }
 }

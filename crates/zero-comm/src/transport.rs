@@ -1,13 +1,12 @@
 //! What a transport must do, and the values that pass through it.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::hash::Hash;
 use std::sync::Arc;
 
 use tracing::Span;
-use zero_device::{Buffer, DType, Device};
+use zero_device::{Buffer, Code, Codec, DType, Device};
 
+use crate::tag::Tag;
 use crate::watch::Watch;
 use crate::{Call, Result, Shard, Traffic};
 
@@ -67,7 +66,14 @@ pub enum Reduction {
     Ordered,
     /// Whatever order moves the fewest bytes. It repeats exactly on one layout.
     Local,
+    /// As `Local` within a machine. Each machine's fp32 subtotal is then quantised once, to blocks of 128 four-bit
+    /// values, and its owner adds those in fp32: ZeRO++'s quantised gradients. A subtotal is off by at most 1/14 of the
+    /// largest magnitude in its block, and one that is not finite stays so. On one machine nothing is quantised.
+    Quantized,
 }
+
+/// What [`Reduction::Quantized`] sends between machines.
+pub(crate) const GRADIENT_CODEC: Codec = Codec::new(Code::Int4, 128);
 
 /// What one rank adds to a reduction.
 #[derive(Debug)]
@@ -121,28 +127,6 @@ pub(crate) fn dtype_of(code: usize) -> DType {
     DType::ALL[code]
 }
 
-/// Replaces each of `keys` with a number from 0, in the order of their first appearances.
-#[cfg_attr(not(any(feature = "mpi", feature = "cuda")), allow(dead_code))]
-pub(crate) fn renumber<K: Eq + Hash>(keys: impl IntoIterator<Item = K>) -> Vec<usize> {
-    let mut numbers = HashMap::new();
-    let number = |key| {
-        let next = numbers.len();
-        *numbers.entry(key).or_insert(next)
-    };
-    keys.into_iter().map(number).collect()
-}
-
-/// The result of an all-to-all, from the other ranks' messages of one buffer each.
-pub(crate) fn with_own_part(
-    messages: impl Iterator<Item = Result<Message>>,
-    rank: usize,
-    own: Buffer,
-) -> Result<Vec<Buffer>> {
-    let mut parts = messages.map(|message| Ok(message?.buffers.remove(0))).collect::<Result<Vec<_>>>()?;
-    parts.insert(rank, own);
-    Ok(parts)
-}
-
 /// One rank's end of a group. [`Comm`](crate::Comm) documents each operation, and checks lengths, dtypes and
 /// peers before it calls here. A transport numbers the calls and compares their fingerprints.
 pub(crate) trait Transport: Send + Sync {
@@ -157,11 +141,8 @@ pub(crate) trait Transport: Send + Sync {
     /// A member's machine. They are numbered from 0, in the order of their first members.
     fn machine_of(&self, member: usize) -> usize;
     fn device(&self) -> &Device;
-    /// The transport for host buffers, if that is another.
-    fn host(&self) -> Option<&dyn Transport> {
-        None
-    }
-    fn traffic(&self) -> Traffic;
+    /// The same group with its buffers on the host, which may be this.
+    fn host(&self) -> &dyn HostGroup;
     fn default_reduction(&self) -> Reduction;
     /// The health of the whole job.
     fn watch(&self) -> &dyn Watch;
@@ -191,4 +172,19 @@ pub(crate) trait Transport: Send + Sync {
     fn abort(&self, cause: &str) -> bool {
         self.watch().abort(cause)
     }
+}
+
+/// A group over shared memory or MPI.
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub(crate) trait HostGroup: Transport {
+    /// Each member's rank in the job.
+    fn job_ranks(&self) -> &[usize];
+    fn traffic(&self) -> Traffic;
+    /// The members that send to this one first in any collective. From any member, such edges lead to every other.
+    fn sources(&self) -> Vec<usize>;
+    /// Numbers a collective that the host takes no part in.
+    fn skip(&self) -> Tag;
+    /// Fails if one of the [sources](Self::sources) has started another collective in place of `call`, which this
+    /// rank skipped under `tag`.
+    fn probe(&self, tag: Tag, call: &Call) -> Result<()>;
 }

@@ -1,6 +1,8 @@
 //! Turning a wait that cannot end into an error, the same way on every transport.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::error::list;
@@ -10,7 +12,7 @@ use crate::stopwatch::Stopwatch;
 use crate::{Call, Error, Result};
 
 /// How often a waiting rank checks that its peers live.
-pub(crate) const PATROL: Duration = Duration::from_millis(100);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// The cause given for a rank that drops its last handle while unwinding.
 pub(crate) const PANICKED: &str = "it panicked";
 
@@ -32,10 +34,21 @@ impl fmt::Display for Party {
 
 /// Why a rank will make no more calls.
 #[derive(Clone, Copy)]
-pub(crate) enum Fate {
+pub(crate) enum Departure {
     Left,
-    /// With the count from before it did.
+    /// With the kernel's count of out-of-memory kills from before it did.
     Died(OomKills),
+}
+
+impl Departure {
+    /// The error of `rank`, which waited for `peer` in `call`.
+    pub fn error(self, rank: usize, peer: usize, call: &Call) -> Error {
+        let call = call.text.clone();
+        match self {
+            Self::Left => Error::Left { rank, peer, call },
+            Self::Died(kills) => Error::Died { rank, peer, call, advice: kills.explain_death() },
+        }
+    }
 }
 
 /// The ranks that a wait is still for.
@@ -44,6 +57,8 @@ pub(crate) struct Missing {
     pub ranks: Vec<usize>,
     /// They have made the call already, and finish their part of it even if they then leave.
     pub committed: bool,
+    /// The whole group, if `ranks` may only be forwarding for its other members.
+    pub group: Option<Arc<[usize]>>,
 }
 
 /// What a wait finds when it looks.
@@ -55,7 +70,11 @@ pub(crate) enum Look<T> {
 impl Look<()> {
     /// Ready if there are no `ranks`.
     pub fn awaiting(ranks: Vec<usize>, committed: bool) -> Self {
-        if ranks.is_empty() { Self::Ready(()) } else { Self::Missing(Missing { ranks, committed }) }
+        if ranks.is_empty() {
+            Self::Ready(())
+        } else {
+            Self::Missing(Missing { ranks, committed, group: None })
+        }
     }
 }
 
@@ -67,13 +86,16 @@ pub(crate) trait Watch: Send + Sync {
     fn failure(&self) -> Option<(Party, String)>;
     /// Records a failure unless there is one, and returns whether the job's failure is this rank's.
     fn abort(&self, cause: &str) -> bool;
-    fn fate(&self, peer: usize) -> Option<Fate>;
+    /// Makes sure that [`departure`](Self::departure) will show when one of `ranks` has left.
+    fn follow(&self, _ranks: &[usize]) {}
+    fn departure(&self, peer: usize) -> Option<Departure>;
     /// Says that this rank is waiting in `call`.
     fn announce_wait(&self, call: &str);
     /// By rank, a count that rises from one call to a later one if its process runs. `None` where no heartbeat is due.
-    fn heartbeats(&self) -> Vec<Option<u64>>;
+    /// It has those of `awaited`, and any others that cost no message.
+    fn heartbeats(&self, awaited: &[usize]) -> Vec<Option<u64>>;
     /// Every other rank that has not left, with the call it is waiting in.
-    fn roll_call(&self) -> Vec<(usize, Option<String>)>;
+    fn waits(&self) -> Vec<(usize, Option<String>)>;
 
     fn check(&self) -> Result<()> {
         self.failure().map_or(Ok(()), |(by, cause)| Err(Error::Aborted { by: by.to_string(), cause }))
@@ -90,24 +112,24 @@ pub(crate) trait Watch: Send + Sync {
     }
 
     /// How old an announcement may be while its rank still counts as waiting. A loaded machine can keep a rank from
-    /// several patrols, and one that is to blame has been silent for about the whole timeout.
+    /// several polls, and one that is to blame has been silent for about the whole timeout.
     fn recent(&self) -> Duration {
-        (self.timeout() / 2).clamp(PATROL, Duration::from_secs(5))
+        (self.timeout() / 2).clamp(POLL_INTERVAL, Duration::from_secs(5))
     }
 }
 
 /// One wait, from its start.
-pub(crate) struct Vigil<'a> {
+pub(crate) struct Wait<'a> {
     watch: &'a dyn Watch,
     call: &'a Call,
     start: Instant,
     waited: Stopwatch,
     /// Only a patient call looks at them.
     heartbeats: Option<Heartbeats>,
-    lost: Option<(usize, Fate)>,
+    lost: Option<(usize, Departure)>,
 }
 
-impl<'a> Vigil<'a> {
+impl<'a> Wait<'a> {
     pub fn new(watch: &'a dyn Watch, call: &'a Call) -> Self {
         let heartbeats = call.patient.then(Heartbeats::new);
         Self { watch, call, start: Instant::now(), waited: Stopwatch::start(), heartbeats, lost: None }
@@ -122,48 +144,78 @@ impl<'a> Vigil<'a> {
     ///
     /// # Errors
     /// If a missing rank has gone, the time is up or a heartbeat has stopped, which ends the job.
-    pub fn judge(&mut self, missing: Missing) -> Result<bool> {
-        let (rank, call) = (self.watch.rank(), || self.call.text.clone());
+    pub fn check(&mut self, missing: Missing) -> Result<bool> {
         // A peer may have posted just before it went, so it is blamed only after one more look.
-        if let Some((peer, fate)) = self.lost.take().filter(|&(peer, fate)| missing.blames(peer, fate)) {
-            return Err(self.watch.fail(match fate {
-                Fate::Left => Error::Left { rank, peer, call: call() },
-                Fate::Died(kills) => Error::Died { rank, peer, call: call(), advice: kills.explain_death() },
-            }));
+        if let Some((peer, departure)) =
+            self.lost.take().filter(|&(peer, departure)| missing.blames(peer, departure))
+        {
+            return Err(self.watch.fail(departure.error(self.watch.rank(), peer, self.call)));
         }
-        let mut fates = missing.ranks.iter().filter_map(|&peer| Some((peer, self.watch.fate(peer)?)));
-        self.lost = fates.find(|&(peer, fate)| missing.blames(peer, fate));
+        if !missing.committed {
+            self.watch.follow(&missing.ranks);
+        }
+        let mut departures =
+            missing.ranks.iter().filter_map(|&peer| Some((peer, self.watch.departure(peer)?)));
+        self.lost = departures.find(|&(peer, departure)| missing.blames(peer, departure));
         self.watch.announce_wait(&self.call.text);
         if let Some(heartbeats) = &mut self.heartbeats {
-            heartbeats.check(self.watch, self.call).map_err(|error| self.watch.fail(error))?;
+            heartbeats
+                .check(self.watch, self.call, &missing.ranks)
+                .map_err(|error| self.watch.fail(error))?;
         } else if self.waited.elapsed() >= self.watch.timeout() {
-            return Err(self.watch.fail(self.timed_out(missing.ranks)));
+            return Err(self.watch.fail(self.timed_out(missing)));
         }
         Ok(self.lost.is_none())
     }
 
-    /// A missing rank may itself be waiting, so this also names the ranks that are not.
-    fn timed_out(&self, missing: Vec<usize>) -> Error {
-        let (mut detail, mut stalled) = (String::new(), Vec::new());
-        for (peer, waiting_in) in self.watch.roll_call() {
-            match waiting_in {
-                Some(theirs) if missing.contains(&peer) => {
-                    detail += &format!("; rank {peer} waits in {theirs}")
-                }
-                Some(_) => {}
-                None => stalled.push(peer),
-            }
-        }
-        if !stalled.is_empty() {
-            detail += &format!("; busy or stopped: {}", list(&stalled));
-        }
-        let (rank, timeout) = (self.watch.rank(), self.watch.timeout());
+    fn timed_out(&self, Missing { ranks, group, .. }: Missing) -> Error {
+        let waits = Waits::ask(self.watch);
+        let is_forwarding = waits.absent(self.call, &ranks).is_empty();
+        let behind = group.filter(|_| is_forwarding).map(|group| waits.absent(self.call, &group));
+        let missing = behind.filter(|absent| !absent.is_empty()).unwrap_or(ranks);
+        let (rank, timeout, detail) = (self.watch.rank(), self.watch.timeout(), waits.describe(&missing));
         Error::Timeout { rank, timeout, call: self.call.text.clone(), missing, detail }
     }
 }
 
+/// What each rank of the job waits in, asked after a timeout.
+pub(crate) struct Waits {
+    rank: usize,
+    /// Of the other ranks that have not left.
+    calls: BTreeMap<usize, Option<String>>,
+}
+
+impl Waits {
+    /// The most ranks whose calls an error shows.
+    const SHOWN: usize = 8;
+
+    pub fn ask(watch: &dyn Watch) -> Self {
+        Self { rank: watch.rank(), calls: watch.waits().into_iter().collect() }
+    }
+
+    fn of(&self, rank: usize) -> Option<&str> {
+        self.calls.get(&rank)?.as_deref()
+    }
+
+    /// The others among `ranks` that do not wait in `call`. A long text comes back cut short.
+    pub fn absent(&self, call: &Call, ranks: &[usize]) -> Vec<usize> {
+        let is_there =
+            |rank| rank == self.rank || self.of(rank).is_some_and(|text| call.text.starts_with(text));
+        ranks.iter().copied().filter(|&rank| !is_there(rank)).collect()
+    }
+
+    /// The end of an error: what the `missing` wait in, and the ranks that wait in nothing, which are the cause.
+    pub fn describe(&self, missing: &[usize]) -> String {
+        let waiting =
+            missing.iter().filter_map(|&peer| Some(format!("; rank {peer} waits in {}", self.of(peer)?)));
+        let stalled: Vec<_> = self.calls.keys().copied().filter(|&peer| self.of(peer).is_none()).collect();
+        let stalled = (!stalled.is_empty()).then(|| format!("; busy or stopped: {}", list(&stalled)));
+        waiting.take(Self::SHOWN).chain(stalled).collect()
+    }
+}
+
 impl Missing {
-    fn blames(&self, peer: usize, fate: Fate) -> bool {
-        self.ranks.contains(&peer) && (matches!(fate, Fate::Died(_)) || !self.committed)
+    fn blames(&self, peer: usize, departure: Departure) -> bool {
+        self.ranks.contains(&peer) && (matches!(departure, Departure::Died(_)) || !self.committed)
     }
 }

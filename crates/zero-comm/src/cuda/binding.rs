@@ -15,11 +15,15 @@ use libloading::Library;
 use parking_lot::Mutex;
 use zero_device::cuda::{Span, Stream};
 
+use super::IMPLICIT_ORDER;
+
 /// As `ncclGetVersion` counts. This is the first release for CUDA 12.1, which the kernels need anyway.
 const OLDEST_VERSION: c_int = 21_800;
 
 /// Before this release, a thread's non-blocking calls share one job, which NCCL can run twice or lose.
 const OLDEST_NON_BLOCKING: c_int = 22_703;
+/// The first release that reads [`IMPLICIT_ORDER`].
+const OLDEST_IMPLICIT_ORDER: c_int = 22_600;
 /// How long an abort waits for a blocking call to return, before it takes that call for stuck.
 const STUCK: Duration = Duration::from_secs(2);
 
@@ -35,7 +39,7 @@ type Address = u64;
 /// NCCL's words for what went wrong.
 pub(super) type Outcome<T = ()> = Result<T, String>;
 
-/// What the ranks of a new communicator meet by.
+/// What the ranks of a new communicator find each other by.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct UniqueId(pub [u8; 128]);
@@ -57,13 +61,18 @@ macro_rules! functions {
             $($field: unsafe extern "C" fn($($argument),*) -> $output,)*
             /// Whether its communicators are made in blocking mode.
             pub blocking: bool,
+            /// Whether it keeps the calls of different communicators in one order by itself.
+            pub orders_launches: bool,
             _library: Library,
         }
 
         impl Nccl {
-            fn bind(library: Library, blocking: bool) -> Result<Self, libloading::Error> {
+            fn bind(library: Library, version: c_int) -> Result<Self, libloading::Error> {
+                let blocking = version < OLDEST_NON_BLOCKING;
+                let orders_launches =
+                    version >= OLDEST_IMPLICIT_ORDER && std::env::var_os(IMPLICIT_ORDER).is_some_and(|value| value == "1");
                 // SAFETY: the types are those of nccl.h, and the library is kept beside its functions.
-                unsafe { Ok(Self { $($field: *library.get($name)?,)* blocking, _library: library }) }
+                unsafe { Ok(Self { $($field: *library.get($name)?,)* blocking, orders_launches, _library: library }) }
             }
         }
     };
@@ -110,7 +119,7 @@ impl Nccl {
             std::mem::forget(library);
             return Err(format!("its version is {}, and {} is needed", name(version), name(OLDEST_VERSION)));
         }
-        Self::bind(library, version < OLDEST_NON_BLOCKING).map_err(describe)
+        Self::bind(library, version).map_err(describe)
     }
 
     /// Whether the call is over, as opposed to in progress.

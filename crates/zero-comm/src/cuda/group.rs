@@ -7,9 +7,9 @@ use zero_device::{Buffer, CopyJob, DType, Device, SumJob};
 use super::link::Link;
 use super::staged::Staged;
 use super::watchdog::Watchdog;
-use crate::transport::Transport;
+use crate::transport::{HostGroup, Transport};
 use crate::watch::Watch;
-use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, Traffic};
+use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard};
 
 pub(super) struct Group {
     link: Option<Link>,
@@ -85,19 +85,15 @@ impl Transport for Group {
     }
 
     fn machine_of(&self, member: usize) -> usize {
-        self.host.machine_of(member)
+        self.link.as_ref().map_or_else(|| self.host.machine_of(member), |link| link.layout.machine_of(member))
     }
 
     fn device(&self) -> &Device {
         &self.device
     }
 
-    fn host(&self) -> Option<&dyn Transport> {
-        Some(&*self.host)
-    }
-
-    fn traffic(&self) -> Traffic {
-        self.host.traffic()
+    fn host(&self) -> &dyn HostGroup {
+        self.host.host()
     }
 
     fn default_reduction(&self) -> Reduction {

@@ -1,43 +1,58 @@
 //! Collectives and messages over NCCL.
 //!
-//! Each first meets its peers on the host, so NCCL never sees calls that differ. It then runs on its own
-//! stream, packing and unpacking included, in a flight whose cargo is every buffer that it uses. That is what
-//! makes the spans here free for the stream.
+//! A collective is compared on the host unless it repeats a [`Sequence`], so NCCL never sees calls that differ. It
+//! then runs on its own stream, packing and unpacking included, in a `Flight` that owns every buffer it uses. That is
+//! what makes the spans here free for the stream.
 
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use zero_device::cuda::{Gpu, Lane, Span, Stream};
-use zero_device::{Buffer, DType, Device};
+use zero_device::{Buffer, Codec, Device};
 
 use super::binding::{Communicator, Transfer};
+use super::reduce;
+use super::sequence::Sequence;
 use super::slab::Slab;
-use super::watchdog::Watchdog;
+use super::watchdog::{Watchdog, Watched};
 use crate::shard::others;
 use crate::transport::{Transport, dtype_code, dtype_of};
-use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
+use crate::tree::Layout;
+use crate::{Call, Message, Pending, Reduce, Reduction, Result, Shard, shard_range};
 
 pub(super) struct Link {
     host: Arc<dyn Transport>,
     device: Device,
-    communicator: Arc<Communicator>,
+    /// The machines as NCCL sees them.
+    pub layout: Layout,
+    /// Calls on one communicator run one after another, so gathers have their own.
+    gathers: Arc<Communicator>,
+    /// Also for messages.
+    reductions: Arc<Communicator>,
+    sequence: Mutex<Sequence>,
     watchdog: Arc<Watchdog>,
 }
 
-/// One operation on its stream: copies, then one NCCL group, then copies and sums.
-#[derive(Default)]
-struct Plan {
-    pack: Vec<(Option<Span>, Span)>,
-    transfers: Vec<Transfer>,
-    unpack: Vec<(Option<Span>, Span)>,
-    sums: Vec<(Span, bool, Vec<Span>)>,
+/// A launch or an NCCL group, with the arguments of the [`Stream`] method that makes it.
+pub(super) enum Step {
+    Copy(Vec<(Option<Span>, Span)>),
+    Nccl(Vec<Transfer>),
+    Sum(Vec<(Span, bool, Vec<Span>)>),
+    Encode(Vec<(Codec, Span, Span)>),
+    Decode(Vec<(Codec, Vec<Span>, Span, bool)>),
 }
 
 impl Link {
     /// Collective.
     pub fn connect(host: Arc<dyn Transport>, device: Device, watchdog: Arc<Watchdog>) -> Result<Self> {
-        Ok(Self { communicator: watchdog.connect(&*host)?, host, device, watchdog })
+        let id = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
+        let ids = host.exchange(Call::new("find the GPUs' machines"), id.as_encoded_bytes())?;
+        let layout =
+            Layout::new(ids.into_iter().enumerate().map(|(member, id)| (host.machine_of(member), id)));
+        let (gathers, reductions) = (watchdog.connect(&*host)?, watchdog.connect(&*host)?);
+        Ok(Self { host, device, layout, gathers, reductions, sequence: Mutex::default(), watchdog })
     }
 
     fn gpu(&self) -> &Arc<Gpu> {
@@ -48,134 +63,120 @@ impl Link {
         Ok(self.gpu().span(buffer.view())?)
     }
 
-    /// Starts `plan`. The result is `output`, and `held` lives until then.
+    /// A call that has been compared with those of these members.
+    fn compared(&self, call: Call, peers: Vec<usize>) -> Watched {
+        Watched { call, host: self.host.clone(), peers, skipped: None }
+    }
+
+    /// Makes sure that no peer gives NCCL another collective in place of `call`. One that `is_empty` waits for nobody
+    /// on the GPU, so it is always compared.
+    fn agree(&self, call: Call, is_empty: bool) -> Result<Watched> {
+        let host = self.host.host();
+        let skipped = (!is_empty && self.sequence.lock().record(call.fingerprint)).then(|| host.skip());
+        match skipped {
+            Some(_) => host.watch().check()?,
+            None => drop(host.exchange(call.clone(), &[])?),
+        }
+        Ok(Watched { skipped, ..self.compared(call, host.sources()) })
+    }
+
+    /// Starts `steps`. The result is `output`, and `held` lives until then.
     ///
     /// # Safety
-    /// `output` and `held` must own all the plan's spans, its destinations must overlap nothing else, and the
-    /// peers must have met this rank in `call`.
+    /// `output` and `held` must own all the steps' spans, a step's destinations must overlap nothing else, and no peer
+    /// may give NCCL another call in place of this one.
     unsafe fn start<T: Send + 'static>(
         &self,
         lane: Lane,
-        call: Call,
-        plan: Plan,
+        call: Watched,
+        steps: Vec<Step>,
         output: T,
         held: impl Send + 'static,
     ) -> Result<Pending<T>> {
+        let communicator = if lane == Lane::Gather { &self.gathers } else { &self.reductions };
         // SAFETY: the flight owns what the caller vouches for.
-        let run = |stream: Stream<'_>| unsafe {
-            stream.copy(plan.pack)?;
-            let issue = || self.communicator.issue(stream, &plan.transfers);
-            self.watchdog.enqueue(call, &self.communicator, stream, issue)?;
-            stream.copy(plan.unpack)?;
-            Ok(stream.accumulate(plan.sums)?)
+        let run = |stream: Stream<'_>, step| unsafe {
+            match step {
+                Step::Copy(jobs) => Ok(stream.copy(jobs)?),
+                Step::Nccl(transfers) => {
+                    let issue = || communicator.issue(stream, &transfers);
+                    self.watchdog.enqueue(call.clone(), communicator, stream, issue)
+                }
+                Step::Sum(jobs) => Ok(stream.accumulate(jobs)?),
+                Step::Encode(jobs) => Ok(stream.encode(jobs)?),
+                Step::Decode(jobs) => Ok(stream.decode(jobs)?),
+            }
         };
         // The guard is inside, so that NCCL has let go of the buffers before a failure frees them.
-        let flight = self.gpu().fork(lane, (output, held), |stream| self.watchdog.guard(|| run(stream)))?;
+        let flight = self.gpu().fork(lane, (output, held), |stream| {
+            self.watchdog.guard(|| steps.into_iter().try_for_each(|step| run(stream, step)))
+        })?;
         Ok(Pending::new(move || Ok(flight.land()?.0)))
     }
 
     pub fn all_gather(&self, call: Call, shards: Vec<Shard>) -> Result<Pending<Vec<Buffer>>> {
         let (rank, size) = (self.host.rank(), self.host.size());
-        let tensors: Vec<_> = shards.iter().map(|shard| (shard.buffer.dtype(), shard.numel)).collect();
-        let outputs = tensors.iter().map(|&(dtype, numel)| self.device.scratch(dtype, numel));
-        let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+        let outputs = shards.iter().map(|shard| self.device.scratch(shard.buffer.dtype(), shard.numel));
+        let (outputs, mut memory) = (outputs.collect::<Result<Vec<_>, _>>()?, Vec::new());
 
-        let (mut plan, mut memory) = (Plan::default(), None);
-        if let ([shard], [output]) = (&shards[..], &outputs[..])
+        let steps = if let ([shard], [output]) = (&shards[..], &outputs[..])
             && shard.numel.is_multiple_of(size)
         {
             // A lone tensor, such as an embedding, is often the largest gather, and needs no slab.
-            plan.transfers
-                .push(Transfer::AllGather { part: self.span(&shard.buffer)?, whole: self.span(output)? });
+            vec![Step::Nccl(vec![Transfer::AllGather {
+                part: self.span(&shard.buffer)?,
+                whole: self.span(output)?,
+            }])]
         } else {
-            let (slab, buffer) = Slab::new(&self.device, size, tensors)?;
-            memory = Some(buffer);
-            plan.transfers.push(Transfer::AllGather { part: slab.slot(rank), whole: slab.whole() });
+            let slab =
+                Slab::new(&self.device, size, shards.iter().map(|shard| shard.buffer.size()), &mut memory)?;
+            let (mut pack, mut unpack) = (Vec::new(), Vec::new());
             for (index, (shard, output)) in shards.iter().zip(&outputs).enumerate() {
                 let (range, output) = (|owner| shard_range(shard.numel, size, owner), self.span(output)?);
-                plan.pack.extend(slab.fill(
-                    rank,
-                    index,
-                    Some(self.span(&shard.buffer)?.range(0..range(rank).len())),
-                ));
-                let piece = |owner| (Some(slab.place(owner, index, owner)), output.range(range(owner)));
-                plan.unpack.extend((0..size).map(piece));
+                let own = self.span(&shard.buffer)?.range(0..range(rank).len());
+                pack.extend(slab.fill(rank, index, own.dtype(), Some(own)));
+                let gathered = |owner| slab.shard(owner, index, own.dtype(), range(owner).len());
+                unpack.extend((0..size).map(|owner| (Some(gathered(owner)), output.range(range(owner)))));
             }
-        }
-        self.host.exchange(call.clone(), &[])?;
+            let gather = Transfer::AllGather { part: slab.slot(rank), whole: slab.whole() };
+            vec![Step::Copy(pack), Step::Nccl(vec![gather]), Step::Copy(unpack)]
+        };
+        let call = self.agree(call, outputs.iter().all(Buffer::is_empty))?;
         // SAFETY: the spans are of the shards, which are only read, and of the new outputs and slab.
-        unsafe { self.start(Lane::Gather, call, plan, outputs, (shards, memory)) }
+        unsafe { self.start(Lane::Gather, call, steps, outputs, (shards, memory)) }
     }
 
-    /// A local reduction widens the gradients and has NCCL add them. An ordered one sends each shard to its
-    /// owner as it is, and the owner adds them in rank order.
     pub fn reduce_scatter(
         &self,
         call: Call,
         parts: Vec<Reduce>,
         order: Reduction,
     ) -> Result<Pending<Vec<Buffer>>> {
-        let (rank, size) = (self.host.rank(), self.host.size());
-        let machines = (0..size).map(|member| self.host.machine_of(member) + 1).max().unwrap_or(1);
-        let tensors: Vec<_> = parts.iter().map(|part| (part.gradient.dtype(), part.numel)).collect();
-        let ordered = crate::Fabric::nccl(size, size.div_ceil(machines)).sends_terms(&tensors, order);
-        let travel = |part: &Reduce| (if ordered { part.gradient.dtype() } else { DType::F32 }, part.numel);
-        let new_slab = || Slab::new(&self.device, size, parts.iter().map(travel).collect());
-        let (outgoing, incoming) = (new_slab()?, ordered.then(new_slab).transpose()?);
-
-        let (mut plan, mut present) = (Plan::default(), Vec::with_capacity(parts.len()));
-        for (index, part) in parts.iter().enumerate() {
-            let full = match &part.gradient {
-                Gradient::Full(full) => Some(self.span(full)?),
-                Gradient::Zeros(_) => None,
-            };
-            present.push(u8::from(full.is_some()));
-            for owner in 0..size {
-                let term = full.map(|full| full.range(shard_range(part.numel, size, owner)));
-                plan.pack.extend(outgoing.0.fill(owner, index, term));
-            }
-            let sum = self.span(&part.sum)?.range(0..shard_range(part.numel, size, rank).len());
-            plan.sums.push((sum, part.fresh, Vec::new()));
-        }
-        let present = self.host.exchange(call.clone(), &present)?;
-
-        let mine = |index| outgoing.0.place(rank, index, rank);
-        if let Some((incoming, _)) = &incoming {
-            for peer in (0..size).filter(|&peer| peer != rank) {
-                plan.transfers.push(Transfer::Send(peer, outgoing.0.slot(peer)));
-                plan.transfers.push(Transfer::Receive(peer, incoming.slot(peer)));
-            }
-            for (index, (_, _, terms)) in plan.sums.iter_mut().enumerate() {
-                let term = |peer| if peer == rank { mine(index) } else { incoming.place(peer, index, rank) };
-                terms.extend((0..size).filter(|&peer| present[peer][index] != 0).map(term));
-            }
-        } else {
-            plan.transfers
-                .push(Transfer::ReduceScatter { whole: outgoing.0.whole(), part: outgoing.0.slot(rank) });
-            plan.sums.iter_mut().enumerate().for_each(|(index, (_, _, terms))| terms.push(mine(index)));
-        }
+        let (steps, memory) = reduce::plan(&self.device, &self.layout, self.host.rank(), &parts, order)?;
+        let call = self.agree(call, parts.iter().all(|part| part.numel == 0))?;
         let (sums, gradients): (Vec<_>, Vec<_>) =
             parts.into_iter().map(|part| (part.sum, part.gradient)).unzip();
         // SAFETY: the spans are of the parts, which are ours, and of the new slabs.
-        unsafe { self.start(Lane::Reduce, call, plan, sums, (gradients, outgoing, incoming)) }
+        unsafe { self.start(Lane::Reduce, call, steps, sums, (gradients, memory)) }
     }
 
     /// Each part's dtype and length go by the host, and the parts follow with no copy.
     pub fn all_to_all(&self, call: Call, mut parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
         let headers = parts.iter().map(|part| Buffer::from_vec(header(part).to_vec())).collect();
         let headers = self.host.all_to_all(call.clone(), headers)?.wait()?;
-        let (mut plan, mut sent) = (Plan::default(), Vec::new());
+        let (mut transfers, mut sent) = (Vec::new(), Vec::new());
         self.watchdog.guard(|| {
             for peer in others(self.host.size(), self.host.rank()) {
                 let received = self.allocate(headers[peer].as_slice::<i64>()?.as_chunks().0[0])?;
-                plan.transfers.push(Transfer::Send(peer, self.span(&parts[peer])?));
-                plan.transfers.push(Transfer::Receive(peer, self.span(&received)?));
+                transfers.push(Transfer::Send(peer, self.span(&parts[peer])?));
+                transfers.push(Transfer::Receive(peer, self.span(&received)?));
                 sent.push(std::mem::replace(&mut parts[peer], received));
             }
             Ok(())
         })?;
+        let call = self.compared(call, self.host.host().sources());
         // SAFETY: the spans are of the parts to send, which are ours, and of new ones whose lengths the senders gave.
-        unsafe { self.start(Lane::Message, call, plan, parts, sent) }
+        unsafe { self.start(Lane::Message, call, vec![Step::Nccl(transfers)], parts, sent) }
     }
 
     /// A buffer like the one with this [`header`]. Not from the pool, because a framework keeps what it receives.
@@ -189,27 +190,28 @@ impl Link {
         sends: Vec<(usize, Call, Message)>,
         receives: Vec<(usize, Call)>,
     ) -> Result<Pending<Vec<Message>>> {
-        let call = describe(&sends, &receives);
-        let (mut plan, mut sent, mut notices) = (Plan::default(), Vec::new(), Vec::new());
+        let peers = sends.iter().map(|send| send.0).chain(receives.iter().map(|receive| receive.0));
+        let call = self.compared(describe(&sends, &receives), peers.collect());
+        let (mut transfers, mut sent, mut headers) = (Vec::new(), Vec::new(), Vec::new());
         for (peer, call, Message { header, buffers }) in sends {
             let mut contents = Vec::new();
             for buffer in buffers {
                 let buffer = self.device.upload(buffer)?;
                 contents.extend(self::header(&buffer));
-                plan.transfers.push(Transfer::Send(peer, self.span(&buffer)?));
+                transfers.push(Transfer::Send(peer, self.span(&buffer)?));
                 sent.push(buffer);
             }
-            notices.push((peer, call, Message { header, buffers: vec![Buffer::from_vec(contents)] }));
+            headers.push((peer, call, Message { header, buffers: vec![Buffer::from_vec(contents)] }));
         }
 
         let senders: Vec<_> = receives.iter().map(|receive| receive.0).collect();
-        let mut messages = self.host.send_receive(notices, receives)?.wait()?;
+        let mut messages = self.host.send_receive(headers, receives)?.wait()?;
         self.watchdog.guard(|| {
             for (peer, message) in senders.into_iter().zip(&mut messages) {
                 let contents = message.buffers.remove(0).into_vec::<i64>()?;
                 for &header in contents.as_chunks().0 {
                     let buffer = self.allocate(header)?;
-                    plan.transfers.push(Transfer::Receive(peer, self.span(&buffer)?));
+                    transfers.push(Transfer::Receive(peer, self.span(&buffer)?));
                     message.buffers.push(buffer);
                 }
             }
@@ -217,7 +219,7 @@ impl Link {
         })?;
         // SAFETY: the spans are of the buffers to send, which are ours, and of new ones whose lengths the
         // senders gave. A receiver compares calls before it takes up a send.
-        unsafe { self.start(Lane::Message, call, plan, messages, sent) }
+        unsafe { self.start(Lane::Message, call, vec![Step::Nccl(transfers)], messages, sent) }
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! A `group` wraps a host transport, which stays the channel for fingerprints, headers and errors. The data
 //! goes over NCCL as a `link` lays it out, or is `staged` through the host transport. NCCL has no timeout and
-//! checks nothing, so ranks compare each call on the host before they make it, and a `watchdog` ends what stalls.
+//! checks nothing, so ranks compare each `sequence` of calls on the host the first time that they make it, and a
+//! `watchdog` ends what stalls.
 
 #[cfg(feature = "cuda")]
 mod binding;
@@ -10,6 +11,10 @@ mod binding;
 mod group;
 #[cfg(feature = "cuda")]
 mod link;
+#[cfg(feature = "cuda")]
+mod reduce;
+#[cfg(feature = "cuda")]
+mod sequence;
 #[cfg(feature = "cuda")]
 mod setup;
 #[cfg(feature = "cuda")]
@@ -22,6 +27,9 @@ mod watchdog;
 use std::time::Duration;
 
 use crate::{Comm, Result};
+
+/// With this set to 1, NCCL 2.26 and later start all communicators' calls in the program's order, and let them overlap.
+pub(crate) const IMPLICIT_ORDER: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
 
 /// What carries data between GPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -73,8 +81,8 @@ impl CudaOptions {
         self
     }
 
-    /// How long an NCCL call may take once its ranks have made it. The wait for them has the job's timeout,
-    /// and connecting them has at least a minute. Time during which the rank is suspended does not count.
+    /// How long an NCCL call may take once its ranks have made it. A call that waits for them has at least the
+    /// job's timeout, and connecting them has at least a minute. Time during which the rank is suspended does not count.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
@@ -86,7 +94,8 @@ impl Comm {
     /// Collective: the same ranks with their buffers on GPUs. This `Comm` stays usable, also after an error in
     /// finding them, and the two share one order of calls.
     ///
-    /// Over NCCL, starting an operation waits until its peers have started theirs, but never for a GPU.
+    /// Over NCCL, starting an operation never waits for a GPU. A gather or a reduction waits for its peers to start
+    /// theirs, unless it repeats an earlier sequence of calls, as in every training step but the first.
     ///
     /// ```no_run
     /// use zero_comm::{CudaOptions, Job};

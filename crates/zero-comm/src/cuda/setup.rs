@@ -11,7 +11,7 @@ use zero_device::cuda::gpu_count;
 use super::binding::Nccl;
 use super::group::Group;
 use super::watchdog::Watchdog;
-use super::{CudaOptions, CudaTransport};
+use super::{CudaOptions, CudaTransport, IMPLICIT_ORDER};
 use crate::transport::Transport;
 use crate::{Call, Error, Result};
 
@@ -57,6 +57,11 @@ pub(super) fn join(
             Some(error) if options.transport == CudaTransport::Nccl => return Err(error),
             Some(error) => warn(&*host, error),
             None => {
+                if host.rank() == 0 && loaded.as_ref().is_ok_and(|nccl| !nccl.orders_launches) {
+                    tracing::info!(
+                        "gathers and reductions overlap only with NCCL 2.26 or later and {IMPLICIT_ORDER}=1"
+                    );
+                }
                 watchdog = loaded.ok().map(|nccl| Watchdog::start(nccl, &*host, gpu, timeout)).transpose()?
             }
         }

@@ -4,8 +4,9 @@
 //! framework. So a thread watches the operations in flight. On an NCCL error, a timeout or the job's failure
 //! it marks the GPU's results as void, and aborts every communicator, which ends their kernels.
 //!
-//! Kernels of two communicators can also deadlock, if one GPU starts them in another order than its peer. So each
-//! call waits on the GPU for the one before it, whatever their streams: every GPU runs them in the program's order.
+//! Kernels of two communicators can also deadlock, if one GPU starts them in another order than its peer. NCCL can
+//! be told to start them in the program's order, and then they overlap. Otherwise each call waits on the GPU for the
+//! one before it to end, whatever their streams.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -18,29 +19,76 @@ use zero_device::cuda::cudarc::driver::{CudaEvent, DriverError};
 use zero_device::cuda::{Gpu, Stream};
 
 use super::binding::{Communicator, Nccl, Outcome, UniqueId};
-use crate::error::list;
-use crate::heartbeat::{Heartbeats, LEAST_SILENCE};
+use crate::heartbeat::Heartbeats;
 use crate::stopwatch::Stopwatch;
+use crate::tag::Tag;
 use crate::transport::Transport;
-use crate::watch::PANICKED;
+use crate::watch::{Departure, PANICKED, Waits};
 use crate::{Call, Error, Result};
 
 /// How often the thread looks.
-const PATROL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long the host spins for NCCL to take a call. Only a call that first connects ranks takes longer.
 const SPIN: Duration = Duration::from_millis(2);
 /// The least time allowed for making a communicator, which takes seconds however short a step is.
 const CONNECT: Duration = Duration::from_secs(60);
 /// How long a rank that has finished waits for its peers to close with it.
-const FAREWELL: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How long a collective may go on after a peer has gone, which may have done its part first.
+const AFTER_DEPARTURE: Duration = Duration::from_secs(2);
+/// How long after NCCL's error, which names no rank, the host transport has to show one that has gone.
+const DIAGNOSIS: Duration = Duration::from_secs(1);
+
+/// A call, and what is needed to say why it does not end.
+#[derive(Clone)]
+pub(super) struct Watched {
+    pub call: Call,
+    /// Its group.
+    pub host: Arc<dyn Transport>,
+    /// The members that this rank watches. In a collective, each member is watched by some other.
+    pub peers: Vec<usize>,
+    /// Its number on the host, if the ranks did not compare it there. Then a peer may not have made it.
+    pub skipped: Option<Tag>,
+}
+
+impl Watched {
+    /// The peers' ranks in the job.
+    fn ranks(&self) -> Vec<usize> {
+        self.peers.iter().map(|&peer| self.host.host().job_ranks()[peer]).collect()
+    }
+
+    /// Fails if a peer has made another call in place of this one.
+    fn probe(&self) -> Result<()> {
+        self.skipped.map_or(Ok(()), |tag| self.host.host().probe(tag, &self.call))
+    }
+
+    /// The error for a peer that has gone, perhaps without making the call.
+    fn departure(&self) -> Option<Error> {
+        self.skipped?;
+        let (watch, ranks) = (self.host.watch(), self.ranks());
+        watch.follow(&ranks);
+        let gone = ranks.into_iter().filter_map(|peer| Some((peer, watch.departure(peer)?)));
+        let (peer, departure) = gone.min_by_key(|(_, departure)| matches!(departure, Departure::Left))?;
+        Some(departure.error(watch.rank(), peer, &self.call))
+    }
+}
+
+/// The times of the oldest operation in flight.
+struct Clock {
+    waited: Stopwatch,
+    heartbeats: Heartbeats,
+    /// When a peer was first seen to have gone.
+    departure: Option<Duration>,
+}
 
 struct Operation {
-    call: Call,
+    watched: Watched,
     communicator: Arc<Communicator>,
     /// `None` until NCCL has put the call on its stream.
     done: Option<Arc<CudaEvent>>,
     /// Started when the operations before this one have ended.
-    clock: Option<(Stopwatch, Heartbeats)>,
+    clock: Option<Clock>,
 }
 
 struct Shared {
@@ -51,7 +99,7 @@ struct Shared {
     timeout: Duration,
     /// Closing one waits for its other ranks, so all are kept until this rank is done with the last.
     communicators: Mutex<Vec<Arc<Communicator>>>,
-    /// In the order in which the GPU runs them.
+    /// In the order in which the GPU starts them.
     in_flight: Mutex<VecDeque<Operation>>,
     aborted: Once,
 }
@@ -117,27 +165,50 @@ impl Shared {
     }
 
     /// Forgets the operations that have ended, checks the others, and returns whether there are none.
-    fn patrol(&self) -> Result<bool> {
+    fn check_operations(&self) -> Result<bool> {
         let mut in_flight = self.in_flight.lock();
         in_flight.retain(|operation| !operation.done.as_ref().is_some_and(|done| done.is_complete()));
-        for Operation { call, communicator, done, .. } in &*in_flight {
+        for Operation { watched, communicator, done, .. } in &*in_flight {
+            watched.probe()?;
             let state = done.iter().try_for_each(|done| done.try_is_complete().map(drop).map_err(gpu_error));
-            state.and_then(|()| communicator.is_idle()).map_err(|cause| self.error(call, cause))?;
+            state.and_then(|()| communicator.is_idle()).map_err(|cause| self.error(&watched.call, cause))?;
         }
-        let Some(Operation { call, clock, .. }) = in_flight.front_mut() else { return Ok(true) };
+        let Some(Operation { watched, clock, .. }) = in_flight.front_mut() else { return Ok(true) };
         self.check()?;
-        let (waited, heartbeats) = clock.get_or_insert_with(|| (Stopwatch::start(), Heartbeats::new()));
-        if call.patient {
-            heartbeats.check(self.alone.watch(), call)?;
-        } else if waited.elapsed() >= self.timeout {
-            let stopped = heartbeats.silent_for((self.timeout / 2).max(LEAST_SILENCE / 2));
-            let named =
-                if stopped.is_empty() { String::new() } else { format!("; stopped: {}", list(&stopped)) };
-            return Err(self.error(call, too_slow(self.timeout) + &named));
-        } else {
-            heartbeats.look(self.alone.watch());
+        let start = || Clock { waited: Stopwatch::start(), heartbeats: Heartbeats::new(), departure: None };
+        self.check_oldest(watched, clock.get_or_insert_with(start)).map(|()| false)
+    }
+
+    fn check_oldest(&self, watched: &Watched, clock: &mut Clock) -> Result<()> {
+        let (watch, call, now) = (self.alone.watch(), &watched.call, clock.waited.elapsed());
+        watch.announce_wait(&call.text);
+        if let Some(error) = watched.departure()
+            && now - *clock.departure.get_or_insert(now) >= AFTER_DEPARTURE
+        {
+            return Err(error);
         }
-        Ok(false)
+        if call.patient {
+            return clock.heartbeats.check(watch, call, &watched.ranks());
+        }
+        let timeout =
+            if watched.skipped.is_some() { self.timeout.max(watch.timeout()) } else { self.timeout };
+        if now < timeout {
+            return Ok(());
+        }
+        let waits = Waits::ask(watch);
+        let missing = waits.absent(call, watched.host.host().job_ranks());
+        if watched.skipped.is_none() || missing.is_empty() {
+            return Err(self.error(call, too_slow(timeout) + &waits.describe(&[])));
+        }
+        let (detail, call) = (waits.describe(&missing), call.text.clone());
+        Err(Error::Timeout { rank: watch.rank(), timeout, call, missing, detail })
+    }
+
+    /// The failure behind an error of NCCL's, if the host transport shows one.
+    fn diagnose(&self) -> Result<()> {
+        let skipped = |operation: &Operation| operation.watched.skipped.map(|_| operation.watched.clone());
+        let Some(watched) = self.in_flight.lock().iter().find_map(skipped) else { return self.check() };
+        self.poll(DIAGNOSIS, || watched.departure().map_or(Ok(false), Err)).map(drop)
     }
 
     fn abort(&self, cause: &str) -> bool {
@@ -166,7 +237,7 @@ impl Shared {
     /// Ends the job with `error`, and returns it unless another failure came first.
     fn fail(&self, error: Error) -> Error {
         let error = match error {
-            Error::Nccl { .. } => self.check().err().unwrap_or(error),
+            Error::Nccl { .. } => self.diagnose().err().unwrap_or(error),
             other => other,
         };
         self.abort(&error.to_string());
@@ -176,11 +247,11 @@ impl Shared {
     /// Lets what was sent arrive, and closes the communicators that peers close too. The caller aborts the rest.
     fn close(&self) -> Result<()> {
         self.gpu.bind()?;
-        while !self.patrol()? {
+        while !self.check_operations()? {
             thread::sleep(SPIN);
         }
         let communicators = self.communicators.lock().clone();
-        let allowed = FAREWELL * communicators.len() as u32;
+        let allowed = CLOSE_TIMEOUT * communicators.len() as u32;
         // One at a time, and in the order of their making, which all their ranks share.
         let closing = self.spawn("zero-nccl-close", move || {
             communicators.iter().try_for_each(|communicator| {
@@ -216,8 +287,8 @@ impl Watchdog {
         let (stop, stopped) = mpsc::channel();
         let watched = shared.clone();
         let thread = shared.spawn("zero-nccl-watch", move || {
-            while stopped.recv_timeout(PATROL) == Err(RecvTimeoutError::Timeout) {
-                if let Err(error) = watched.patrol() {
+            while stopped.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                if let Err(error) = watched.check_operations() {
                     watched.fail(error);
                     return;
                 }
@@ -255,20 +326,26 @@ impl Watchdog {
         })
     }
 
-    /// Has `issue` make `call` on `stream`, behind this rank's last call on any communicator, and watches it from
+    /// Has `issue` make a call on `stream`, to start after this rank's last call on any communicator, and watches it from
     /// now until the GPU has run it. Returns once it is on the stream.
     pub fn enqueue(
         &self,
-        call: Call,
+        watched: Watched,
         communicator: &Arc<Communicator>,
         stream: Stream<'_>,
         issue: impl FnOnce() -> Outcome,
     ) -> Result<()> {
         let (shared, mut last) = (&self.shared, self.last.lock());
-        let failed = |cause| shared.error(&call, cause);
-        last.iter().try_for_each(|last| stream.raw().wait(last)).map_err(gpu_error).map_err(failed)?;
-        let operation =
-            Operation { call: call.clone(), communicator: communicator.clone(), done: None, clock: None };
+        let failed = |cause| shared.error(&watched.call, cause);
+        if let Some(last) = last.as_ref().filter(|_| !self.nccl.orders_launches) {
+            stream.raw().wait(last).map_err(gpu_error).map_err(failed)?;
+        }
+        let operation = Operation {
+            watched: watched.clone(),
+            communicator: communicator.clone(),
+            done: None,
+            clock: None,
+        };
         shared.in_flight.lock().push_back(operation);
         issue().map_err(failed)?;
         // The thread keeps the time.

@@ -28,21 +28,21 @@ enum Adopted {
 static ADOPTED: Mutex<Adopted> = Mutex::new(Adopted::Never);
 
 /// Runs `meet`, which finalising waits for, and has its session closed before MPI ends.
-pub(super) fn open(meet: impl FnOnce() -> Result<Arc<Session>>) -> Result<Arc<Session>> {
+pub(super) fn open(handshake: impl FnOnce() -> Result<Arc<Session>>) -> Result<Arc<Session>> {
     let mut adopted = ADOPTED.lock();
     if matches!(*adopted, Adopted::Never) && !is_finalized() {
         set_attribute()?;
         *adopted = Adopted::Sessions(Vec::new());
     }
     let Adopted::Sessions(sessions) = &mut *adopted else { return Err(super::finalised()) };
-    let session = meet()?;
+    let session = handshake()?;
     sessions.retain(|session| session.strong_count() > 0);
     sessions.push(Arc::downgrade(&session));
     Ok(session)
 }
 
 fn set_attribute() -> Result<()> {
-    let (_turn, mut key) = (link::turn(), 0);
+    let (_lock, mut key) = (link::lock(), 0);
     // SAFETY: MPI is initialised, the callbacks have the types that it asks for, and neither reads its pointers.
     let set = unsafe {
         ffi::MPI_Comm_create_keyval(Some(never_copy), Some(close_sessions), &raw mut key, ptr::null_mut())

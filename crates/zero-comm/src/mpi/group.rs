@@ -1,28 +1,30 @@
 //! Collectives and messages across machines.
 //!
-//! In a collective's first round every member sends something to every other, so each can check every call and
-//! name who is missing. Then agents relay: gathered shards to their own machine, subtotals to other machines.
-//! The last copies and sums happen in `wait`, as they do over shared memory.
+//! Every collective begins alike: a member sends to its neighbours, and once it has heard from them, to its peers of
+//! the first round. Each message carries the call's fingerprint. So if calls differ, some rank sees both, and no rank
+//! finishes, since a collective ends only when word from every member has come through.
 
 use std::sync::Arc;
 
-use zero_device::{Buffer, DType, Device, View};
+use zero_device::{Buffer, DType, Device};
 
-use super::layout::Layout;
+use super::gather::{self, Gathered};
 use super::link::Piece;
-use super::operation::{Arrival, Delivery, Operation};
+use super::operation::{Delivery, Operation};
+use super::reduce;
+use super::scatter::{Merge, Term, scatter};
 use super::session::{Membership, Session};
-use crate::shard::{others, place, sum_job};
-use crate::shm::{self, Enclosure};
 use crate::tag::{Numbering, Tag};
-use crate::transport::{Transport, renumber, with_own_part};
+use crate::transport::{HostGroup, Transport};
+use crate::tree::{Layout, renumber};
 use crate::watch::Watch;
-use crate::{
-    Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, Traffic, shard_range,
-};
+use crate::{Call, Error, Message, Pending, Reduce, Reduction, Result, Shard, Traffic, shm};
 
 pub(super) struct Group {
     membership: Arc<Membership>,
+    /// Each member's rank in the job, ascending.
+    ranks: Arc<[usize]>,
+    /// By who shares memory.
     layout: Arc<Layout>,
     rank: usize,
     numbering: Numbering,
@@ -33,39 +35,20 @@ pub(super) struct Group {
 }
 
 /// One member's view of one collective.
-struct Round {
-    layout: Arc<Layout>,
-    me: usize,
-    first: Tag,
-    relay: Tag,
+pub(super) struct Collective {
+    pub layout: Arc<Layout>,
+    pub me: usize,
+    pub tag: Tag,
 }
 
-impl Round {
-    fn others(&self) -> impl Iterator<Item = usize> + use<> {
-        others(self.layout.size(), self.me)
-    }
-
-    fn from(&self, members: impl Iterator<Item = usize>, tag: Tag) -> Vec<(usize, Tag)> {
-        members.map(|member| (self.layout.ranks[member], tag)).collect()
-    }
-
-    fn ranks(&self, members: &[usize]) -> Vec<usize> {
-        members.iter().map(|&member| self.layout.ranks[member]).collect()
-    }
-
-    /// The other members on this machine.
-    fn neighbours(&self) -> Vec<usize> {
-        self.layout.around(self.me).iter().copied().filter(|&member| member != self.me).collect()
-    }
-
-    fn range(&self, owner: usize, numel: usize) -> std::ops::Range<usize> {
-        shard_range(numel, self.layout.size(), owner)
+impl Collective {
+    pub fn neighbours(&self) -> Vec<usize> {
+        self.layout.neighbours(self.me)
     }
 }
 
 impl Group {
-    /// The group of all ranks, once each has been heard from: a network that does not connect them shows now,
-    /// and a later failure's notices find their connections open.
+    /// The group of all ranks, once each has been heard from, so that a network which does not connect them shows now.
     pub fn world(membership: Membership) -> Result<Arc<dyn Transport>> {
         let ranks = (0..membership.session.size()).collect();
         let group = Self::new(Arc::new(membership), ranks, 0);
@@ -76,26 +59,38 @@ impl Group {
         }
     }
 
-    fn new(membership: Arc<Membership>, ranks: Vec<usize>, channel: u64) -> Self {
+    fn new(membership: Arc<Membership>, ranks: Arc<[usize]>, channel: u64) -> Self {
         let session = &membership.session;
         let rank = ranks.binary_search(&session.network.rank()).expect("a rank is in its group");
         let numbering = Numbering::new(channel, ranks.len());
         let machines = renumber(ranks.iter().map(|&rank| session.leaders[rank]));
-        let layout = Layout::new(ranks, |rank| session.memory_of(rank));
-        let endpoint = session.endpoint.clone().filter(|_| layout.around(rank).len() == layout.size());
+        let layout = Arc::new(Layout::new(ranks.iter().map(|&rank| session.memory_of(rank))));
+        let endpoint = session.endpoint.clone().filter(|_| layout.machines() == 1);
         let near =
-            endpoint.map(|near| shm::Group::new(near, session.device.clone(), layout.ranks.clone(), channel));
-        Self { membership, layout: Arc::new(layout), rank, numbering, machines, near }
+            endpoint.map(|near| shm::Group::new(near, session.device.clone(), ranks.to_vec(), channel));
+        Self { membership, ranks, layout, rank, numbering, machines, near }
     }
 
     fn session(&self) -> &Session {
         &self.membership.session
     }
 
-    fn round(&self) -> Round {
-        let first = self.numbering.collective();
-        let relay = Tag { channel: first.channel ^ (1 << 63), ..first };
-        Round { layout: self.layout.clone(), me: self.rank, first, relay }
+    /// Numbers and starts a collective. `start` runs now, its future as a task, and `finish` in the handle's `wait`.
+    fn collective<F, T: Send + 'static, R: 'static>(
+        &self,
+        call: Call,
+        start: impl FnOnce(Operation, Collective) -> Result<F>,
+        finish: impl FnOnce(T, &Device) -> Result<R> + Send + 'static,
+    ) -> Result<Pending<R>>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let collective =
+            Collective { layout: self.layout.clone(), me: self.rank, tag: self.numbering.collective() };
+        let device = self.device().clone();
+        let pending =
+            self.membership.start(call, &self.ranks, true, |operation| start(operation, collective))?;
+        Ok(pending.and_then(move |value| finish(value, &device)))
     }
 }
 
@@ -105,7 +100,7 @@ impl Transport for Group {
     }
 
     fn size(&self) -> usize {
-        self.layout.size()
+        self.ranks.len()
     }
 
     fn local(&self) -> (usize, usize) {
@@ -120,10 +115,8 @@ impl Transport for Group {
         self.machines[member]
     }
 
-    fn traffic(&self) -> Traffic {
-        let network = self.session().network.wire().link.traffic;
-        let near = self.session().endpoint.as_ref().map_or(0, |endpoint| endpoint.traffic().messages);
-        Traffic { messages: network.messages + near, ..network }
+    fn host(&self) -> &dyn HostGroup {
+        self
     }
 
     fn device(&self) -> &Device {
@@ -136,7 +129,7 @@ impl Transport for Group {
 
     fn alloc_shards(&self, shards: &[(DType, usize)]) -> Result<Vec<Buffer>> {
         match &self.session().endpoint {
-            Some(endpoint) if self.layout.around(self.rank).len() > 1 => endpoint.alloc(shards),
+            Some(endpoint) if !self.layout.neighbours(self.rank).is_empty() => endpoint.alloc(shards),
             _ => shards.iter().map(|&(dtype, len)| Ok(self.device().zeros(dtype, len)?)).collect(),
         }
     }
@@ -149,36 +142,21 @@ impl Transport for Group {
         if let Some(near) = &self.near {
             return near.exchange(call, bytes);
         }
-        let round = self.round();
-        let peers = round.from(round.others(), round.first);
-        let start = |mut operation: Operation| {
-            peers.iter().try_for_each(|&(peer, tag)| operation.send(peer, tag, bytes, Vec::new()))?;
-            Ok(async move { operation.receive(&peers, false, Device::zeros).await })
-        };
-        let deliveries = self.membership.start(call, Vec::new(), start, Ok)?.wait()?;
-        let note = |delivery: Delivery| Ok(delivery.into_message(self.device())?.header);
-        let mut notes = deliveries.into_iter().map(note).collect::<Result<Vec<_>>>()?;
-        notes.insert(self.rank, bytes.to_vec());
-        Ok(notes)
+        let start = |operation, collective| gather::exchange(operation, collective, bytes);
+        self.collective(call, start, |all, _| Ok(all))?.wait()
     }
 
     fn all_gather(&self, call: Call, shards: Vec<Shard>) -> Result<Pending<Vec<Buffer>>> {
         if let Some(near) = &self.near {
             return near.all_gather(call, shards);
         }
-        let (round, shards) = (self.round(), Arc::new(shards));
-        let loans = shards.iter().map(|shard| shard.buffer.clone()).collect();
-        let (device, size, rank, own) = (self.device().clone(), self.size(), self.rank, shards.clone());
-        let finish = move |(mut outputs, letters): Gathered| {
-            place(&device, &mut outputs, size, rank, own.iter().map(Shard::buffer))?;
-            for (owners, delivery) in letters {
-                for (&owner, parts) in owners.iter().zip(delivery.parts().chunks(own.len().max(1))) {
-                    place(&device, &mut outputs, size, owner, parts)?;
-                }
-            }
+        let start = |operation, collective| gather::all_gather(operation, collective, &shards);
+        let pending = self.collective(call, start, Gathered::finish)?;
+        Ok(pending.and_then(move |outputs| {
+            // Held so that a write to one is refused, as on every other transport.
+            drop(shards);
             Ok(outputs)
-        };
-        self.membership.start(call, loans, |operation| gather(operation, round, &shards), finish)
+        }))
     }
 
     fn reduce_scatter(
@@ -190,53 +168,33 @@ impl Transport for Group {
         if let Some(near) = &self.near {
             return near.reduce_scatter(call, parts, order);
         }
-        let take = |part: &mut Reduce| {
-            let absent = Gradient::Zeros(part.gradient.dtype());
-            let full = match std::mem::replace(&mut part.gradient, absent) {
-                Gradient::Full(full) => full,
-                Gradient::Zeros(_) => Buffer::from_vec(Vec::<f32>::new()),
-            };
-            Arc::new(full)
-        };
-        let (round, gradients) = (self.round(), parts.iter_mut().map(take).collect());
-        let (device, size, rank) = (self.device().clone(), self.size(), self.rank);
-        let finish = move |terms: Terms| {
-            let sources = terms.of(rank);
-            let jobs = parts.iter_mut().enumerate().map(|(index, part)| {
-                let len = shard_range(part.numel, size, rank).len();
-                sum_job(&mut part.sum, len, part.fresh, sources.iter().map(|source| source[index]))
-            });
-            device.accumulate(jobs.collect())?;
-            Ok(parts.into_iter().map(|part| part.sum).collect())
-        };
-        self.membership.start(
+        let (size, rank) = (self.size(), self.rank);
+        let pieces = reduce::take_pieces(&mut parts, size);
+        self.collective(
             call,
-            Vec::new(),
-            |operation| reduce(operation, round, order, gradients),
-            finish,
+            |operation, collective| {
+                scatter(operation, collective, pieces, reduce::merging(order), Device::scratch)
+            },
+            move |terms: Vec<Term>, device| reduce::add(device, parts, size, rank, &terms),
         )
     }
 
-    fn all_to_all(&self, call: Call, mut parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
+    fn all_to_all(&self, call: Call, parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
         if let Some(near) = &self.near {
             return near.all_to_all(call, parts);
         }
-        let (round, device, rank, own) =
-            (self.round(), self.device().clone(), self.rank, parts.remove(self.rank));
-        let peers = round.from(round.others(), round.first);
-        let start = |mut operation: Operation| {
-            for (&(peer, tag), part) in peers.iter().zip(parts) {
-                operation.send(peer, tag, &[], vec![Piece::whole(part)])?;
-            }
-            Ok(async move {
-                let deliveries = operation.receive(&peers, false, Device::zeros).await?;
-                operation.flush().await.map(|()| deliveries)
-            })
-        };
-        let finish = move |deliveries: Vec<Delivery>| {
-            with_own_part(deliveries.into_iter().map(|delivery| delivery.into_message(&device)), rank, own)
-        };
-        self.membership.start(call, Vec::new(), start, finish)
+        let pieces = parts.into_iter().map(|part| vec![Piece::whole(part)]).collect();
+        self.collective(
+            call,
+            |operation, collective| scatter(operation, collective, pieces, Merge::Never, Device::zeros),
+            |terms: Vec<Term>, device| {
+                terms
+                    .into_iter()
+                    .flat_map(|term| term.pieces)
+                    .map(|piece| piece.into_buffer(device))
+                    .collect()
+            },
+        )
     }
 
     fn send_receive(
@@ -249,27 +207,26 @@ impl Transport for Group {
         }
         for (peer, call, Message { header, buffers }) in sends {
             let (tag, pieces) = (self.numbering.send(peer), buffers.into_iter().map(Piece::whole).collect());
-            self.session().begin(call, |mut operation| {
-                operation.send(self.layout.ranks[peer], tag, &header, pieces)?;
+            self.session().begin(call, &self.ranks, |mut operation| {
+                operation.send(peer, tag, &header, pieces)?;
                 operation.release(&mut self.session().network.wire().link)
             })?;
         }
         let expect = |(peer, call): (usize, Call)| {
-            let (sender, device) =
-                ([(self.layout.ranks[peer], self.numbering.receive(peer))], self.device().clone());
+            let (tag, device) = (self.numbering.receive(peer), self.device().clone());
             let start = |mut operation: Operation| {
-                Ok(async move { operation.receive(&sender, false, Device::zeros).await })
+                Ok(async move { operation.receive(&[peer], tag, Device::zeros).await })
             };
             let finish = move |mut deliveries: Vec<Delivery>| deliveries.remove(0).into_message(&device);
-            self.membership.start(call, Vec::new(), start, finish)
+            Ok(self.membership.start(call, &self.ranks, false, start)?.and_then(finish))
         };
         let expected = receives.into_iter().map(expect).collect::<Result<Vec<_>>>()?;
-        self.session().rouse();
+        self.session().wake();
         Ok(Pending::new(move || expected.into_iter().map(Pending::wait).collect()))
     }
 
     fn split(&self, members: &[usize]) -> Result<Arc<dyn Transport>> {
-        let ranks = members.iter().map(|&member| self.layout.ranks[member]).collect();
+        let ranks = members.iter().map(|&member| self.ranks[member]).collect();
         Ok(Arc::new(Self::new(self.membership.clone(), ranks, self.numbering.split())))
     }
 
@@ -278,144 +235,26 @@ impl Transport for Group {
     }
 }
 
-/// The outputs with this rank's clients' shards in place, and letters with the shards of the owners named.
-type Gathered = (Vec<Buffer>, Vec<(Vec<usize>, Delivery)>);
-
-/// Lends the shards to this machine and ships them to one agent on each other. What this rank is the agent for
-/// lands in its outputs, and its neighbours get a copy.
-fn gather(
-    mut operation: Operation,
-    round: Round,
-    shards: &[Shard],
-) -> Result<impl Future<Output = Result<Gathered>> + use<>> {
-    let (layout, me, neighbours) = (round.layout.clone(), round.me, round.neighbours());
-    let piece =
-        |shard: &Shard| Piece { buffer: shard.buffer.clone(), range: 0..round.range(me, shard.numel).len() };
-    // Starting after itself, so that the members do not all send to the same one at once.
-    for peer in (me..layout.size()).chain(0..me).filter(|&peer| !layout.together(me, peer)) {
-        let pieces =
-            if layout.agent(peer, me) == peer { shards.iter().map(piece).collect() } else { Vec::new() };
-        operation.ship(layout.ranks[peer], round.first, &[], pieces)?;
-    }
-    let loans: Vec<_> = shards.iter().map(|shard| Enclosure::Loan(&shard.buffer)).collect();
-    operation.post(&round.ranks(&neighbours), round.first, &loans)?;
-    let outputs = shards.iter().map(|shard| operation.device.scratch(shard.buffer.dtype(), shard.numel));
-    let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
-
-    Ok(async move {
-        let arrivals = operation.arrivals(&round.from(round.others(), round.first), false).await?;
-        let clients: Vec<_> = layout.clients(me).collect();
-        let shipments = clients.iter().map(|&owner| (owner, &arrivals[owner - usize::from(owner > me)]));
-        let outputs =
-            operation.land(outputs, shipments.collect(), |owner, len| round.range(owner, len)).await?;
-        if !neighbours.is_empty() {
-            let mut copies = Vec::new();
-            for &owner in &clients {
-                copies.extend(
-                    outputs
-                        .iter()
-                        .map(|all| Enclosure::Copy(all.view().range(round.range(owner, all.len())))),
-                );
-            }
-            operation.post(&round.ranks(&neighbours), round.relay, &copies)?;
-        }
-        let relayed = round.from(neighbours.iter().copied(), round.relay);
-        let relayed = operation.receive(&relayed, true, Device::scratch).await?;
-        operation.flush().await?;
-
-        let lent = round.others().zip(arrivals).filter_map(|(owner, arrival)| match arrival {
-            Arrival::Near(letter) => Some((vec![owner], Delivery::Near(letter))),
-            Arrival::Far(..) => None,
-        });
-        let relayed = neighbours.iter().map(|&agent| layout.clients(agent).collect()).zip(relayed);
-        Ok((outputs, lent.chain(relayed).collect()))
-    })
-}
-
-/// What one member holds of a reduction.
-struct Terms {
-    round: Round,
-    order: Reduction,
-    /// An empty one stands for zeros.
-    gradients: Vec<Arc<Buffer>>,
-    /// From each other member, its terms for the owners that this one adds them for.
-    given: Vec<Delivery>,
-    /// From agents on other machines.
-    subtotals: Vec<Delivery>,
-}
-
-impl Terms {
-    fn own(&self, owner: usize) -> impl Iterator<Item = Piece> {
-        let piece = move |full: &Arc<Buffer>| Piece {
-            buffer: full.clone(),
-            range: self.round.range(owner, full.len()),
-        };
-        self.gradients.iter().map(piece)
+impl HostGroup for Group {
+    fn job_ranks(&self) -> &[usize] {
+        &self.ranks
     }
 
-    /// The terms that this member adds for `owner`, by source and then by tensor. Sources are in rank order.
-    fn of(&self, owner: usize) -> Vec<Vec<View<'_>>> {
-        let (Round { layout, me, .. }, tensors) = (&self.round, self.gradients.len());
-        let (mut given, mut sources) = (self.given.iter(), Vec::new());
-        for from in 0..layout.size() {
-            let delivery = if from == *me { None } else { given.next() };
-            let Ok(index) = layout.added_by(self.order, from, *me).binary_search(&owner) else { continue };
-            sources.push(match delivery {
-                Some(delivery) => {
-                    delivery.parts()[index * tensors..][..tensors].iter().map(Buffer::view).collect()
-                }
-                None => self
-                    .gradients
-                    .iter()
-                    .map(|full| full.view().range(self.round.range(owner, full.len())))
-                    .collect(),
-            });
-        }
-        sources.extend(
-            self.subtotals.iter().map(|delivery| delivery.parts().iter().map(Buffer::view).collect()),
-        );
-        sources
+    fn traffic(&self) -> Traffic {
+        let network = self.session().network.wire().link.traffic;
+        let near = self.session().endpoint.as_ref().map_or(0, |endpoint| endpoint.traffic().messages);
+        Traffic { messages: network.messages + near, ..network }
     }
 
-    /// This machine's fp32 sum of each tensor for `owner`: empty where no rank here has a gradient.
-    fn subtotal(&self, device: &Device, owner: usize) -> Result<Vec<Piece>> {
-        let sources = self.of(owner);
-        let terms = |index: usize| sources.iter().map(move |source| source[index]);
-        let len = |index| terms(index).map(|term| term.len()).max().unwrap_or(0);
-        let sums = (0..self.gradients.len()).map(|index| device.scratch(DType::F32, len(index)));
-        let mut sums = sums.collect::<Result<Vec<_>, _>>()?;
-        let jobs =
-            sums.iter_mut().enumerate().map(|(index, sum)| sum_job(sum, len(index), true, terms(index)));
-        device.accumulate(jobs.collect())?;
-        Ok(sums.into_iter().map(Piece::whole).collect())
-    }
-}
-
-/// Gives each term to its adder. An adder that is not the owner sends the owner its machine's subtotal.
-fn reduce(
-    mut operation: Operation,
-    round: Round,
-    order: Reduction,
-    gradients: Vec<Arc<Buffer>>,
-) -> Result<impl Future<Output = Result<Terms>>> {
-    let (layout, me, first, relay) = (round.layout.clone(), round.me, round.first, round.relay);
-    let mut terms = Terms { round, order, gradients, given: Vec::new(), subtotals: Vec::new() };
-    for adder in (me + 1..layout.size()).chain(0..me) {
-        let pieces =
-            layout.added_by(order, me, adder).into_iter().flat_map(|owner| terms.own(owner)).collect();
-        operation.send(layout.ranks[adder], first, &[], pieces)?;
+    fn sources(&self) -> Vec<usize> {
+        self.layout.sources(self.rank)
     }
 
-    Ok(async move {
-        let senders = terms.round.from(terms.round.others(), first);
-        terms.given = operation.receive(&senders, false, Device::scratch).await?;
-        for owner in layout.added_by(order, me, me).into_iter().filter(|&owner| owner != me) {
-            let subtotal = terms.subtotal(&operation.device, owner)?;
-            operation.send(layout.ranks[owner], relay, &[], subtotal)?;
-        }
-        let agents = terms.round.others().filter(|&other| layout.adder(order, other, me) == other);
-        terms.subtotals = operation.receive(&terms.round.from(agents, relay), true, Device::scratch).await?;
-        operation.flush().await?;
-        Ok(terms)
-    })
+    fn skip(&self) -> Tag {
+        self.near.as_ref().map_or_else(|| self.numbering.collective(), HostGroup::skip)
+    }
+
+    fn probe(&self, tag: Tag, call: &Call) -> Result<()> {
+        self.session().begin(call.clone(), &self.ranks, |operation| operation.probe(&self.sources(), tag))
+    }
 }

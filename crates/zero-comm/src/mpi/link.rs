@@ -15,8 +15,9 @@ use ::mpi::ffi;
 use ::mpi::topology::SimpleCommunicator;
 use ::mpi::traits::{AsRaw, Communicator};
 use parking_lot::{Mutex, MutexGuard};
-use zero_device::{Buffer, View};
+use zero_device::{Buffer, CopyJob, Device, View};
 
+use crate::shm::Incoming;
 use crate::{Error, Result, Traffic};
 
 /// A range of this many bytes is a message of its own. Networks and kernels move a contiguous message without
@@ -24,36 +25,64 @@ use crate::{Error, Result, Traffic};
 const ALONE: usize = 64 << 10;
 
 /// Proof that no other thread of ours is inside MPI.
-pub(super) struct Turn(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'static, ()>);
+pub(super) struct MpiLock(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'static, ()>);
 
-pub(super) fn turn() -> Turn {
+pub(super) fn lock() -> MpiLock {
     static CALLS: Mutex<()> = Mutex::new(());
-    Turn(CALLS.lock())
+    MpiLock(CALLS.lock())
 }
 
-/// Elements to send.
+/// Elements to send, or that were received.
 #[derive(Clone)]
-pub(super) struct Piece {
-    pub buffer: Arc<Buffer>,
-    pub range: Range<usize>,
+pub(super) enum Piece {
+    Owned(Arc<Buffer>, Range<usize>),
+    /// One of the parts of a message in shared memory.
+    Shared(Arc<Incoming>, usize),
 }
 
 impl Piece {
     pub fn whole(buffer: Buffer) -> Self {
-        Self { range: 0..buffer.len(), buffer: Arc::new(buffer) }
+        let len = buffer.len();
+        Self::Owned(Arc::new(buffer), 0..len)
+    }
+
+    pub fn all_of(message: Incoming) -> Vec<Self> {
+        let message = Arc::new(message);
+        (0..message.parts().len()).map(|index| Self::Shared(message.clone(), index)).collect()
     }
 
     pub fn view(&self) -> View<'_> {
-        self.buffer.view().range(self.range.clone())
+        match self {
+            Self::Owned(buffer, range) => buffer.view().range(range.clone()),
+            Self::Shared(message, index) => message.parts()[*index].view(),
+        }
+    }
+
+    /// Its buffer if it is all of one and the only user, and otherwise a copy.
+    pub fn into_buffer(self, device: &Device) -> Result<Buffer> {
+        let piece = match self {
+            Self::Owned(buffer, range) if range.len() == buffer.len() => match Arc::try_unwrap(buffer) {
+                Ok(buffer) => return Ok(buffer),
+                Err(buffer) => Self::Owned(buffer, range),
+            },
+            piece => piece,
+        };
+        let from = piece.view();
+        let mut copy = device.zeros(from.dtype(), from.len())?;
+        device.copy(vec![CopyJob { from, to: copy.view_mut() }])?;
+        Ok(copy)
     }
 }
 
-/// Where the pieces of one send are to go: for each, the index of a buffer and a range of its elements.
-pub(super) struct Landing {
-    /// `None` for any rank.
+/// For each piece of a message, the index of a buffer and a range of its elements.
+pub(super) type Ranges = Vec<(usize, Range<usize>)>;
+
+/// Where one message comes from or goes to, in some buffers.
+pub(super) struct Region {
+    /// `None` to receive from any rank.
     pub peer: Option<usize>,
     pub label: c_int,
-    pub places: Vec<(usize, Range<usize>)>,
+    pub ranges: Ranges,
 }
 
 /// Memory that MPI may be using.
@@ -105,7 +134,7 @@ pub(super) struct Link {
     communicator: ffi::MPI_Comm,
     pub rank: usize,
     pub size: usize,
-    /// The highest MPI tag.
+    /// The highest label, which is what MPI calls a tag.
     pub last_label: c_int,
     largest: usize,
     requests: Vec<ffi::MPI_Request>,
@@ -117,11 +146,11 @@ pub(super) struct Link {
     contacted: Vec<bool>,
 }
 
-// SAFETY: MPI's handles are valid on every thread, and each call takes a `Turn`.
+// SAFETY: MPI's handles are valid on every thread, and each call holds the `MpiLock`.
 unsafe impl Send for Link {}
 
 impl Link {
-    pub fn new(owned: SimpleCommunicator, largest: usize, _: &Turn) -> Self {
+    pub fn new(owned: SimpleCommunicator, largest: usize, _: &MpiLock) -> Self {
         let (communicator, rank, size) = (owned.as_raw(), owned.rank() as usize, owned.size() as usize);
         mem::forget(owned);
         let (mut bound, mut found) = (ptr::null::<c_int>(), 0);
@@ -161,12 +190,12 @@ impl Link {
         Err(self.error(peer, CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy()))
     }
 
-    fn turn(&self) -> Result<Turn> {
-        let turn = turn();
+    fn lock(&self) -> Result<MpiLock> {
+        let lock = lock();
         if self.closed || ::mpi::environment::is_finalized() {
             return Err(self.error(None, "the job was used after MPI was finalised; finalise it last"));
         }
-        Ok(turn)
+        Ok(lock)
     }
 
     /// Starts one message.
@@ -179,7 +208,7 @@ impl Link {
         label: c_int,
         blocks: &[Block],
         usage: Use,
-        _: &Turn,
+        _: &MpiLock,
     ) -> Result<()> {
         let (first, len) = blocks[0];
         let base = ptr::with_exposed_provenance_mut::<c_void>(first);
@@ -219,6 +248,11 @@ impl Link {
             self.check(code, usage.peer)?;
             self.requests.push(request);
         }
+        if let (Direction::Send, Some(peer)) = (direction, usage.peer) {
+            self.traffic.messages += 1;
+            self.traffic.bytes_between_machines += blocks.iter().map(|block| block.1 as u64).sum::<u64>();
+            self.traffic.peers += usize::from(!mem::replace(&mut self.contacted[peer], true));
+        }
         self.uses.push(usage);
         Ok(())
     }
@@ -228,35 +262,35 @@ impl Link {
         if label == 0 { vec![blocks] } else { cut(blocks, self.largest) }
     }
 
-    /// Starts sending `pieces` to a [`Landing`] with the same label and the same lengths in bytes.
+    /// Starts sending `pieces` to a [`Region`] with the same label and the same lengths in bytes.
     pub fn send(&mut self, peer: usize, label: c_int, pieces: Vec<Piece>) -> Result<Transfer<Vec<Piece>>> {
         let block = |piece: &Piece| {
             let bytes = piece.view().host()?.bytes();
             Ok((bytes.as_ptr().expose_provenance(), bytes.len()))
         };
         let blocks = pieces.iter().map(block).collect::<Result<_>>()?;
-        let (memory, turn) = (Arc::new(pieces), self.turn()?);
+        let (memory, lock) = (Arc::new(pieces), self.lock()?);
         for message in self.messages(label, blocks) {
-            self.traffic.messages += 1;
-            self.traffic.bytes_between_machines += message.iter().map(|block| block.1 as u64).sum::<u64>();
-            self.traffic.peers += usize::from(!mem::replace(&mut self.contacted[peer], true));
             let usage = Use { peer: Some(peer), memory: memory.clone() };
-            // SAFETY: the blocks are the pieces' elements, and a buffer in a shared `Arc` cannot be written.
-            unsafe { self.start(Direction::Send, label, &message, usage, &turn)? };
+            // SAFETY: the blocks are the pieces' elements, which cannot be written while it holds them.
+            unsafe { self.start(Direction::Send, label, &message, usage, &lock)? };
         }
         Ok(Transfer(memory))
     }
 
-    /// Starts receiving into `buffers`, at places that do not overlap.
-    pub fn receive(
+    /// Starts sending from and receiving into `buffers`. A range that is received must overlap no other.
+    pub fn transfer(
         &mut self,
         mut buffers: Vec<Buffer>,
-        landings: &[Landing],
+        sends: &[Region],
+        receives: &[Region],
     ) -> Result<Transfer<Vec<Buffer>>> {
         let start = |buffer: &mut Buffer| Ok(buffer.host_mut()?.bytes().as_mut_ptr().expose_provenance());
         let starts = buffers.iter_mut().map(start).collect::<Result<Vec<_>>>()?;
-        let (memory, turn) = (Arc::new(buffers), self.turn()?);
-        for Landing { peer, label, places } in landings {
+        let (memory, lock) = (Arc::new(buffers), self.lock()?);
+        let sends = sends.iter().map(|region| (Direction::Send, region));
+        let receives = receives.iter().map(|region| (Direction::Receive, region));
+        for (direction, Region { peer, label, ranges }) in sends.chain(receives) {
             let block = |(index, range): &(usize, Range<usize>)| {
                 let (buffer, size) = (&memory[*index], memory[*index].dtype().size());
                 assert!(
@@ -265,11 +299,11 @@ impl Link {
                 );
                 (starts[*index] + range.start * size, range.len() * size)
             };
-            for message in self.messages(*label, places.iter().map(block).collect()) {
+            for message in self.messages(*label, ranges.iter().map(block).collect()) {
                 let usage = Use { peer: *peer, memory: memory.clone() };
                 // SAFETY: the blocks are inside the buffers, as just checked, whose elements do not move. The
                 // `Transfer` shows them to nobody until every request has finished.
-                unsafe { self.start(Direction::Receive, *label, &message, usage, &turn)? };
+                unsafe { self.start(direction, *label, &message, usage, &lock)? };
             }
         }
         Ok(Transfer(memory))
@@ -277,7 +311,7 @@ impl Link {
 
     /// Lets MPI work, and returns whether a message finished.
     pub fn test(&mut self) -> Result<bool> {
-        let _turn = self.turn()?;
+        let _lock = self.lock()?;
         let len = self.requests.len();
         let (mut count, mut indices) = (0, vec![0; len]);
         let mut statuses = vec![MaybeUninit::<ffi::MPI_Status>::zeroed(); len];
@@ -326,7 +360,7 @@ impl Link {
 
     /// Lets go of every request, and makes no call to MPI afterwards.
     pub fn close(&mut self) {
-        if let Ok(_turn) = self.turn() {
+        if let Ok(_lock) = self.lock() {
             for (request, usage) in self.requests.iter_mut().zip(&self.uses) {
                 // SAFETY: the request is live, and its memory is leaked below.
                 unsafe {

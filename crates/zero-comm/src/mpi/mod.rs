@@ -3,26 +3,28 @@
 //! From the bottom up:
 //!
 //! - The `link` starts and tests MPI's non-blocking sends and receives, and owns their memory meanwhile.
-//! - The `wire` sends a small postcard that names a call, followed by a parcel of data.
+//! - The `wire` sends a small envelope that names a call, followed by its payload.
 //! - The `network` is the job's [`Watch`](crate::watch::Watch): it spreads failures, and agrees on the first.
-//! - An `operation` sends to and hears from any rank, by letter or by wire.
-//! - The `group` writes each collective as an `async` block over an operation, along the routes of its `layout`.
+//! - An `operation` sends to and receives from any rank, through shared memory or the wire.
+//! - `gather` and `scatter` write the collectives as `async` blocks, along the routes of [`tree`](crate::tree).
 //! - The `session` runs those blocks: on a thread that waits for one, or else on its communication thread.
 //!
 //! Plain MPI is the case in which every rank counts as a machine of its own.
 //!
-//! A collective is one round of messages between all members, and not one of MPI's own collectives. Those
-//! cannot say which rank is missing, are undefined when ranks disagree, and need a communicator for each group,
-//! which a dead rank would leave half made.
+//! The collectives are trees of our own, because MPI's are undefined when ranks disagree, add in an order of their
+//! choosing, and need a communicator for each group, which a dead rank would leave half made.
 
 mod adopted;
+mod closing;
+mod gather;
 mod group;
-mod layout;
+mod handshake;
 mod link;
-mod meeting;
 mod network;
 mod operation;
+mod reduce;
 mod runtime;
+mod scatter;
 mod session;
 mod wire;
 
@@ -54,14 +56,14 @@ pub(crate) fn join(job: &Job, launched: Option<Launched>) -> Result<Arc<dyn Tran
     let job = job.clone();
     let session = runtime::open(job.timeout, move |world| {
         launched.iter().try_for_each(|launched| launched.check(world.size() as usize))?;
-        meeting::meet(&job, world)
+        handshake::handshake(&job, world)
     })?;
     Group::world(Membership::until_exit(session))
 }
 
 pub(crate) fn adopt(job: &Job, communicator: &impl Communicator) -> Result<Arc<dyn Transport>> {
     let session = adopted::open(|| match threading_support() {
-        Threading::Multiple => meeting::meet(job, communicator),
+        Threading::Multiple => handshake::handshake(job, communicator),
         threading => Err(Error::Join(format!(
             "MPI was initialised with threading level {threading:?}; initialise it with `MPI_THREAD_MULTIPLE`, \
              as `mpi::initialize_with_threading(Threading::Multiple)` does"

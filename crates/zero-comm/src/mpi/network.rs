@@ -1,4 +1,7 @@
-//! The job's health, kept by notices between all ranks.
+//! The job's health, kept by notices between ranks.
+//!
+//! While all is well, a rank sends notices only to ranks that it waits for or that wait for it, so they need no
+//! connection beyond those of the collectives. Only after a timeout or a failure does it address every rank.
 //!
 //! No rank arbitrates, since any may be the one that is dead. A rank that fails and knows of no failure sends a
 //! claim to all. Each answers that it has heard, after which it claims nothing. Notices keep their order, so once
@@ -12,19 +15,20 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use super::closing::Barriers;
 use super::link::Link;
 use super::wire::{Notice, Wire};
 use crate::Result;
 use crate::shard::others;
-use crate::shm::Place;
+use crate::shm::Attachment;
 use crate::stopwatch::Stopwatch;
-use crate::watch::{Fate, Party, Watch};
+use crate::watch::{Departure, Party, Watch};
 
 /// How long a rank has to answer a notice before it is taken for stopped. Its communication thread answers
 /// within a hundredth of this, whatever the rank is computing, unless the machine is overloaded.
-const PATIENCE: Duration = Duration::from_secs(3);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long the rank that failed first has to wait out a stopped peer, print the cause and free its memory.
-const LAST_WORDS: Duration = Duration::from_secs(15);
+const REPORT_TIME: Duration = Duration::from_secs(15);
 /// How long the last notices have to go. After a failure, some messages are never received.
 const FLUSH: Duration = Duration::from_millis(150);
 /// How long a process that has closed has to exit, and its launcher to see that.
@@ -34,33 +38,40 @@ const EXIT: Duration = Duration::from_secs(2);
 struct Peer {
     /// It has claimed, or never will.
     spoken: bool,
-    /// How far it is in leaving.
-    stage: Option<Notice>,
+    left: bool,
+    closed: bool,
+    /// It has been asked to say when it leaves.
+    followed: bool,
+    /// It is to be told when this rank leaves.
+    follows: bool,
     answer: Option<String>,
     /// Pings sent to it, and heartbeats received.
     pings: u64,
     heartbeats: u64,
 }
 
-impl Peer {
-    fn has(&self, stage: Notice) -> bool {
-        self.stage >= Some(stage)
-    }
-}
-
 struct State {
     wire: Wire,
+    /// By rank, this one included.
     peers: Vec<Peer>,
     claims: BTreeMap<usize, String>,
+    barriers: Barriers,
     /// The call that this rank last waited in, and when.
     wait: (String, Instant),
 }
 
 impl State {
     /// A rank that cannot be told is one that does not answer.
-    fn tell_all(&mut self, notice: Notice, text: &str) {
-        for peer in others(self.wire.link.size, self.wire.link.rank) {
+    fn tell(&mut self, notice: Notice, text: &str, whom: impl Fn(&Peer) -> bool) {
+        for peer in others(self.peers.len(), self.wire.link.rank).filter(|&peer| whom(&self.peers[peer])) {
             let _ = self.wire.notify(peer, notice, text);
+        }
+    }
+
+    fn add_follower(&mut self, peer: usize) {
+        let left = self.peers[self.wire.link.rank].left;
+        if !std::mem::replace(&mut self.peers[peer].follows, true) && left {
+            let _ = self.wire.notify(peer, Notice::Left, "");
         }
     }
 }
@@ -69,8 +80,8 @@ pub(super) struct Network {
     rank: usize,
     size: usize,
     timeout: Duration,
-    /// This rank's place at its machine's board, and the ranks seated there.
-    pub board: Option<(Arc<Place>, Vec<usize>)>,
+    /// This rank's attachment to its machine's control block, and the job's ranks on that machine.
+    pub control: Option<(Arc<Attachment>, Vec<usize>)>,
     state: Mutex<State>,
     failed: AtomicBool,
     /// Whether the job's failure is this rank's, once that has been asked.
@@ -78,42 +89,51 @@ pub(super) struct Network {
 }
 
 impl Network {
-    pub fn new(link: Link, timeout: Duration, board: Option<(Arc<Place>, Vec<usize>)>) -> Result<Self> {
+    pub fn new(
+        link: Link,
+        timeout: Duration,
+        control: Option<(Arc<Attachment>, Vec<usize>)>,
+    ) -> Result<Self> {
         let (rank, size, wait) = (link.rank, link.size, (String::new(), Instant::now()));
-        let peers = vec![Peer::default(); size];
-        let state = State { wire: Wire::new(link)?, peers, claims: BTreeMap::new(), wait }.into();
-        Ok(Self { rank, size, timeout, board, state, failed: false.into(), verdict: None.into() })
+        let (peers, barriers) = (vec![Peer::default(); size], Barriers::default());
+        let state = State { wire: Wire::new(link)?, peers, claims: BTreeMap::new(), barriers, wait }.into();
+        Ok(Self { rank, size, timeout, control, state, failed: false.into(), verdict: None.into() })
     }
 
     pub fn wire(&self) -> MappedMutexGuard<'_, Wire> {
         MutexGuard::map(self.state.lock(), |state| &mut state.wire)
     }
 
-    pub fn place(&self) -> Option<&Place> {
-        self.board.as_ref().map(|(place, _)| &**place)
+    pub fn attachment(&self) -> Option<&Attachment> {
+        self.control.as_ref().map(|(attachment, _)| &**attachment)
     }
 
     /// Lets MPI work and attends to notices. Returns whether any message finished.
     pub fn poll(&self) -> Result<bool> {
-        let (mut state, mut notices) = (self.state.lock(), Vec::new());
+        let (state, mut notices) = (&mut *self.state.lock(), Vec::new());
         let moved = state.wire.poll(&mut notices);
         for (peer, notice, text) in notices {
             match notice {
                 Notice::Claim => {
                     state.peers[peer].spoken = true;
-                    self.record(&mut state, peer, text);
+                    self.record(state, peer, text);
                     let _ = state.wire.notify(peer, Notice::Heard, "");
                 }
                 Notice::Heard => state.peers[peer].spoken = true,
                 Notice::Question => {
-                    let (call, when) = state.wait.clone();
+                    state.add_follower(peer);
+                    let (call, when) = &state.wait;
                     let call = if when.elapsed() <= self.recent() { &call[..] } else { "" };
                     let _ = state.wire.notify(peer, Notice::Answer, call);
                 }
                 Notice::Answer => state.peers[peer].answer = Some(text),
                 Notice::Ping => _ = state.wire.notify(peer, Notice::Heartbeat, ""),
                 Notice::Heartbeat => state.peers[peer].heartbeats += 1,
-                Notice::Left | Notice::Closed | Notice::Done => state.peers[peer].stage = Some(notice),
+                Notice::Follow => state.add_follower(peer),
+                Notice::Left => state.peers[peer].left = true,
+                Notice::Closed => state.peers[peer].closed = true,
+                Notice::Report => state.barriers.on_report(&mut state.wire, peer),
+                Notice::Release => state.barriers.on_release(&mut state.wire),
             }
         }
         moved
@@ -122,13 +142,14 @@ impl Network {
     fn record(&self, state: &mut State, claimant: usize, cause: String) {
         state.claims.insert(claimant, cause);
         self.failed.store(true, Ordering::Release);
-        self.place().inspect(|place| place.wake());
+        self.attachment().inspect(|attachment| attachment.wake());
     }
 
     /// Only the ranks of this machine can be seen to die. The launcher ends the job for the others.
-    fn death(&self, peer: usize) -> Option<Fate> {
-        let (place, seated) = self.board.as_ref()?;
-        place.fate(seated.binary_search(&peer).ok()?).filter(|fate| matches!(fate, Fate::Died(_)))
+    fn death(&self, peer: usize) -> Option<Departure> {
+        let (attachment, job_ranks) = self.control.as_ref()?;
+        let departure = attachment.departure(job_ranks.binary_search(&peer).ok()?);
+        departure.filter(|departure| matches!(departure, Departure::Died(_)))
     }
 
     fn is_dead(&self, peer: usize) -> bool {
@@ -136,7 +157,7 @@ impl Network {
     }
 
     /// Polls until `done`, for `most` at the longest.
-    fn linger(&self, most: Duration, done: impl Fn(&mut State) -> bool) {
+    fn poll_until(&self, most: Duration, done: impl Fn(&mut State) -> bool) {
         let mut waited = Stopwatch::start();
         while waited.elapsed() < most && !self.wire().link.is_closed() {
             // An error here comes of the failure that is being dealt with.
@@ -152,45 +173,45 @@ impl Network {
         others(self.size, self.rank).all(|peer| test(&state.peers[peer]) || self.is_dead(peer))
     }
 
-    /// Asks every rank what it waits in. This rank counts as waiting meanwhile.
-    fn ask(&self) -> Vec<(usize, Peer)> {
-        {
-            let mut state = self.state.lock();
-            state.peers.iter_mut().for_each(|peer| peer.answer = None);
-            state.tell_all(Notice::Question, "");
-        }
-        self.linger(PATIENCE, |state| {
-            state.wait.1 = Instant::now();
-            !state.claims.is_empty()
-                || self.all_living(state, |peer| peer.answer.is_some() || peer.has(Notice::Done))
-        });
-        let state = self.state.lock();
-        others(self.size, self.rank).map(|peer| (peer, state.peers[peer].clone())).collect()
-    }
-
-    /// Tells all that this rank is at `stage` of leaving, unless it has been there.
-    pub fn reach(&self, stage: Notice) {
+    /// Tells the ranks that wait for this one, now or later, that it has sent all that it will.
+    pub fn leave(&self) {
         let mut state = self.state.lock();
-        if !state.peers[self.rank].has(stage) {
-            state.peers[self.rank].stage = Some(stage);
-            state.tell_all(stage, "");
+        if !std::mem::replace(&mut state.peers[self.rank].left, true) {
+            state.tell(Notice::Left, "", |peer| peer.follows);
         }
     }
 
-    /// The ranks that are not yet at `stage` of leaving.
-    pub fn before(&self, stage: Notice) -> Vec<usize> {
+    /// Enters the next of the barriers that end the job.
+    pub fn enter_barrier(&self) {
+        let state = &mut *self.state.lock();
+        state.barriers.enter(&mut state.wire);
+    }
+
+    /// The ranks that this one waits for in that barrier.
+    pub fn awaited_in_barrier(&self) -> Vec<usize> {
         let state = self.state.lock();
-        others(self.size, self.rank).filter(|&peer| !state.peers[peer].has(stage)).collect()
+        state.barriers.awaited(&state.wire)
+    }
+
+    /// Says that this rank has printed the cause of its failure, if it has claimed one.
+    pub fn begin_closing(&self) {
+        let mut state = self.state.lock();
+        if state.claims.contains_key(&self.rank) {
+            state.tell(Notice::Closed, "", |_| true);
+        }
     }
 
     /// Stops using MPI, after the last notices have had time to go. After another rank's failure it first
     /// waits for that rank to close, which it does once it has printed the cause.
     pub fn finish_closing(&self) {
-        if let Some((Party::Rank(first), _)) = self.failure().filter(|(by, _)| *by != Party::Rank(self.rank))
-        {
-            self.linger(LAST_WORDS, |state| state.peers[first].has(Notice::Closed) || self.is_dead(first));
+        match self.failure() {
+            Some((Party::Rank(first), _)) if first != self.rank => {
+                self.poll_until(REPORT_TIME, |state| state.peers[first].closed || self.is_dead(first));
+            }
+            // It may have failed while it was closing.
+            _ => self.begin_closing(),
         }
-        self.linger(FLUSH, |state| !state.wire.link.is_busy());
+        self.poll_until(FLUSH, |state| !state.wire.link.is_busy());
         self.wire().link.close();
     }
 
@@ -228,16 +249,25 @@ impl Watch for Network {
                     return false;
                 }
                 self.record(&mut state, self.rank, cause.to_owned());
-                state.tell_all(Notice::Claim, cause);
+                state.tell(Notice::Claim, cause, |_| true);
             }
             let lowest = |state: &State| state.claims.keys().next() == Some(&self.rank);
-            self.linger(PATIENCE, |state| !lowest(state) || self.all_living(state, |peer| peer.spoken));
+            self.poll_until(ANSWER_TIMEOUT, |state| {
+                !lowest(state) || self.all_living(state, |peer| peer.spoken)
+            });
             lowest(&self.state.lock())
         })
     }
 
-    fn fate(&self, peer: usize) -> Option<Fate> {
-        self.death(peer).or_else(|| self.state.lock().peers[peer].has(Notice::Left).then_some(Fate::Left))
+    fn follow(&self, ranks: &[usize]) {
+        let State { wire, peers, .. } = &mut *self.state.lock();
+        for &rank in ranks {
+            peers[rank].followed = peers[rank].followed || wire.notify(rank, Notice::Follow, "").is_ok();
+        }
+    }
+
+    fn departure(&self, peer: usize) -> Option<Departure> {
+        self.death(peer).or_else(|| self.state.lock().peers[peer].left.then_some(Departure::Left))
     }
 
     fn announce_wait(&self, call: &str) {
@@ -246,24 +276,34 @@ impl Watch for Network {
         wait.1 = Instant::now();
     }
 
-    /// Pings each rank that has answered the last ping. One that has left answers until it is done.
-    fn heartbeats(&self) -> Vec<Option<u64>> {
+    /// Pings each of `awaited` that has answered the last ping. One that has left answers until the job ends.
+    fn heartbeats(&self, awaited: &[usize]) -> Vec<Option<u64>> {
         let State { wire, peers, .. } = &mut *self.state.lock();
-        let count = |(rank, peer): (usize, &mut Peer)| {
-            if rank == self.rank || peer.has(Notice::Done) {
-                return None;
-            }
+        let mut counts = vec![None; self.size];
+        for &rank in awaited {
+            let peer = &mut peers[rank];
             // A rank that cannot be pinged is one that does not answer.
             if peer.pings == peer.heartbeats && wire.notify(rank, Notice::Ping, "").is_ok() {
                 peer.pings += 1;
             }
-            Some(peer.heartbeats)
-        };
-        peers.iter_mut().enumerate().map(count).collect()
+            counts[rank] = Some(peer.heartbeats);
+        }
+        counts
     }
 
-    fn roll_call(&self) -> Vec<(usize, Option<String>)> {
-        let present = self.ask().into_iter().filter(|(_, peer)| !peer.has(Notice::Left));
-        present.map(|(rank, peer)| (rank, peer.answer.filter(|call| !call.is_empty()))).collect()
+    /// Asks every rank. This one counts as waiting meanwhile.
+    fn waits(&self) -> Vec<(usize, Option<String>)> {
+        {
+            let mut state = self.state.lock();
+            state.peers.iter_mut().for_each(|peer| peer.answer = None);
+            state.tell(Notice::Question, "", |_| true);
+        }
+        self.poll_until(ANSWER_TIMEOUT, |state| {
+            state.wait.1 = Instant::now();
+            !state.claims.is_empty() || self.all_living(state, |peer| peer.answer.is_some())
+        });
+        let peers = &self.state.lock().peers;
+        let present = others(self.size, self.rank).filter(|&rank| !peers[rank].left);
+        present.map(|rank| (rank, peers[rank].answer.clone().filter(|call| !call.is_empty()))).collect()
     }
 }

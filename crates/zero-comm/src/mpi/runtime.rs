@@ -1,6 +1,6 @@
 //! MPI's life in a process that did not initialise it itself.
 //!
-//! Initialising, meeting and finalising block until every rank takes part. So they happen on a thread of their
+//! Initialising, the handshake and finalising block until every rank takes part. So they happen on a thread of their
 //! own, which the process can give up on.
 
 #![allow(unsafe_code)]
@@ -77,7 +77,7 @@ fn start() -> Result<Runtime> {
 /// Runs `meet` on MPI's world, and keeps its session open until the process exits.
 pub(super) fn open(
     timeout: Duration,
-    meet: impl FnOnce(&SimpleCommunicator) -> Result<Arc<Session>> + Send + 'static,
+    handshake: impl FnOnce(&SimpleCommunicator) -> Result<Arc<Session>> + Send + 'static,
 ) -> Result<Arc<Session>> {
     let mut runtime = RUNTIME.lock();
     let runtime = match &mut *runtime {
@@ -85,7 +85,7 @@ pub(super) fn open(
         none => none.insert(start()?),
     };
     let timeout = timeout.max(LEAST);
-    let answer = stopwatch::receive(&runtime.run(|world| world.and_then(meet)), timeout);
+    let answer = stopwatch::receive(&runtime.run(|world| world.and_then(handshake)), timeout);
     runtime.stuck |= answer.is_err();
     // SAFETY: `finish` is a function of this program, and may run twice. Registered after MPI's own handlers,
     // it runs before them.

@@ -1,7 +1,7 @@
 //! One rank's part in a job, and the running of its operations.
 //!
 //! MPI moves data only while it is called. A thread that waits for an operation does the calling itself, so a
-//! blocking call pays for no hand-over. Otherwise the communication thread does, in short turns between naps:
+//! blocking call pays for no hand-over. Otherwise the communication thread does, in short bursts between sleeps:
 //! it takes a core for about as long as there are bytes to copy, and leaves the rest to the rank's own work.
 
 use std::pin::Pin;
@@ -18,33 +18,32 @@ use zero_device::{Buffer, Device};
 use super::link::Link;
 use super::network::Network;
 use super::operation::Operation;
-use super::wire::Notice;
-use crate::shm::{Endpoint, Place};
-use crate::watch::{Look, Missing, PANICKED, PATROL, Vigil, Watch};
+use crate::shm::{Attachment, Endpoint};
+use crate::watch::{Look, PANICKED, POLL_INTERVAL, Wait, Watch};
 use crate::{Call, Error, Job, Pending, Result};
 
-/// A turn of MPI that takes longer than this moved data, though no message may have finished.
+/// A poll of MPI that takes longer than this moved data, though no message may have finished.
 const WORKED: Duration = Duration::from_micros(20);
-/// The same for a thread that polls without a pause, and so finds little in each turn.
+/// The same for a thread that polls without a pause, and so finds little each time.
 const WORKED_A_LITTLE: Duration = Duration::from_micros(4);
-/// The shortest nap, and the longest while something is in flight. A socket's buffers outlast the longest.
-const NAPS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(1));
-/// The communication thread's nap when there are only notices to listen for.
-const DOZE: Duration = Duration::from_millis(20);
-/// How long a waiting thread polls without a nap: with a core to itself, and without.
+/// The shortest sleep, and the longest while something is in flight. A socket's buffers outlast the longest.
+const SLEEPS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(1));
+/// The communication thread's sleep when there are only notices to listen for.
+const IDLE_SLEEP: Duration = Duration::from_millis(20);
+/// How long a waiting thread polls without sleeping: with a core to itself, and without.
 const SPINS: (Duration, Duration) = (Duration::from_millis(2), Duration::from_micros(200));
 
-/// A nap in proportion to how long nothing has happened, so that it adds little to the wait.
-fn nap(quiet: Duration) -> Duration {
-    (quiet / 4).clamp(NAPS.0, NAPS.1)
+/// A sleep in proportion to how long nothing has happened, so that it adds little to the wait.
+fn sleep_time(quiet: Duration) -> Duration {
+    (quiet / 4).clamp(SLEEPS.0, SLEEPS.1)
 }
 
 /// What a rank learnt of the machines when the job met.
 pub(super) struct Machine {
     /// For each rank, the lowest on its machine.
     pub leaders: Vec<usize>,
-    /// `None` if some rank cannot open its machine's board.
-    pub place: Option<Place>,
+    /// `None` if some rank cannot open its machine's control block.
+    pub attachment: Option<Attachment>,
     /// Data goes over MPI within machines too.
     pub plain: bool,
     /// The ranks that use this one's cores, itself included.
@@ -53,12 +52,11 @@ pub(super) struct Machine {
     pub crowded: bool,
 }
 
-/// An operation that has not finished. It runs on even if its handle is dropped, since peers depend on it.
+/// An operation that has not finished. It runs on even if its handle is dropped, since peers may depend on it.
 struct Task {
     future: Pin<Box<dyn Future<Output = Result<()>> + Send>>,
-    missing: Arc<Mutex<Missing>>,
-    /// The shards that it sends.
-    loans: Vec<Arc<Buffer>>,
+    /// Whether peers depend on it. They do not on a receive.
+    is_collective: bool,
 }
 
 pub(super) struct Session {
@@ -73,25 +71,27 @@ pub(super) struct Session {
     crowded: bool,
     tasks: Mutex<Vec<Task>>,
     /// The first error of a task, for the next caller to end the job with.
-    trouble: Mutex<Option<Error>>,
+    task_error: Mutex<Option<Error>>,
     waiters: AtomicUsize,
     thread: OnceLock<Thread>,
-    dozing: AtomicBool,
+    idle: AtomicBool,
+    /// The rank starts no more calls.
+    leaving: AtomicBool,
     closed: AtomicBool,
 }
 
 impl Session {
     pub fn open(job: &Job, link: Link, machine: Machine) -> Result<Arc<Self>> {
-        let Machine { leaders, place, plain, sharers, crowded } = machine;
+        let Machine { leaders, attachment, plain, sharers, crowded } = machine;
         let rank = link.rank;
         let around: Vec<_> = (0..leaders.len()).filter(|&other| leaders[other] == leaders[rank]).collect();
         let local = (around.partition_point(|&other| other < rank), around.len());
-        let board = place.map(|place| (Arc::new(place), around));
-        let network = Arc::new(Network::new(link, job.timeout, board.clone())?);
+        let control = attachment.map(|attachment| (Arc::new(attachment), around));
+        let network = Arc::new(Network::new(link, job.timeout, control.clone())?);
         let session = Arc::new(Self {
-            endpoint: board
-                .filter(|_| !plain)
-                .map(|(place, seated)| Endpoint::new(place, network.clone(), seated, crowded).into()),
+            endpoint: control.filter(|_| !plain).map(|(attachment, job_ranks)| {
+                Endpoint::new(attachment, network.clone(), job_ranks, crowded).into()
+            }),
             network,
             device: Device::host(),
             local,
@@ -99,10 +99,11 @@ impl Session {
             leaders,
             crowded,
             tasks: Mutex::default(),
-            trouble: Mutex::default(),
+            task_error: Mutex::default(),
             waiters: 0.into(),
             thread: OnceLock::new(),
-            dozing: false.into(),
+            idle: false.into(),
+            leaving: false.into(),
             closed: false.into(),
         });
         let served = session.clone();
@@ -122,21 +123,31 @@ impl Session {
     }
 
     /// Runs the part of an operation that does not wait. An error ends the job, which peers would wait in.
-    pub fn begin<T>(&self, call: Call, start: impl FnOnce(Operation) -> Result<T>) -> Result<T> {
+    pub fn begin<T>(
+        &self,
+        call: Call,
+        ranks: &Arc<[usize]>,
+        start: impl FnOnce(Operation) -> Result<T>,
+    ) -> Result<T> {
         self.check()?;
-        let operation =
-            Operation::new(self.network.clone(), self.endpoint.clone(), self.device.clone(), call);
+        let operation = Operation::new(
+            self.network.clone(),
+            self.endpoint.clone(),
+            self.device.clone(),
+            ranks.clone(),
+            call,
+        );
         start(operation).map_err(|error| self.network.fail(error))
     }
 
     fn check(&self) -> Result<()> {
-        let trouble = self.trouble.lock().take();
-        trouble.map_or_else(|| self.network.check(), |error| Err(self.network.fail(error)))
+        let task_error = self.task_error.lock().take();
+        task_error.map_or_else(|| self.network.check(), |error| Err(self.network.fail(error)))
     }
 
-    /// Gives MPI a turn, and then every task. Returns whether anything moved.
+    /// Polls MPI, and then every task. Returns whether anything moved.
     fn step(&self, worked: Duration) -> bool {
-        let report = |error| _ = self.trouble.lock().get_or_insert(error);
+        let report = |error| _ = self.task_error.lock().get_or_insert(error);
         let start = Instant::now();
         let moved = self.network.poll().map_err(report).unwrap_or(false) || start.elapsed() > worked;
         self.endpoint.as_deref().map(Endpoint::fetch);
@@ -148,6 +159,9 @@ impl Session {
                 false
             }
         });
+        if self.leaving.load(Relaxed) && !tasks.iter().any(|task| task.is_collective) {
+            self.network.leave();
+        }
         moved
     }
 
@@ -157,29 +171,29 @@ impl Session {
         while !self.closed.load(Acquire) {
             let start = Instant::now();
             if self.waiters.load(Relaxed) > 0 {
-                (busy, moved) = (start, start - NAPS.1);
-                thread::park_timeout(NAPS.1);
+                (busy, moved) = (start, start - SLEEPS.1);
+                thread::park_timeout(SLEEPS.1);
                 continue;
             }
-            // The first turn after a nap is slow whatever it finds, so only the next shows a flow of data.
+            // The first poll after a sleep is slow whatever it finds, so only the next shows a flow of data.
             if self.step(WORKED) && self.step(WORKED) {
-                while self.waiters.load(Relaxed) == 0 && start.elapsed() < NAPS.1 && self.step(WORKED) {}
+                while self.waiters.load(Relaxed) == 0 && start.elapsed() < SLEEPS.1 && self.step(WORKED) {}
                 moved = Instant::now();
             }
-            // Announced before looking for work, so that `rouse` cannot miss the doze.
-            self.dozing.store(true, SeqCst);
+            // Announced before looking for work, so that `wake` cannot miss the long sleep.
+            self.idle.store(true, SeqCst);
             if !self.tasks.lock().is_empty() || self.network.wire().link.is_busy() {
                 busy = start;
             }
-            let doze = busy.elapsed() > DOZE;
-            self.dozing.store(doze, SeqCst);
-            thread::park_timeout(if doze { DOZE } else { nap(moved.elapsed()) });
+            let idle = busy.elapsed() > IDLE_SLEEP;
+            self.idle.store(idle, SeqCst);
+            thread::park_timeout(if idle { IDLE_SLEEP } else { sleep_time(moved.elapsed()) });
         }
     }
 
     /// Tells the communication thread of new work.
-    pub fn rouse(&self) {
-        if self.dozing.swap(false, SeqCst) {
+    pub fn wake(&self) {
+        if self.idle.swap(false, SeqCst) {
             self.thread.get().inspect(|thread| thread.unpark());
         }
     }
@@ -192,11 +206,11 @@ impl Session {
     }
 
     fn drive<T>(&self, call: &Call, mut look: impl FnMut() -> Result<Look<T>>) -> Result<T> {
-        let (mut vigil, mut moved) = (Vigil::new(&*self.network, call), Instant::now());
-        let (place, spin) = (self.network.place(), if self.crowded { SPINS.1 } else { SPINS.0 });
+        let (mut wait, mut moved) = (Wait::new(&*self.network, call), Instant::now());
+        let (attachment, spin) = (self.network.attachment(), if self.crowded { SPINS.1 } else { SPINS.0 });
         loop {
-            let bell = place.map(Place::bell);
-            // Idle turns can be as slow as that, which only a rank with a core to itself can afford to mistake.
+            let wakeups = attachment.map(Attachment::wakeups);
+            // Idle polls can be as slow as that, which only a rank with a core to itself can afford to mistake.
             let flowing = self.step(if self.crowded { WORKED } else { WORKED_A_LITTLE });
             if flowing {
                 moved = Instant::now();
@@ -207,39 +221,43 @@ impl Session {
             };
             self.check()?;
             let quiet = moved.elapsed();
-            let may_nap = (quiet >= spin || vigil.elapsed() >= PATROL) && vigil.judge(missing)?;
-            match place.zip(bell) {
-                _ if flowing && !self.crowded && vigil.elapsed() < PATROL => {}
-                _ if quiet < spin || !may_nap => thread::yield_now(),
-                Some((place, bell)) => place.sleep(bell, nap(quiet)),
-                None => thread::sleep(nap(quiet)),
+            let may_sleep = (quiet >= spin || wait.elapsed() >= POLL_INTERVAL) && wait.check(missing)?;
+            match attachment.zip(wakeups) {
+                _ if flowing && !self.crowded && wait.elapsed() < POLL_INTERVAL => {}
+                _ if quiet < spin || !may_sleep => thread::yield_now(),
+                Some((attachment, wakeups)) => attachment.sleep(wakeups, sleep_time(quiet)),
+                None => thread::sleep(sleep_time(quiet)),
             }
         }
     }
 
-    /// Waits for the gathers of `shard` whose handles were dropped, and then for this machine's readers.
+    /// Waits for this machine's readers of `shard`. Other machines get it from a gather's output.
     pub fn reclaim(&self, shard: &Arc<Buffer>) -> Result<()> {
-        let look = || {
-            let tasks = self.tasks.lock();
-            let lending = tasks.iter().find(|task| task.loans.iter().any(|loan| Arc::ptr_eq(loan, shard)));
-            Ok(lending.map_or(Look::Ready(()), |task| Look::Missing(task.missing.lock().clone())))
-        };
-        if let Look::Missing(_) = look()? {
-            self.wait(&Call::reclaim(), look)?;
-        }
         self.check()?;
         self.endpoint.as_ref().map_or(Ok(()), |endpoint| endpoint.reclaim(shard))
     }
 
+    /// Has the rank count as gone once it has forwarded all that its peers' collectives need.
+    fn leave(&self) {
+        self.leaving.store(true, Relaxed);
+        if !self.tasks.lock().iter().any(|task| task.is_collective) {
+            self.network.leave();
+        }
+    }
+
     /// Ends `sessions`, serving the peers until they have ended theirs. A failure first found here is logged.
     pub fn close(sessions: &[Arc<Self>]) -> Result<()> {
-        // After one round a rank could have stopped while it waited. Peers would then wait for it inside MPI's
+        for session in sessions {
+            session.leave();
+            session.network.begin_closing();
+        }
+        // After one barrier a rank could have stopped while it waited. Peers would then wait for it inside MPI's
         // finalising, from which Open MPI's launcher cannot end a job.
-        let outcome = [Notice::Closed, Notice::Done].into_iter().try_for_each(|stage| {
-            sessions.iter().for_each(|session| session.network.reach(stage));
+        let outcome = (0..2).try_for_each(|_| {
+            sessions.iter().for_each(|session| session.network.enter_barrier());
             // The peers of a failed job may never come, in any of its sessions.
             sessions.iter().try_for_each(|session| session.check())?;
-            sessions.iter().try_for_each(|session| session.await_peers(stage))
+            sessions.iter().try_for_each(|session| session.await_peers())
         });
         match &outcome {
             Ok(()) | Err(Error::Aborted { .. }) => {}
@@ -254,9 +272,9 @@ impl Session {
     }
 
     /// A peer may work on alone for any length of time, as long as its communication thread answers.
-    fn await_peers(&self, stage: Notice) -> Result<()> {
+    fn await_peers(&self) -> Result<()> {
         let call = Call::new("the end of the job").patient();
-        self.wait(&call, || Ok(Look::awaiting(self.network.before(stage), true)))
+        self.wait(&call, || Ok(Look::awaiting(self.network.awaited_in_barrier(), true)))
     }
 
     pub fn is_closed(&self) -> bool {
@@ -281,19 +299,19 @@ impl Membership {
         Self { session, closes: true }
     }
 
-    /// Starts an operation. `start` runs now, its future as a task, and `finish` in the handle's `wait`.
-    pub fn start<F, T: Send + 'static, R: 'static>(
+    /// Starts an operation in the group of these `ranks`. `start` runs now, and its future as a task.
+    pub fn start<F, T: Send + 'static>(
         self: &Arc<Self>,
         call: Call,
-        loans: Vec<Arc<Buffer>>,
+        ranks: &Arc<[usize]>,
+        is_collective: bool,
         start: impl FnOnce(Operation) -> Result<F>,
-        finish: impl FnOnce(T) -> Result<R> + Send + 'static,
-    ) -> Result<Pending<R>>
+    ) -> Result<Pending<T>>
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let start = |operation: Operation| Ok((operation.missing.clone(), start(operation)?));
-        let (missing, future) = self.session.begin(call.clone(), start)?;
+        let (missing, future) = self.session.begin(call.clone(), ranks, start)?;
         let result = Arc::new(Mutex::new(None));
         let slot = Arc::downgrade(&result);
         let future = Box::pin(async move {
@@ -301,16 +319,16 @@ impl Membership {
             slot.upgrade().map(|slot| slot.lock().replace(value));
             Ok(())
         });
-        self.session.tasks.lock().push(Task { future, missing: missing.clone(), loans });
+        self.session.tasks.lock().push(Task { future, is_collective });
         self.session.step(WORKED);
-        self.session.rouse();
+        self.session.wake();
 
         let membership = self.clone();
         Ok(Pending::new(move || {
             let look = || {
                 Ok(result.lock().take().map_or_else(|| Look::Missing(missing.lock().clone()), Look::Ready))
             };
-            finish(membership.session.wait(&call, look)?)
+            membership.session.wait(&call, look)
         }))
     }
 }
@@ -320,7 +338,7 @@ impl Drop for Membership {
         if thread::panicking() {
             self.session.network.abort(PANICKED);
         }
-        self.session.network.reach(Notice::Left);
+        self.session.leave();
         if self.closes && !self.session.is_closed() {
             let _ = Session::close(std::slice::from_ref(&self.session));
         }

@@ -1,4 +1,4 @@
-//! One rank's post office: sends and collects letters. It takes the ranks of the job, and finds their seats.
+//! One rank's end of shared memory, which sends and collects messages. Its methods take ranks of the job.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -9,13 +9,13 @@ use std::{hint, thread};
 use parking_lot::Mutex;
 use zero_device::{Buffer, DType};
 
-use super::board::Board;
+use super::attachment::Attachment;
+use super::control::ControlBlock;
 use super::file::Extent;
-use super::letter::{Desk, Enclosure, Letter, Sent};
+use super::message::{Incoming, Outgoing, Payload, Segments};
 use super::orphans;
-use super::place::Place;
 use crate::tag::Tag;
-use crate::watch::{Look, PATROL, Vigil, Watch};
+use crate::watch::{Look, POLL_INTERVAL, Wait, Watch};
 use crate::{Call, Error, Result, Traffic};
 
 /// How long a rank with a core to itself spins before it offers the core to other threads.
@@ -23,38 +23,43 @@ const SPIN: Duration = Duration::from_micros(100);
 /// How long it then stays awake. A virtual CPU that sleeps can take a millisecond to get its core back.
 const AWAKE: Duration = Duration::from_millis(4);
 
-struct Mail {
-    desk: Desk,
-    sent: Vec<Sent>,
-    /// By the sender's seat. Every wait moves the rings' envelopes here, so a full ring cannot deadlock.
+struct Queues {
+    segments: Segments,
+    sent: Vec<Outgoing>,
+    /// By the sender's local rank. Every wait moves the rings' descriptors here, so a full ring cannot deadlock.
     arrived: HashMap<(usize, Tag), Extent>,
-    /// Letters of dropped operations, to be receipted on arrival.
+    /// Messages of dropped operations, to be acknowledged on arrival.
     unwanted: HashSet<(usize, Tag)>,
 }
 
 pub(crate) struct Endpoint {
-    place: Arc<Place>,
+    attachment: Arc<Attachment>,
     watch: Arc<dyn Watch>,
-    /// The job's rank in each seat, ascending.
-    seated: Vec<usize>,
+    /// Each local rank's rank in the job, ascending.
+    job_ranks: Vec<usize>,
     awake: Duration,
-    mail: Mutex<Mail>,
+    queues: Mutex<Queues>,
     /// Messages sent, each once for every reader.
     messages: AtomicU64,
 }
 
 impl Endpoint {
     /// `crowded` says that the machine has more ranks than cores.
-    pub fn new(place: Arc<Place>, watch: Arc<dyn Watch>, seated: Vec<usize>, crowded: bool) -> Self {
-        let desk = Desk::new(place.board.clone());
-        let mail = Mail { desk, sent: Vec::new(), arrived: HashMap::new(), unwanted: HashSet::new() };
+    pub fn new(
+        attachment: Arc<Attachment>,
+        watch: Arc<dyn Watch>,
+        job_ranks: Vec<usize>,
+        crowded: bool,
+    ) -> Self {
+        let segments = Segments::new(attachment.control.clone());
+        let queues = Queues { segments, sent: Vec::new(), arrived: HashMap::new(), unwanted: HashSet::new() };
         // A spinning rank would take the core from the peer that it waits for.
         Self {
-            place,
+            attachment,
             watch,
-            seated,
+            job_ranks,
             awake: if crowded { Duration::ZERO } else { AWAKE },
-            mail: mail.into(),
+            queues: queues.into(),
             messages: 0.into(),
         }
     }
@@ -63,161 +68,167 @@ impl Endpoint {
         &*self.watch
     }
 
-    /// This rank's seat, and the number of seats.
+    /// This rank's number on its machine, and the machine's number of ranks.
     pub fn local(&self) -> (usize, usize) {
-        (self.place.seat, self.seated.len())
+        (self.attachment.local_rank, self.job_ranks.len())
     }
 
     pub fn traffic(&self) -> Traffic {
         Traffic { messages: self.messages.load(Ordering::Relaxed), ..Traffic::default() }
     }
 
-    fn board(&self) -> &Board {
-        &self.place.board
+    fn control(&self) -> &ControlBlock {
+        &self.attachment.control
     }
 
-    fn seat(&self, rank: usize) -> usize {
-        self.seated.binary_search(&rank).expect("letters pass between the ranks of one machine")
+    fn local_rank(&self, rank: usize) -> usize {
+        self.job_ranks.binary_search(&rank).expect("messages pass between the ranks of one machine")
     }
 
-    fn ranks(&self, seats: impl Iterator<Item = usize>) -> Vec<usize> {
-        seats.map(|seat| self.seated[seat]).collect()
+    fn ranks(&self, local_ranks: impl Iterator<Item = usize>) -> Vec<usize> {
+        local_ranks.map(|local_rank| self.job_ranks[local_rank]).collect()
     }
 
     pub fn alloc(&self, buffers: &[(DType, usize)]) -> Result<Vec<Buffer>> {
-        self.mail.lock().desk.alloc(buffers)
+        self.queues.lock().segments.alloc(buffers)
     }
 
-    /// Posts one letter to all `readers`. It waits only if one of them is a whole ring behind.
+    /// Posts one message to all `readers`. It waits only if one of them is a whole ring behind.
     pub fn post(
         &self,
         readers: &[usize],
         tag: Tag,
         call: &Call,
-        note: &[u8],
-        parts: &[Enclosure<'_>],
+        metadata: &[u8],
+        parts: &[Payload<'_>],
     ) -> Result<()> {
         self.watch.check()?;
         if readers.is_empty() {
             return Ok(());
         }
         self.messages.fetch_add(readers.len() as u64, Ordering::Relaxed);
-        let mut unserved: Vec<_> = readers.iter().map(|&reader| self.seat(reader)).collect();
+        let mut unserved: Vec<_> = readers.iter().map(|&reader| self.local_rank(reader)).collect();
         let written = {
-            let mut mail = self.mail.lock();
-            self.tidy(&mut mail);
-            mail.desk.write(&unserved, call, note, parts).map(|sent| mail.sent.push_mut(sent).extent())
+            let mut queues = self.queues.lock();
+            self.recycle_read(&mut queues);
+            queues
+                .segments
+                .write(&unserved, call, metadata, parts)
+                .map(|sent| queues.sent.push_mut(sent).extent())
         };
         let extent = written.map_err(|error| self.watch.fail(error))?;
-        let envelope = [tag.channel, tag.sequence, extent.offset, extent.len];
+        let descriptor = [tag.channel, tag.sequence, extent.offset, extent.len];
         self.wait(call, |_| {
-            unserved.retain(|&reader| !self.board().push(self.place.seat, reader, envelope));
+            unserved.retain(|&reader| !self.control().push(self.attachment.local_rank, reader, descriptor));
             Ok(Look::awaiting(self.ranks(unserved.iter().copied()), false))
         })
     }
 
-    /// The letter with `tag` from `sender` if it has arrived, checked to belong to `call`.
-    fn open(&self, mail: &mut Mail, sender: usize, tag: Tag, call: &Call) -> Result<Option<Letter>> {
-        let seat = self.seat(sender);
-        let Some(extent) = mail.arrived.remove(&(seat, tag)) else { return Ok(None) };
-        let letter = mail.desk.read(seat, self.place.seat, extent)?;
-        tag.compare(self.watch.rank(), call, sender, (letter.fingerprint, &letter.text))?;
-        Ok(Some(letter))
+    /// The message with `tag` from `sender` if it has arrived, checked to belong to `call`.
+    fn open(&self, queues: &mut Queues, sender: usize, tag: Tag, call: &Call) -> Result<Option<Incoming>> {
+        let local_rank = self.local_rank(sender);
+        let Some(extent) = queues.arrived.remove(&(local_rank, tag)) else { return Ok(None) };
+        let message = queues.segments.read(local_rank, self.attachment.local_rank, extent)?;
+        tag.compare(self.watch.rank(), call, sender, (message.fingerprint, &message.text))?;
+        Ok(Some(message))
     }
 
-    /// Waits for the letter with `tag` from each of `senders`.
-    pub fn collect(&self, senders: &[usize], tag: Tag, call: &Call) -> Result<Vec<Letter>> {
-        let mut letters: Vec<Option<Letter>> = senders.iter().map(|_| None).collect();
-        self.wait(call, |mail| {
+    /// Waits for the message with `tag` from each of `senders`.
+    pub fn collect(&self, senders: &[usize], tag: Tag, call: &Call) -> Result<Vec<Incoming>> {
+        let mut messages: Vec<Option<Incoming>> = senders.iter().map(|_| None).collect();
+        self.wait(call, |queues| {
             let mut missing = Vec::new();
-            for (&sender, slot) in senders.iter().zip(&mut letters).filter(|(_, slot)| slot.is_none()) {
-                *slot = self.open(mail, sender, tag, call)?;
+            for (&sender, slot) in senders.iter().zip(&mut messages).filter(|(_, slot)| slot.is_none()) {
+                *slot = self.open(queues, sender, tag, call)?;
                 missing.extend(slot.is_none().then_some(sender));
             }
             Ok(Look::awaiting(missing, false))
         })?;
-        Ok(letters.into_iter().flatten().collect())
+        Ok(messages.into_iter().flatten().collect())
     }
 
     /// Empties the rings, for a caller that does its own waiting.
-    #[cfg(feature = "mpi")]
     pub fn fetch(&self) {
-        self.drain(&mut self.mail.lock());
+        self.drain(&mut self.queues.lock());
     }
 
-    /// The letter with `tag` from `sender`, if it has been [fetched](Self::fetch).
-    #[cfg(feature = "mpi")]
-    pub fn try_collect(&self, sender: usize, tag: Tag, call: &Call) -> Result<Option<Letter>> {
-        self.open(&mut self.mail.lock(), sender, tag, call)
+    /// The message with `tag` from `sender`, if it has been [fetched](Self::fetch).
+    pub fn try_collect(&self, sender: usize, tag: Tag, call: &Call) -> Result<Option<Incoming>> {
+        self.open(&mut self.queues.lock(), sender, tag, call)
     }
 
-    /// Gives up on letters, so that their senders can have their memory back.
+    /// Gives up on messages, so that their senders can have their memory back.
     pub fn discard(&self, senders: &[usize], tag: Tag) {
-        let mut mail = self.mail.lock();
-        for sender in senders.iter().map(|&sender| self.seat(sender)) {
-            match mail.arrived.remove(&(sender, tag)) {
-                Some(extent) => drop(mail.desk.read(sender, self.place.seat, extent)),
-                None => drop(mail.unwanted.insert((sender, tag))),
+        let mut queues = self.queues.lock();
+        for sender in senders.iter().map(|&sender| self.local_rank(sender)) {
+            match queues.arrived.remove(&(sender, tag)) {
+                Some(extent) => drop(queues.segments.read(sender, self.attachment.local_rank, extent)),
+                None => drop(queues.unwanted.insert((sender, tag))),
             }
         }
-        self.drain(&mut mail);
+        self.drain(&mut queues);
     }
 
-    /// Waits until no letter lends `buffer`.
+    /// Waits until no message lends `buffer`.
     pub fn reclaim(&self, buffer: &Arc<Buffer>) -> Result<()> {
         let in_flight = {
-            let mail = self.mail.lock();
-            Arc::strong_count(buffer) > 1 + mail.sent.iter().map(|sent| sent.loans_of(buffer)).sum::<usize>()
+            let queues = self.queues.lock();
+            Arc::strong_count(buffer)
+                > 1 + queues.sent.iter().map(|sent| sent.loans_of(buffer)).sum::<usize>()
         };
         if in_flight {
             // Peers that mirror this rank have not waited for that gather either, and never would.
             return Err(Error::InFlight);
         }
-        self.wait(&Call::reclaim(), |mail| {
-            let lending = mail.sent.iter().filter(|sent| sent.loans_of(buffer) > 0);
-            let readers = self.ranks(lending.flat_map(|sent| sent.awaited(self.board())));
-            self.tidy(mail);
+        self.wait(&Call::reclaim(), |queues| {
+            let lending = queues.sent.iter().filter(|sent| sent.loans_of(buffer) > 0);
+            let readers = self.ranks(lending.flat_map(|sent| sent.awaited(self.control())));
+            self.recycle_read(queues);
             Ok(Look::awaiting(readers, true))
         })
     }
 
-    fn tidy(&self, mail: &mut Mail) {
-        for sent in mail.sent.extract_if(.., |sent| sent.awaited(self.board()).next().is_none()) {
-            mail.desk.file(sent);
+    fn recycle_read(&self, queues: &mut Queues) {
+        for sent in queues.sent.extract_if(.., |sent| sent.awaited(self.control()).next().is_none()) {
+            queues.segments.recycle(sent);
         }
     }
 
-    fn drain(&self, mail: &mut Mail) {
-        for sender in 0..self.seated.len() {
-            while let Some([channel, sequence, offset, len]) = self.board().pop(sender, self.place.seat) {
+    fn drain(&self, queues: &mut Queues) {
+        for sender in 0..self.job_ranks.len() {
+            while let Some([channel, sequence, offset, len]) =
+                self.control().pop(sender, self.attachment.local_rank)
+            {
                 let (key, extent) = ((sender, Tag { channel, sequence }), Extent { offset, len });
-                if mail.unwanted.remove(&key) {
-                    drop(mail.desk.read(sender, self.place.seat, extent));
+                if queues.unwanted.remove(&key) {
+                    drop(queues.segments.read(sender, self.attachment.local_rank, extent));
                 } else {
-                    mail.arrived.insert(key, extent);
+                    queues.arrived.insert(key, extent);
                 }
             }
         }
     }
 
-    fn wait(&self, call: &Call, mut look: impl FnMut(&mut Mail) -> Result<Look<()>>) -> Result<()> {
-        let mut vigil = Vigil::new(self.watch(), call);
+    fn wait(&self, call: &Call, mut look: impl FnMut(&mut Queues) -> Result<Look<()>>) -> Result<()> {
+        let mut wait = Wait::new(self.watch(), call);
         loop {
-            let bell = self.place.bell();
+            let wakeups = self.attachment.wakeups();
             let found = {
-                let mut mail = self.mail.lock();
-                self.drain(&mut mail);
-                look(&mut mail)
+                let mut queues = self.queues.lock();
+                self.drain(&mut queues);
+                look(&mut queues)
             };
             let Look::Missing(missing) = found.map_err(|error| self.watch.fail(error))? else {
                 return Ok(());
             };
             self.watch.check()?;
-            while vigil.elapsed() < self.awake && self.place.bell() == bell {
-                if vigil.elapsed() < SPIN { hint::spin_loop() } else { thread::yield_now() }
+            while wait.elapsed() < self.awake && self.attachment.wakeups() == wakeups {
+                if wait.elapsed() < SPIN { hint::spin_loop() } else { thread::yield_now() }
             }
-            if (self.place.bell() == bell || vigil.elapsed() >= PATROL) && vigil.judge(missing)? {
-                self.place.sleep(bell, PATROL);
+            if (self.attachment.wakeups() == wakeups || wait.elapsed() >= POLL_INTERVAL)
+                && wait.check(missing)?
+            {
+                self.attachment.sleep(wakeups, POLL_INTERVAL);
             }
         }
     }
@@ -225,7 +236,10 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.board().file.keep_segments.store(true, Ordering::Release);
-        orphans::keep(&self.place.board, self.mail.get_mut().sent.drain(..).filter(Sent::has_loans));
+        self.control().file.keep_segments.store(true, Ordering::Release);
+        orphans::keep(
+            &self.attachment.control,
+            self.queues.get_mut().sent.drain(..).filter(Outgoing::has_loans),
+        );
     }
 }

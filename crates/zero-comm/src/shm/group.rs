@@ -1,4 +1,4 @@
-//! Collectives and messages as letters: each is posted when it starts, and read when it is waited for.
+//! Collectives and messages in shared memory: each is posted when it starts, and read when it is waited for.
 //!
 //! The copies happen in `wait`, on the caller's thread. CPU ranks have no idle core for another thread to use,
 //! a prefetched gather needs no memory until then, and its output is still in cache when it is used.
@@ -8,10 +8,10 @@ use std::sync::Arc;
 use zero_device::{Buffer, DType, Device, View};
 
 use super::endpoint::Endpoint;
-use super::letter::{Enclosure, Letter};
+use super::message::{Incoming, Payload};
 use crate::shard::{others, place, sum_job};
 use crate::tag::{Numbering, Tag};
-use crate::transport::{Transport, with_own_part};
+use crate::transport::{HostGroup, Transport};
 use crate::watch::Watch;
 use crate::{Call, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, Traffic, shard_range};
 
@@ -24,7 +24,7 @@ pub(crate) struct Group {
     numbering: Numbering,
 }
 
-/// Letters on their way to this rank, discarded if this is dropped first.
+/// Messages on their way to this rank, discarded if this is dropped first.
 struct Expected {
     endpoint: Arc<Endpoint>,
     senders: Vec<usize>,
@@ -33,8 +33,8 @@ struct Expected {
 }
 
 impl Expected {
-    /// `self` must outlive the letters: its endpoint is what tells peers that this rank may still be reading.
-    fn collect(&mut self) -> Result<Vec<Letter>> {
+    /// `self` must outlive the messages: its endpoint is what tells peers that this rank may still be reading.
+    fn collect(&mut self) -> Result<Vec<Incoming>> {
         self.endpoint.collect(&std::mem::take(&mut self.senders), self.tag, &self.call)
     }
 }
@@ -59,17 +59,17 @@ impl Group {
         Self { endpoint, device, rank, numbering: Numbering::new(channel, members.len()), members }
     }
 
-    /// Numbers a collective, in which every other member sends this rank one letter.
+    /// Numbers a collective, in which every other member sends this rank one message.
     fn begin(&self, call: Call) -> Expected {
         let tag = self.numbering.collective();
         let senders = others(self.size(), self.rank).map(|other| self.members[other]).collect();
         Expected { endpoint: self.endpoint.clone(), senders, tag, call }
     }
 
-    /// Begins a collective in which all get the same letter.
-    fn broadcast(&self, call: Call, note: &[u8], parts: &[Enclosure<'_>]) -> Result<Expected> {
+    /// Begins a collective in which all get the same message.
+    fn broadcast(&self, call: Call, metadata: &[u8], parts: &[Payload<'_>]) -> Result<Expected> {
         let expected = self.begin(call);
-        self.endpoint.post(&expected.senders, expected.tag, &expected.call, note, parts)?;
+        self.endpoint.post(&expected.senders, expected.tag, &expected.call, metadata, parts)?;
         Ok(expected)
     }
 }
@@ -91,8 +91,8 @@ impl Transport for Group {
         0
     }
 
-    fn traffic(&self) -> Traffic {
-        self.endpoint.traffic()
+    fn host(&self) -> &dyn HostGroup {
+        self
     }
 
     fn device(&self) -> &Device {
@@ -115,30 +115,30 @@ impl Transport for Group {
     }
 
     fn exchange(&self, call: Call, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let letters = self.broadcast(call, bytes, &[])?.collect()?;
-        let mut notes: Vec<_> =
-            letters.into_iter().map(|mut letter| std::mem::take(&mut letter.note)).collect();
-        notes.insert(self.rank, bytes.to_vec());
-        Ok(notes)
+        let messages = self.broadcast(call, bytes, &[])?.collect()?;
+        let mut all: Vec<_> =
+            messages.into_iter().map(|mut message| std::mem::take(&mut message.metadata)).collect();
+        all.insert(self.rank, bytes.to_vec());
+        Ok(all)
     }
 
     fn all_gather(&self, call: Call, shards: Vec<Shard>) -> Result<Pending<Vec<Buffer>>> {
-        let loans: Vec<_> = shards.iter().map(|shard| Enclosure::Loan(&shard.buffer)).collect();
+        let loans: Vec<_> = shards.iter().map(|shard| Payload::Loan(&shard.buffer)).collect();
         let mut expected = self.broadcast(call, &[], &loans)?;
         let (device, size, rank) = (self.device.clone(), self.size(), self.rank);
         Ok(Pending::new(move || {
             let outputs = shards.iter().map(|shard| device.scratch(shard.buffer.dtype(), shard.numel));
             let mut outputs = outputs.collect::<Result<Vec<_>, _>>()?;
             // This rank's own part goes first, which gives a late peer time to post.
-            place(&device, &mut outputs, size, rank, shards.iter().map(Shard::buffer))?;
-            for (owner, letter) in others(size, rank).zip(expected.collect()?) {
-                place(&device, &mut outputs, size, owner, letter.parts())?;
+            place(&device, &mut outputs, size, rank, shards.iter().map(|shard| shard.buffer.view()))?;
+            for (owner, message) in others(size, rank).zip(expected.collect()?) {
+                place(&device, &mut outputs, size, owner, message.parts().iter().map(Buffer::view))?;
             }
             Ok(outputs)
         }))
     }
 
-    /// Rank order is also the cheapest here, so it serves both kinds of reduction.
+    /// Rank order is also the cheapest here, and nothing leaves the machine, so it serves every kind of reduction.
     fn reduce_scatter(
         &self,
         call: Call,
@@ -150,14 +150,14 @@ impl Transport for Group {
         let nothing = Buffer::from_vec(Vec::<f32>::new());
         for owner in others(size, rank) {
             let terms = parts.iter().map(|part| term(&part.gradient, size, owner).unwrap_or(nothing.view()));
-            let terms: Vec<_> = terms.map(Enclosure::Copy).collect();
+            let terms: Vec<_> = terms.map(Payload::Copy).collect();
             self.endpoint.post(&[self.members[owner]], expected.tag, &expected.call, &[], &terms)?;
         }
         Ok(Pending::new(move || {
-            let letters = expected.collect()?;
+            let messages = expected.collect()?;
             let jobs = parts.iter_mut().enumerate().map(|(index, part)| {
                 let mut terms: Vec<_> =
-                    letters.iter().map(|letter| Some(letter.parts()[index].view())).collect();
+                    messages.iter().map(|message| Some(message.parts()[index].view())).collect();
                 terms.insert(rank, term(&part.gradient, size, rank));
                 let len = shard_range(part.numel, size, rank).len();
                 sum_job(&mut part.sum, len, part.fresh, terms.into_iter().flatten())
@@ -170,13 +170,15 @@ impl Transport for Group {
     fn all_to_all(&self, call: Call, mut parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
         let mut expected = self.begin(call);
         for peer in others(self.size(), self.rank) {
-            let payload = [Enclosure::Copy(parts[peer].view())];
+            let payload = [Payload::Copy(parts[peer].view())];
             self.endpoint.post(&[self.members[peer]], expected.tag, &expected.call, &[], &payload)?;
         }
         let (device, rank, own) = (self.device.clone(), self.rank, parts.swap_remove(self.rank));
         Ok(Pending::new(move || {
-            let messages = expected.collect()?.into_iter().map(|letter| letter.into_message(&device));
-            with_own_part(messages, rank, own)
+            let part = |message: Incoming| Ok(message.into_message(&device)?.buffers.remove(0));
+            let mut parts = expected.collect()?.into_iter().map(part).collect::<Result<Vec<_>>>()?;
+            parts.insert(rank, own);
+            Ok(parts)
         }))
     }
 
@@ -186,7 +188,7 @@ impl Transport for Group {
         receives: Vec<(usize, Call)>,
     ) -> Result<Pending<Vec<Message>>> {
         for (peer, call, message) in sends {
-            let parts: Vec<_> = message.buffers.iter().map(|buffer| Enclosure::Copy(buffer.view())).collect();
+            let parts: Vec<_> = message.buffers.iter().map(|buffer| Payload::Copy(buffer.view())).collect();
             let tag = self.numbering.send(peer);
             self.endpoint.post(&[self.members[peer]], tag, &call, &message.header, &parts)?;
         }
@@ -207,5 +209,29 @@ impl Transport for Group {
 
     fn watch(&self) -> &dyn Watch {
         self.endpoint.watch()
+    }
+}
+
+impl HostGroup for Group {
+    fn job_ranks(&self) -> &[usize] {
+        &self.members
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.endpoint.traffic()
+    }
+
+    fn sources(&self) -> Vec<usize> {
+        others(self.size(), self.rank).collect()
+    }
+
+    fn skip(&self) -> Tag {
+        self.numbering.collective()
+    }
+
+    fn probe(&self, tag: Tag, call: &Call) -> Result<()> {
+        self.endpoint.fetch();
+        let probe = |source: usize| self.endpoint.try_collect(self.members[source], tag, call).map(drop);
+        self.sources().into_iter().try_for_each(probe)
     }
 }

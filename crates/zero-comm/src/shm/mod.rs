@@ -1,44 +1,44 @@
 //! The shared-memory transport, for the processes or threads of one machine.
 //!
-//! All ranks map one anonymous `file`. It starts with the `board`, and each rank adds segments of its own for
-//! shards and for `letter`s. An `endpoint` posts a letter by pushing its place onto the reader's ring, and a
-//! `group` builds the collectives from letters. So a gather is one copy, from the owner's shard into the output.
+//! All ranks map one anonymous `file`. It starts with the `control` block, and each rank adds segments of its own for
+//! shards and for `message`s. An `endpoint` posts a message by pushing its descriptor onto the reader's ring, and a
+//! `group` builds the collectives from messages. So a gather is one copy, from the owner's shard into the output.
 
-mod board;
+mod attachment;
+mod control;
 mod endpoint;
 mod file;
 mod group;
-mod letter;
+mod message;
 mod orphans;
-mod place;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-pub(crate) use board::Board;
+pub(crate) use attachment::Attachment;
+pub(crate) use control::ControlBlock;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use group::Group;
 #[cfg(feature = "mpi")]
-pub(crate) use letter::{Enclosure, Letter};
+pub(crate) use message::{Incoming, Payload};
 pub(crate) use orphans::release_finished_loans;
-pub(crate) use place::Place;
 use zero_device::Device;
 
 use crate::Result;
 use crate::transport::Transport;
 
-/// Takes seat `rank` at the [`Board`] with this `path`, and returns the group of all its ranks.
+/// Attaches as `rank` to the [`ControlBlock`] at `path`, and returns the group of all its ranks.
 pub(crate) fn join(
     path: &Path,
     rank: usize,
     timeout: Duration,
     device: Device,
 ) -> Result<Arc<dyn Transport>> {
-    let place = Arc::new(Place::take(path, rank, timeout)?.with_heartbeat()?);
-    let members: Vec<_> = (0..place.board.ranks()).collect();
+    let attachment = Arc::new(Attachment::new(path, rank, timeout)?.with_heartbeat()?);
+    let members: Vec<_> = (0..attachment.control.ranks()).collect();
     let crowded = thread::available_parallelism().map_or(true, |cores| cores.get() < members.len());
-    let endpoint = Arc::new(Endpoint::new(place.clone(), place, members.clone(), crowded));
+    let endpoint = Arc::new(Endpoint::new(attachment.clone(), attachment, members.clone(), crowded));
     Ok(Arc::new(Group::new(endpoint, device, members, 0)))
 }

@@ -7,16 +7,16 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::board::Board;
-use super::letter::Sent;
+use super::control::ControlBlock;
+use super::message::Outgoing;
 
-static ORPHANS: Mutex<Vec<(Arc<Board>, Sent)>> = Mutex::new(Vec::new());
+static ORPHANS: Mutex<Vec<(Arc<ControlBlock>, Outgoing)>> = Mutex::new(Vec::new());
 
-pub(super) fn keep(board: &Arc<Board>, sent: impl Iterator<Item = Sent>) {
-    ORPHANS.lock().extend(sent.map(|sent| (board.clone(), sent)));
+pub(super) fn keep(control: &Arc<ControlBlock>, sent: impl Iterator<Item = Outgoing>) {
+    ORPHANS.lock().extend(sent.map(|sent| (control.clone(), sent)));
 }
 
 /// Ends the loans that no peer can read any more.
 pub(crate) fn release_finished_loans() {
-    ORPHANS.lock().retain(|(board, sent)| sent.awaited(board).next().is_some());
+    ORPHANS.lock().retain(|(control, sent)| sent.awaited(control).next().is_some());
 }

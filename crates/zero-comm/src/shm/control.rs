@@ -20,8 +20,8 @@ const MOST_RANKS: usize = 512;
 const MAGIC: u64 = u64::from_le_bytes(*b"zeroshm2");
 const RING_SLOTS: usize = 32;
 
-/// What travels through a ring.
-pub(super) type Envelope = [u64; 4];
+/// What travels through a ring: a message's tag, and the extent of its segment.
+pub(super) type Descriptor = [u64; 4];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Presence {
@@ -58,15 +58,15 @@ struct Header {
     next_offset: AtomicU64,
     /// The longest timeout of the ranks that have joined, in milliseconds, for the launcher.
     timeout: AtomicU64,
-    /// 0, or 1 + the index of the seat that holds the first failure's cause.
+    /// 0, or 1 + the index of the rank state that holds the first failure's cause.
     failed: AtomicU32,
 }
 
 /// One per rank, and a last one for the launcher.
 #[repr(C, align(64))]
-struct Seat {
-    /// Changes whenever something happens that this rank may be waiting for.
-    bell: AtomicU32,
+struct RankState {
+    /// A futex word that changes whenever something happens that this rank may be waiting for.
+    wakeups: AtomicU32,
     sleepers: AtomicU32,
     presence: AtomicU32,
     heartbeats: AtomicU64,
@@ -87,12 +87,12 @@ struct Ring {
 // SAFETY: its fields are atomics.
 unsafe impl Shared for Header {}
 // SAFETY: its fields are atomics.
-unsafe impl Shared for Seat {}
+unsafe impl Shared for RankState {}
 // SAFETY: its fields are atomics.
 unsafe impl Shared for Ring {}
 
 /// A job's shared state, as one process sees it.
-pub(crate) struct Board {
+pub(crate) struct ControlBlock {
     pub(super) file: Arc<SharedFile>,
     mapping: Mapping,
     ranks: usize,
@@ -103,7 +103,7 @@ fn whole_pages(bytes: usize) -> u64 {
 }
 
 fn rings_at(ranks: usize) -> usize {
-    size_of::<Header>() + (ranks + 1) * size_of::<Seat>()
+    size_of::<Header>() + (ranks + 1) * size_of::<RankState>()
 }
 
 fn extent(ranks: usize) -> Extent {
@@ -114,16 +114,16 @@ fn now() -> u64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
 
-impl Board {
+impl ControlBlock {
     pub(crate) fn create(ranks: usize) -> Result<Self> {
         if !(1..=MOST_RANKS).contains(&ranks) {
             return Err(Error::RankCount { ranks, most: MOST_RANKS });
         }
-        let board = Self::map(SharedFile::create(extent(ranks).len as usize)?, ranks)?;
-        board.header().ranks.store(ranks as u64, Relaxed);
-        board.header().next_offset.store(extent(ranks).len, Relaxed);
-        board.header().magic.store(MAGIC, Release);
-        Ok(board)
+        let control = Self::map(SharedFile::create(extent(ranks).len as usize)?, ranks)?;
+        control.header().ranks.store(ranks as u64, Relaxed);
+        control.header().next_offset.store(extent(ranks).len, Relaxed);
+        control.header().magic.store(MAGIC, Release);
+        Ok(control)
     }
 
     pub(super) fn open(path: &Path) -> Result<Self> {
@@ -145,7 +145,7 @@ impl Board {
         Ok(Self { mapping: Mapping::open(&file, extent(ranks))?, file: Arc::new(file), ranks })
     }
 
-    /// Where ranks open the board, while `self` lives.
+    /// Where ranks open the control block, while `self` lives.
     pub(crate) fn path(&self) -> PathBuf {
         self.file.path()
     }
@@ -158,7 +158,7 @@ impl Board {
         &self.mapping.atomics(0, 1)[0]
     }
 
-    fn seat(&self, index: usize) -> &Seat {
+    fn state(&self, index: usize) -> &RankState {
         &self.mapping.atomics(size_of::<Header>(), self.ranks + 1)[index]
     }
 
@@ -177,7 +177,7 @@ impl Board {
 
     pub(super) fn presence(&self, rank: usize) -> Presence {
         [Presence::Expected, Presence::Joined, Presence::Left]
-            [self.seat(rank).presence.load(Acquire) as usize]
+            [self.state(rank).presence.load(Acquire) as usize]
     }
 
     pub(crate) fn has_joined(&self, rank: usize) -> bool {
@@ -191,12 +191,12 @@ impl Board {
 
     pub(super) fn enter(&self, rank: usize, timeout: Duration) {
         self.header().timeout.fetch_max(timeout.as_millis().clamp(1, u64::MAX.into()) as u64, Relaxed);
-        self.seat(rank).presence.store(Presence::Joined as u32, Release);
+        self.state(rank).presence.store(Presence::Joined as u32, Release);
     }
 
     pub(crate) fn leave(&self, rank: usize) {
-        self.seat(rank).presence.store(Presence::Left as u32, Release);
-        (0..self.ranks).for_each(|peer| self.ring_bell(peer));
+        self.state(rank).presence.store(Presence::Left as u32, Release);
+        (0..self.ranks).for_each(|peer| self.wake(peer));
     }
 
     /// Records a failure unless there is one, and returns whether the job's failure is `party`'s.
@@ -204,9 +204,9 @@ impl Board {
         let index = if let Party::Rank(rank) = party { rank } else { self.ranks };
         let failed = &self.header().failed;
         if failed.load(Acquire) == 0 {
-            self.seat(index).cause.set(cause);
+            self.state(index).cause.set(cause);
             let _ = failed.compare_exchange(0, index as u32 + 1, SeqCst, SeqCst);
-            (0..self.ranks).for_each(|peer| self.ring_bell(peer));
+            (0..self.ranks).for_each(|peer| self.wake(peer));
         }
         failed.load(Acquire) == index as u32 + 1
     }
@@ -215,78 +215,78 @@ impl Board {
         let index = self.header().failed.load(Acquire).checked_sub(1)? as usize;
         Some((
             if index < self.ranks { Party::Rank(index) } else { Party::Launcher },
-            self.seat(index).cause.get(),
+            self.state(index).cause.get(),
         ))
     }
 
     pub(super) fn beat(&self, rank: usize) {
-        self.seat(rank).heartbeats.fetch_add(1, Relaxed);
+        self.state(rank).heartbeats.fetch_add(1, Relaxed);
     }
 
     pub(super) fn heartbeats(&self, rank: usize) -> u64 {
-        self.seat(rank).heartbeats.load(Relaxed)
+        self.state(rank).heartbeats.load(Relaxed)
     }
 
     /// Says that `rank` is waiting in `call`.
     pub(super) fn announce_wait(&self, rank: usize, call: &str) {
-        self.seat(rank).waiting_in.set(call);
-        self.seat(rank).waited_at.store(now(), Release);
+        self.state(rank).waiting_in.set(call);
+        self.state(rank).waited_at.store(now(), Release);
     }
 
     /// The call that `rank` was seen waiting in no longer ago than `within`.
     pub(super) fn waiting_in(&self, rank: usize, within: Duration) -> Option<String> {
-        let seat = self.seat(rank);
-        let age = now().saturating_sub(seat.waited_at.load(Acquire));
-        (u128::from(age) <= within.as_millis()).then(|| seat.waiting_in.get())
+        let state = self.state(rank);
+        let age = now().saturating_sub(state.waited_at.load(Acquire));
+        (u128::from(age) <= within.as_millis()).then(|| state.waiting_in.get())
     }
 
-    /// Read this before looking for news, and pass it to [`sleep`](Self::sleep) if there was none.
-    pub(super) fn bell(&self, rank: usize) -> u32 {
-        self.seat(rank).bell.load(SeqCst)
+    /// Read this before looking for an event, and pass it to [`sleep`](Self::sleep) if there was none.
+    pub(super) fn wakeups(&self, rank: usize) -> u32 {
+        self.state(rank).wakeups.load(SeqCst)
     }
 
-    pub(super) fn ring_bell(&self, rank: usize) {
-        let seat = self.seat(rank);
-        seat.bell.fetch_add(1, SeqCst);
-        if seat.sleepers.load(SeqCst) > 0 {
-            let _ = futex::wake(&seat.bell, futex::Flags::empty(), i32::MAX as u32);
+    pub(super) fn wake(&self, rank: usize) {
+        let state = self.state(rank);
+        state.wakeups.fetch_add(1, SeqCst);
+        if state.sleepers.load(SeqCst) > 0 {
+            let _ = futex::wake(&state.wakeups, futex::Flags::empty(), i32::MAX as u32);
         }
     }
 
-    /// Sleeps until the bell differs from `seen`, for `most` at the longest. It may wake early.
+    /// Sleeps until the count of wakeups differs from `seen`, for `most` at the longest. It may wake early.
     pub(super) fn sleep(&self, rank: usize, seen: u32, most: Duration) {
-        let seat = self.seat(rank);
+        let state = self.state(rank);
         let most = futex::Timespec { tv_sec: most.as_secs() as _, tv_nsec: most.subsec_nanos().into() };
-        seat.sleepers.fetch_add(1, SeqCst);
-        let _ = futex::wait(&seat.bell, futex::Flags::empty(), seen, Some(&most));
-        seat.sleepers.fetch_sub(1, SeqCst);
+        state.sleepers.fetch_add(1, SeqCst);
+        let _ = futex::wait(&state.wakeups, futex::Flags::empty(), seen, Some(&most));
+        state.sleepers.fetch_sub(1, SeqCst);
     }
 
     /// Returns false if the ring is full.
-    pub(super) fn push(&self, from: usize, to: usize, envelope: Envelope) -> bool {
+    pub(super) fn push(&self, from: usize, to: usize, descriptor: Descriptor) -> bool {
         let ring = self.ring(from, to);
         let pushed = ring.pushed.load(Relaxed);
         if pushed - ring.popped.load(SeqCst) == RING_SLOTS as u64 {
             return false;
         }
         let slot = &ring.slots[pushed as usize % RING_SLOTS];
-        slot.iter().zip(envelope).for_each(|(slot, word)| slot.store(word, Relaxed));
+        slot.iter().zip(descriptor).for_each(|(slot, word)| slot.store(word, Relaxed));
         ring.pushed.store(pushed + 1, SeqCst);
-        self.ring_bell(to);
+        self.wake(to);
         true
     }
 
-    pub(super) fn pop(&self, from: usize, to: usize) -> Option<Envelope> {
+    pub(super) fn pop(&self, from: usize, to: usize) -> Option<Descriptor> {
         let ring = self.ring(from, to);
         let popped = ring.popped.load(Relaxed);
         if ring.pushed.load(SeqCst) == popped {
             return None;
         }
-        let envelope = ring.slots[popped as usize % RING_SLOTS].each_ref().map(|word| word.load(Relaxed));
+        let descriptor = ring.slots[popped as usize % RING_SLOTS].each_ref().map(|word| word.load(Relaxed));
         ring.popped.store(popped + 1, SeqCst);
         if ring.pushed.load(SeqCst) - popped >= RING_SLOTS as u64 {
-            self.ring_bell(from);
+            self.wake(from);
         }
-        Some(envelope)
+        Some(descriptor)
     }
 }

@@ -1,7 +1,7 @@
-//! Letters: what one rank shows to others in shared memory. Here ranks go by their seats at the board.
+//! Messages: what one rank shows to others in shared memory. Ranks are numbered as on their machine.
 //!
-//! A letter fills the start of one of the sender's segments: a receipt flag per rank, a [`Head`], a table of
-//! [`Part`]s, the call's text, a note, and then the parts that had to be copied. A part that already lies in
+//! A message fills the start of one of the sender's segments: a receipt flag per rank, a [`Header`], a table of
+//! [`Part`]s, the call's text, some metadata, and then the parts that had to be copied. A part that already lies in
 //! shared memory, such as a shard, is only pointed to. From posting until every reader has set its receipt,
 //! the sender changes none of this; that is the rule that makes the readers' buffers sound.
 
@@ -15,61 +15,61 @@ use std::sync::{Arc, Weak};
 use bytemuck::{Pod, Zeroable};
 use zero_device::{Buffer, DType, Device, View};
 
-use super::board::{Board, Presence};
+use super::control::{ControlBlock, Presence};
 use super::file::{Extent, Mapping};
 use crate::transport::{dtype_code, dtype_of};
 use crate::{Call, Message, Result};
 
 /// Parts start on cache lines.
 const ALIGN: usize = 64;
-/// Spare segments kept for later letters.
+/// Spare segments kept for later messages.
 const MOST_SPARE: usize = 64;
 /// Peers' segments kept mapped. Most of any excess are holes by now.
 const MOST_MAPPED: usize = 4096;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Head {
+struct Header {
     fingerprint: u64,
     parts: usize,
     text: usize,
-    note: usize,
+    metadata: usize,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Part {
-    /// Empty for the letter's own segment.
+    /// Empty for the message's own segment.
     segment: Extent,
     at: usize,
     len: usize,
     dtype: usize,
 }
 
-/// A buffer to put in a letter.
-pub(crate) enum Enclosure<'a> {
+/// A buffer to put in a message.
+pub(crate) enum Payload<'a> {
     Copy(View<'a>),
     /// Read in place if it is in shared memory, and held until then so that nobody can write to it.
     Loan(&'a Arc<Buffer>),
 }
 
-/// A posted letter, as its sender keeps it.
-pub(super) struct Sent {
+/// A posted message, as its sender keeps it.
+pub(super) struct Outgoing {
     segment: Arc<Mapping>,
     readers: Vec<usize>,
     loans: Vec<Arc<Buffer>>,
 }
 
-impl Sent {
+impl Outgoing {
     pub fn extent(&self) -> Extent {
         self.segment.extent
     }
 
     /// The readers that may yet read it: they have neither set their receipts nor left.
-    pub fn awaited(&self, board: &Board) -> impl Iterator<Item = usize> {
+    pub fn awaited(&self, control: &ControlBlock) -> impl Iterator<Item = usize> {
         let unread =
             self.readers.iter().copied().filter(|&rank| receipt(&self.segment, rank).load(Acquire) == 0);
-        unread.filter(|&rank| board.presence(rank) != Presence::Left)
+        unread.filter(|&rank| control.presence(rank) != Presence::Left)
     }
 
     pub fn has_loans(&self) -> bool {
@@ -85,79 +85,79 @@ fn receipt(segment: &Mapping, rank: usize) -> &AtomicU8 {
     &segment.atomics(rank, 1)[0]
 }
 
-fn head_at(board: &Board) -> usize {
-    board.ranks().next_multiple_of(ALIGN)
+fn header_at(control: &ControlBlock) -> usize {
+    control.ranks().next_multiple_of(ALIGN)
 }
 
-/// A letter being read. Dropping it sets the receipt.
-pub(crate) struct Letter {
+/// A message being read. Dropping it sets the receipt.
+pub(crate) struct Incoming {
     pub fingerprint: u64,
     pub text: String,
-    pub note: Vec<u8>,
+    pub metadata: Vec<u8>,
     parts: Vec<Buffer>,
     segment: Arc<Mapping>,
-    board: Arc<Board>,
+    control: Arc<ControlBlock>,
     sender: usize,
     reader: usize,
 }
 
-impl Letter {
+impl Incoming {
     pub fn parts(&self) -> &[Buffer] {
         &self.parts
     }
 
-    /// A copy of the note and the parts.
+    /// A copy of the metadata and the parts.
     pub fn into_message(mut self, device: &Device) -> Result<Message> {
         let buffers =
             self.parts.iter().map(|part| device.cast(part, part.dtype())).collect::<Result<_, _>>()?;
-        Ok(Message { header: std::mem::take(&mut self.note), buffers })
+        Ok(Message { header: std::mem::take(&mut self.metadata), buffers })
     }
 }
 
-impl Drop for Letter {
+impl Drop for Incoming {
     fn drop(&mut self) {
         receipt(&self.segment, self.reader).store(1, Release);
-        self.board.ring_bell(self.sender);
+        self.control.wake(self.sender);
     }
 }
 
 /// One rank's segments and its mappings of its peers'.
-pub(super) struct Desk {
-    board: Arc<Board>,
+pub(super) struct Segments {
+    control: Arc<ControlBlock>,
     /// Segments that hold shards, by address.
-    homes: BTreeMap<usize, Weak<Mapping>>,
+    shard_segments: BTreeMap<usize, Weak<Mapping>>,
     /// Oldest first.
     spare: Vec<Arc<Mapping>>,
     mapped: HashMap<Extent, Arc<Mapping>>,
 }
 
-impl Desk {
-    pub fn new(board: Arc<Board>) -> Self {
-        Self { board, homes: BTreeMap::new(), spare: Vec::new(), mapped: HashMap::new() }
+impl Segments {
+    pub fn new(control: Arc<ControlBlock>) -> Self {
+        Self { control, shard_segments: BTreeMap::new(), spare: Vec::new(), mapped: HashMap::new() }
     }
 
-    /// Zeroed buffers in one new segment, which letters can lend.
+    /// Zeroed buffers in one new segment, which messages can lend.
     pub fn alloc(&mut self, buffers: &[(DType, usize)]) -> Result<Vec<Buffer>> {
         let room = |&(dtype, len): &(DType, usize)| (len * dtype.size()).next_multiple_of(ALIGN);
-        let home = Arc::new(self.board.allocate(buffers.iter().map(room).sum())?);
-        self.homes.retain(|_, home| home.strong_count() > 0);
-        self.homes.insert(home.address(), Arc::downgrade(&home));
+        let holder = Arc::new(self.control.allocate(buffers.iter().map(room).sum())?);
+        self.shard_segments.retain(|_, holder| holder.strong_count() > 0);
+        self.shard_segments.insert(holder.address(), Arc::downgrade(&holder));
         let mut end = 0;
         let carve = |buffer: &(DType, usize)| {
             let at = end;
             end += room(buffer);
-            // SAFETY: the ranges are disjoint. Peers read one only while a letter holds its buffer's `Arc`,
+            // SAFETY: the ranges are disjoint. Peers read one only while a message holds its buffer's `Arc`,
             // and then nobody can borrow it mutably.
-            unsafe { home.buffer(at, buffer.0, buffer.1) }
+            unsafe { holder.buffer(at, buffer.0, buffer.1) }
         };
         Ok(buffers.iter().map(carve).collect())
     }
 
     /// The segment that holds `bytes`, and their place in it.
-    fn home_of(&self, bytes: &[u8]) -> Option<(Extent, usize)> {
+    fn segment_of(&self, bytes: &[u8]) -> Option<(Extent, usize)> {
         let address = bytes.as_ptr() as usize;
-        let (start, home) = self.homes.range(..=address).next_back()?;
-        let (extent, at) = (home.upgrade()?.extent, address - start);
+        let (start, holder) = self.shard_segments.range(..=address).next_back()?;
+        let (extent, at) = (holder.upgrade()?.extent, address - start);
         (at + bytes.len() <= extent.len as usize).then_some((extent, at))
     }
 
@@ -168,7 +168,7 @@ impl Desk {
         match spare.filter(|(_, len)| fits.contains(len)).min_by_key(|&(_, len)| len) {
             Some((index, _)) => Ok(self.spare.remove(index)),
             None => {
-                Ok(Arc::new(self.board.allocate(bytes.next_multiple_of(bytes.next_power_of_two() / 16))?))
+                Ok(Arc::new(self.control.allocate(bytes.next_multiple_of(bytes.next_power_of_two() / 16))?))
             }
         }
     }
@@ -177,24 +177,25 @@ impl Desk {
         &mut self,
         readers: &[usize],
         call: &Call,
-        note: &[u8],
-        enclosures: &[Enclosure<'_>],
-    ) -> Result<Sent> {
-        let head = Head {
+        metadata: &[u8],
+        payloads: &[Payload<'_>],
+    ) -> Result<Outgoing> {
+        let header = Header {
             fingerprint: call.fingerprint,
-            parts: enclosures.len(),
+            parts: payloads.len(),
             text: call.text.len(),
-            note: note.len(),
+            metadata: metadata.len(),
         };
-        let start = head_at(&self.board);
-        let mut end = start + size_of::<Head>() + head.parts * size_of::<Part>() + head.text + head.note;
-        let (mut parts, mut loans, mut copies) = (Vec::with_capacity(head.parts), Vec::new(), Vec::new());
-        for enclosure in enclosures {
-            let (data, loan) = match enclosure {
-                Enclosure::Copy(view) => (view.host()?, None),
-                Enclosure::Loan(buffer) => (buffer.host()?, Some(*buffer)),
+        let start = header_at(&self.control);
+        let mut end =
+            start + size_of::<Header>() + header.parts * size_of::<Part>() + header.text + header.metadata;
+        let (mut parts, mut loans, mut copies) = (Vec::with_capacity(header.parts), Vec::new(), Vec::new());
+        for payload in payloads {
+            let (data, loan) = match payload {
+                Payload::Copy(view) => (view.host()?, None),
+                Payload::Loan(buffer) => (buffer.host()?, Some(*buffer)),
             };
-            let (segment, at) = match loan.and_then(|loan| Some((loan, self.home_of(data.bytes())?))) {
+            let (segment, at) = match loan.and_then(|loan| Some((loan, self.segment_of(data.bytes())?))) {
                 Some((loan, place)) => {
                     loans.push(loan.clone());
                     place
@@ -210,20 +211,21 @@ impl Desk {
         }
 
         let segment = self.segment(end)?;
-        // SAFETY: the segment is new, or every reader of its last letter has set its receipt.
+        // SAFETY: the segment is new, or every reader of its last message has set its receipt.
         let mut page = unsafe { segment.buffer(start, DType::U8, end - start) };
         let page = page.as_mut_slice::<u8>()?;
         let front =
-            [bytemuck::bytes_of(&head), bytemuck::cast_slice(&parts), call.text.as_bytes(), note].concat();
+            [bytemuck::bytes_of(&header), bytemuck::cast_slice(&parts), call.text.as_bytes(), metadata]
+                .concat();
         for (at, bytes) in [(start, &front[..])].into_iter().chain(copies) {
             page[at - start..][..bytes.len()].copy_from_slice(bytes);
         }
         readers.iter().for_each(|&rank| receipt(&segment, rank).store(0, Relaxed));
-        Ok(Sent { segment, readers: readers.to_vec(), loans })
+        Ok(Outgoing { segment, readers: readers.to_vec(), loans })
     }
 
-    /// Takes back a letter that all have read.
-    pub fn file(&mut self, sent: Sent) {
+    /// Takes back a message that all have read.
+    pub fn recycle(&mut self, sent: Outgoing) {
         self.spare.push(sent.segment);
         if self.spare.len() > MOST_SPARE {
             self.spare.remove(0);
@@ -237,35 +239,44 @@ impl Desk {
         if self.mapped.len() >= MOST_MAPPED {
             self.mapped.clear();
         }
-        let mapping = Arc::new(Mapping::open(&self.board.file, extent)?);
+        let mapping = Arc::new(Mapping::open(&self.control.file, extent)?);
         self.mapped.insert(extent, mapping.clone());
         Ok(mapping)
     }
 
-    /// Opens the letter that `sender` posted to `reader` in the segment at `extent`.
-    pub fn read(&mut self, sender: usize, reader: usize, extent: Extent) -> Result<Letter> {
+    /// Opens the message that `sender` posted to `reader` in the segment at `extent`.
+    pub fn read(&mut self, sender: usize, reader: usize, extent: Extent) -> Result<Incoming> {
         let segment = self.map(extent)?;
-        let start = head_at(&self.board);
-        // SAFETY: the sender leaves the segment alone until the receipt, which only the `Letter` sets.
+        let start = header_at(&self.control);
+        // SAFETY: the sender leaves the segment alone until the receipt, which only the `Incoming` sets.
         let page = unsafe { segment.buffer(start, DType::U8, extent.len as usize - start) };
-        let (head, rest) = page.as_slice::<u8>()?.split_at(size_of::<Head>());
-        let head: Head = *bytemuck::from_bytes(head);
-        let (table, rest) = rest.split_at(head.parts * size_of::<Part>());
-        let (text, rest) = rest.split_at(head.text);
+        let (header, rest) = page.as_slice::<u8>()?.split_at(size_of::<Header>());
+        let header: Header = *bytemuck::from_bytes(header);
+        let (table, rest) = rest.split_at(header.parts * size_of::<Part>());
+        let (text, rest) = rest.split_at(header.text);
 
-        let mut parts = Vec::with_capacity(head.parts);
-        let mut home = segment.clone();
+        let mut parts = Vec::with_capacity(header.parts);
+        let mut holder = segment.clone();
         for part in bytemuck::cast_slice::<u8, Part>(table) {
             let wanted = if part.segment.len == 0 { extent } else { part.segment };
-            if home.extent != wanted {
-                home = self.map(wanted)?;
+            if holder.extent != wanted {
+                holder = self.map(wanted)?;
             }
-            // SAFETY: the sender leaves its loans alone until the receipt too, and the `Letter` lends the
+            // SAFETY: the sender leaves its loans alone until the receipt too, and the `Incoming` lends the
             // buffers only to be read and only while it lives.
-            parts.push(unsafe { home.buffer(part.at, dtype_of(part.dtype), part.len) });
+            parts.push(unsafe { holder.buffer(part.at, dtype_of(part.dtype), part.len) });
         }
-        let (text, note) = (String::from_utf8_lossy(text).into_owned(), rest[..head.note].to_vec());
-        let board = self.board.clone();
-        Ok(Letter { fingerprint: head.fingerprint, text, note, parts, segment, board, sender, reader })
+        let (text, metadata) = (String::from_utf8_lossy(text).into_owned(), rest[..header.metadata].to_vec());
+        let control = self.control.clone();
+        Ok(Incoming {
+            fingerprint: header.fingerprint,
+            text,
+            metadata,
+            parts,
+            segment,
+            control,
+            sender,
+            reader,
+        })
     }
 }
