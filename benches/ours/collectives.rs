@@ -56,5 +56,10 @@ pub fn reduce_scatter(comm: &Comm) -> Result<Vec<Figure>> {
         *sums = comm.reduce_scatter("a block", parts, comm.default_reduction())?.wait()?;
         Ok(())
     })?;
-    Ok(vec![Figure::milliseconds("a block's bf16 gradients into fp32 shards", &seconds)])
+    // A rank reads its shard of both gradients, and writes as many bytes of sums.
+    let bytes = specs.iter().map(|spec| 2 * spec.numel()).sum();
+    Ok(vec![
+        Figure::milliseconds("a block's bf16 gradients into fp32 shards", &seconds),
+        Figure::milliseconds("both ranks copy those bytes", &copy_seconds(comm, RUNS, bytes)?),
+    ])
 }

@@ -5,6 +5,7 @@
 mod collectives;
 mod figure;
 mod growth;
+mod machine;
 mod models;
 mod optimizer;
 mod pipeline;
@@ -39,6 +40,7 @@ enum Work {
 
 /// A case's first figure is its result, and the others explain it.
 const CASES: &[(&str, Work)] = &[
+    ("machine", Work::Ranks(machine::limits)),
     ("gather-persistent", Work::Ranks(collectives::gather_persistent)),
     ("gather-block", Work::Ranks(collectives::gather_block)),
     ("reduce-scatter", Work::Ranks(collectives::reduce_scatter)),

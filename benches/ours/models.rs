@@ -59,6 +59,15 @@ impl Shape {
         self.params(false).iter().map(ParamSpec::numel).sum()
     }
 
+    /// The multiplications and additions that one token of a sample needs, forward and backward. Attention counts only
+    /// the scores that its mask leaves, and nothing counts that is computed twice.
+    pub fn operations(self, lora: bool, tokens: usize) -> usize {
+        // The table is the head, and a frozen matrix has no gradient of its own.
+        let products = |spec: &ParamSpec| if lora && spec.dtype() == DType::BF16 { 2 } else { 3 };
+        let matrices = self.params(lora).into_iter().filter(|spec| spec.shape().len() == 2);
+        matrices.map(|spec| 2 * products(&spec) * spec.numel()).sum::<usize>() + 6 * self.layers * self.hidden * tokens
+    }
+
     fn norm(self, name: String) -> ParamSpec {
         ParamSpec::new(name, [self.hidden], DType::BF16).init(Init::Constant(1.0))
     }

@@ -1,11 +1,9 @@
 //! The whole optimizer step: norm, verdict, clipping, AdamW and the cast to bf16.
 
-use std::hint::black_box;
-
 use anyhow::{Result, ensure};
 use zero_partition::{Comm, Config, DType, ParamId, ParamSpec, Partition, Setup};
 
-use crate::figure::{Figure, copy_seconds, measure};
+use crate::figure::{Figure, measure};
 use crate::models::{self, Noise};
 
 const WIDTH: usize = 2048;
@@ -43,26 +41,13 @@ pub fn time_steps(comm: &Comm, partition: &mut Partition, runs: usize) -> Result
     measure(comm, runs, partition, |partition| backward(partition, &noise), step)
 }
 
-/// Collective: the seconds to rewrite this many bytes in place. Some processors do that faster than they copy,
-/// because a copy also fetches what it overwrites.
-fn rewrite_seconds(comm: &Comm, bytes: usize) -> Result<Vec<f64>> {
-    let rewrite = |words: &mut Vec<u64>, ()| {
-        black_box(words).iter_mut().for_each(|word| *word = !*word);
-        Ok(())
-    };
-    measure(comm, RUNS, &mut vec![1; bytes / size_of::<u64>()], |_| Ok(()), rewrite)
-}
-
 pub fn step(comm: &Comm) -> Result<Vec<Figure>> {
     let config = Config::from_json(models::config(1))?;
     let mut partition = Setup::new(comm, &config).weights(&Noise::new()).partition(matrices(comm, LOCAL))?;
     let seconds = time_steps(comm, &mut partition, RUNS)?;
-    let gigabytes = |each: usize| (each * LOCAL * comm.size()) as f64 / 1e9;
-    let (copies, rewrites) = (copy_seconds(comm, RUNS, 8 * LOCAL)?, rewrite_seconds(comm, 8 * LOCAL)?);
+    let gigabytes = ((BYTES_READ + BYTES_WRITTEN) * LOCAL * comm.size()) as f64 / 1e9;
     Ok(vec![
         Figure::new("a step", "ns/parameter", seconds.iter().map(|seconds| seconds * 1e9 / LOCAL as f64)),
-        Figure::rate("read and written by the step", "GB/s", gigabytes(BYTES_READ + BYTES_WRITTEN), &seconds),
-        Figure::rate("read and written by a copy", "GB/s", gigabytes(2 * 8), &copies),
-        Figure::rate("read and written in place", "GB/s", gigabytes(2 * 8), &rewrites),
+        Figure::rate("read and written by the step", "GB/s", gigabytes, &seconds),
     ])
 }

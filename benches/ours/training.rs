@@ -5,6 +5,7 @@ use std::{fs, thread};
 use anyhow::{Result, anyhow, ensure};
 
 use crate::figure::Figure;
+use crate::models::SMOL;
 use crate::run::{Mode, Run, TOKENS, Trace};
 
 /// Steps that are left out, as the peers' are.
@@ -14,7 +15,12 @@ const STEPS: usize = WARM_UP + 5;
 pub fn speed(layout: fn(Mode, usize) -> Run, mode: Mode) -> Result<Vec<Figure>> {
     let run = layout(mode, STEPS);
     let tokens = (run.ranks * TOKENS) as f64;
-    Ok(vec![Figure::rate("training", "tokens/s", tokens, &run.trace()?.seconds[WARM_UP..])])
+    let seconds = &run.trace()?.seconds[WARM_UP..];
+    let operations = SMOL.operations(mode == Mode::Lora, TOKENS) as f64 * tokens;
+    Ok(vec![
+        Figure::rate("training", "tokens/s", tokens, seconds),
+        Figure::rate("its matrix products", "GFLOP/s", operations / 1e9, seconds),
+    ])
 }
 
 pub fn memory(mode: Mode) -> Result<Vec<Figure>> {
