@@ -65,7 +65,8 @@ impl Shape {
         // The table is the head, and a frozen matrix has no gradient of its own.
         let products = |spec: &ParamSpec| if lora && spec.dtype() == DType::BF16 { 2 } else { 3 };
         let matrices = self.params(lora).into_iter().filter(|spec| spec.shape().len() == 2);
-        matrices.map(|spec| 2 * products(&spec) * spec.numel()).sum::<usize>() + 6 * self.layers * self.hidden * tokens
+        matrices.map(|spec| 2 * products(&spec) * spec.numel()).sum::<usize>()
+            + 6 * self.layers * self.hidden * tokens
     }
 
     fn norm(self, name: String) -> ParamSpec {

@@ -1,9 +1,8 @@
 //! Rotary position embedding.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{Device, Result, Tensor, bail};
-use parking_lot::Mutex;
 use zero_ops::host::{Angles, Direction};
 
 use super::check::Check;
@@ -64,7 +63,7 @@ impl Rope {
 
     /// The tables of at least `len` positions.
     pub(super) fn tables(&self, len: usize) -> Arc<Tables> {
-        let mut tables = self.tables.lock();
+        let mut tables = self.tables.lock().unwrap_or_else(PoisonError::into_inner);
         if tables.angles.positions() < len {
             let angles = Angles::new(&self.frequencies, len.next_power_of_two());
             *tables = Arc::new(Tables { angles, uploaded: Mutex::default() });
@@ -91,7 +90,7 @@ pub(super) struct Tables {
 impl Tables {
     /// The cosines and the sines as `[positions, 1, head_dim / 2]`, copied to a device once.
     pub fn on(&self, device: &Device) -> Result<[Tensor; 2]> {
-        let mut uploaded = self.uploaded.lock();
+        let mut uploaded = self.uploaded.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(tables) = uploaded.as_ref().filter(|[cos, _]| cos.device().same_device(device)) {
             return Ok(tables.clone());
         }

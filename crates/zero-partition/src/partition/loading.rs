@@ -80,7 +80,6 @@ impl Partition {
             updates: checkpoint
                 .and_then(|checkpoint| checkpoint.param(spec.name()))
                 .map_or(0, |saved| saved.updates),
-            lr: group.lr,
             weight_decay,
         })
     }

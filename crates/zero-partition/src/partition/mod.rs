@@ -106,8 +106,6 @@ struct Training {
     master: Option<Array>,
     state: Vec<Array>,
     updates: u64,
-    /// Its group's own rate.
-    lr: Option<f64>,
     weight_decay: f64,
 }
 
