@@ -32,3 +32,13 @@ fn the_readme_shows_the_plain_loop_and_the_sharded_one() {
         assert!(example.contains(&shown), "{file} does not have\n{shown}");
     }
 }
+
+#[test]
+fn the_readmes_gather_is_in_a_doc_test() {
+    let readme = fs::read_to_string(project("README.md")).unwrap();
+    let shown = readme.split("```rust\n").nth(1).unwrap().split("```").next().unwrap();
+    let tested = fs::read_to_string(project("crates/zero-partition/src/lib.rs")).unwrap();
+    for line in shown.lines().filter(|line| !line.is_empty()) {
+        assert!(tested.contains(&format!("//!     {line}\n")), "the doc-test does not have\n{line}");
+    }
+}

@@ -268,7 +268,7 @@ pub(super) fn documented_name(key: &'static str) -> &'static str {
 
 /// What becomes of a key that does not take effect.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Fate {
+pub(super) enum Handling {
     /// Whatever it holds, ignoring it changes nothing that is trained.
     Noted(&'static str),
     /// Refused when switched on: true, above this number, or a section that is not disabled. A limit of 1 is
@@ -278,8 +278,8 @@ pub(super) enum Fate {
     RefusedUnless(&'static str, &'static str),
 }
 
-/// The keys that do not take effect: section, names separated by spaces, and fate.
-pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
+/// The keys that do not take effect: section, names separated by spaces, and how they are handled.
+pub(super) const UNHONOURED: &[(&str, &str, Handling)] = &[
     (
         "zero_optimization",
         "contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions \
@@ -314,19 +314,25 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
     (
         "optimizer.params",
         "ns_method",
-        Fate::Noted("Muon always runs the standard iteration, which `gram` only rearranges"),
+        Handling::Noted("Muon always runs the standard iteration, which `gram` only rearranges"),
     ),
     ("pipeline", "pipe_partitioned grad_partitioned use_reentrant", INTERNALS),
-    ("pipeline", "partition seed_layers", Fate::Noted("the program that builds the pipeline decides this")),
+    (
+        "pipeline",
+        "partition seed_layers",
+        Handling::Noted("the program that builds the pipeline decides this"),
+    ),
     (
         "",
         "dataloader_drop_last managed_gradient_accumulation",
-        Fate::Noted("the program that feeds the engine decides this"),
+        Handling::Noted("the program that feeds the engine decides this"),
     ),
     (
         "",
         "activation_checkpointing",
-        Fate::Noted("whole units are recomputed when `pipeline.activation_checkpoint_interval` is above 0"),
+        Handling::Noted(
+            "whole units are recomputed when `pipeline.activation_checkpoint_interval` is above 0",
+        ),
     ),
     ("zero_optimization", "cpu_offload_use_pin_memory", OFFLOAD),
     ("zero_optimization.offload_param", "pin_memory buffer_size max_in_cpu", OFFLOAD),
@@ -347,49 +353,49 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
     (
         "data_types",
         "param_dtype buffer_dtype keep_in_fp32_modules",
-        Fate::Noted("a parameter has the dtype it is declared with, or else that of `fp16` or `bf16`"),
+        Handling::Noted("a parameter has the dtype it is declared with, or else that of `fp16` or `bf16`"),
     ),
     ("fp16", "fp16_master_weights_and_grads", PRECISION),
     ("bf16", "bf16_master_weights_and_grads bf16_optimizer_states", PRECISION),
     (
         "",
         "torch_autocast",
-        Fate::Noted("met or exceeded: layers compute in the `fp16` or `bf16` dtype, else in fp32"),
+        Handling::Noted("met or exceeded: layers compute in the `fp16` or `bf16` dtype, else in fp32"),
     ),
-    ("fp16", "auto_cast", Fate::Noted("floating inputs are always cast to the compute dtype")),
+    ("fp16", "auto_cast", Handling::Noted("floating inputs are always cast to the compute dtype")),
     (
         "",
         "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger wandb comet \
          timers log_level",
-        Fate::Noted("the only monitors are `tensorboard` and `csv_monitor`"),
+        Handling::Noted("the only monitors are `tensorboard` and `csv_monitor`"),
     ),
-    ("", "amp", Fate::RefusedAbove(0, "use `fp16` or `bf16`")),
+    ("", "amp", Handling::RefusedAbove(0, "use `fp16` or `bf16`")),
     ("tensor_parallel", "autotp_size tp_size", SPLIT_LAYERS),
     ("tensor_parallel.tp", "tp_size", SPLIT_LAYERS),
     (
         "",
         "expert_parallel",
-        Fate::RefusedAbove(1, "experts are sharded like other weights; use ZeRO stage 3"),
+        Handling::RefusedAbove(1, "experts are sharded like other weights; use ZeRO stage 3"),
     ),
     (
         "",
         "gradient_allreduce_op",
-        Fate::RefusedUnless("mean", "gradients are always averaged; remove the key"),
+        Handling::RefusedUnless("mean", "gradients are always averaged; remove the key"),
     ),
     (
         "zero_optimization",
         "zeropp_loco_param",
-        Fate::RefusedAbove(0, "quantised gradients have no error feedback; remove the key"),
+        Handling::RefusedAbove(0, "quantised gradients have no error feedback; remove the key"),
     ),
-    ("zero_optimization", "mics_shard_size", Fate::RefusedAbove(1, USE_HYBRID)),
-    ("zero_optimization", "mics_hierarchical_params_gather", Fate::RefusedAbove(0, USE_HYBRID)),
+    ("zero_optimization", "mics_shard_size", Handling::RefusedAbove(1, USE_HYBRID)),
+    ("zero_optimization", "mics_hierarchical_params_gather", Handling::RefusedAbove(0, USE_HYBRID)),
     ("zero_optimization", "zenflow", UNIMPLEMENTED),
     ("optimizer.params", "amsgrad maximize per_head_muon", UNIMPLEMENTED),
-    ("optimizer.params", "max_grad_norm", Fate::RefusedAbove(0, "use `gradient_clipping`")),
+    ("optimizer.params", "max_grad_norm", Handling::RefusedAbove(0, "use `gradient_clipping`")),
     (
         "scheduler.params",
         "last_batch_iteration",
-        Fate::RefusedAbove(-1, "a checkpoint holds the place in the schedule; remove the key"),
+        Handling::RefusedAbove(-1, "a checkpoint holds the place in the schedule; remove the key"),
     ),
     (
         "",
@@ -399,29 +405,30 @@ pub(super) const UNHONOURED: &[(&str, &str, Fate)] = &[
     ),
 ];
 
-const INTERNALS: Fate = Fate::Noted("it tunes DeepSpeed's own implementation");
-const OFFLOAD: Fate =
-    Fate::Noted("offload always moves everything, pins host memory, reads ahead and writes behind");
-const SAVING: Fate = Fate::Noted("weights are always saved whole, one at a time");
-const PRECISION: Fate =
-    Fate::Noted("met or exceeded: gradient sums, master weights and optimizer state are fp32");
-const TRAFFIC: Fate = Fate::Noted("met or exceeded: gradients travel unrounded and are summed in fp32");
-const SPLIT_LAYERS: Fate =
-    Fate::RefusedAbove(1, "layers are not split over ranks; use ZeRO stage 3 or pipeline stages");
+const INTERNALS: Handling = Handling::Noted("it tunes DeepSpeed's own implementation");
+const OFFLOAD: Handling =
+    Handling::Noted("offload always moves everything, pins host memory, reads ahead and writes behind");
+const SAVING: Handling = Handling::Noted("weights are always saved whole, one at a time");
+const PRECISION: Handling =
+    Handling::Noted("met or exceeded: gradient sums, master weights and optimizer state are fp32");
+const TRAFFIC: Handling =
+    Handling::Noted("met or exceeded: gradients travel unrounded and are summed in fp32");
+const SPLIT_LAYERS: Handling =
+    Handling::RefusedAbove(1, "layers are not split over ranks; use ZeRO stage 3 or pipeline stages");
 const USE_HYBRID: &str = "remove the key and use hybrid sharding";
-const NOT_SPLIT: Fate = Fate::Noted("layers are not split over ranks");
-const UNIMPLEMENTED: Fate = Fate::RefusedAbove(0, "it would change what is trained; remove the key");
+const NOT_SPLIT: Handling = Handling::Noted("layers are not split over ranks");
+const UNIMPLEMENTED: Handling = Handling::RefusedAbove(0, "it would change what is trained; remove the key");
 
 /// [`UNHONOURED`], by path.
-pub(super) fn unhonoured() -> &'static BTreeMap<String, Fate> {
-    static FATES: LazyLock<BTreeMap<String, Fate>> = LazyLock::new(|| {
+pub(super) fn unhonoured() -> &'static BTreeMap<String, Handling> {
+    static TABLE: LazyLock<BTreeMap<String, Handling>> = LazyLock::new(|| {
         let rows = UNHONOURED.iter();
-        rows.flat_map(|&(section, names, fate)| {
-            names.split_whitespace().map(move |name| (join(section, name), fate))
+        rows.flat_map(|&(section, names, handling)| {
+            names.split_whitespace().map(move |name| (join(section, name), handling))
         })
         .collect()
     });
-    &FATES
+    &TABLE
 }
 
 pub(super) fn join(section: &str, key: &str) -> String {

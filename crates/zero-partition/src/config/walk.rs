@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use super::keys::{self, ALIASES, ALTERNATIVES, Fate, HONOURED, join};
+use super::keys::{self, ALIASES, ALTERNATIVES, HONOURED, Handling, join};
 use super::setting::{self, Kind, Setting};
 use super::{ConfigError, Notice, unknown};
 
@@ -106,19 +106,19 @@ impl Walk {
             if setting != Setting::Text || value != "" {
                 self.settings.insert(name, setting);
             }
-        } else if let Some(&fate) = keys::unhonoured().get(path) {
-            let reason = match fate {
-                Fate::RefusedAbove(limit, advice) if is_on(value, limit) => {
+        } else if let Some(&handling) = keys::unhonoured().get(path) {
+            let reason = match handling {
+                Handling::RefusedAbove(limit, advice) if is_on(value, limit) => {
                     return Err(unsupported(&spelled, value, advice.to_owned()));
                 }
-                Fate::RefusedAbove(..) => "it is switched off",
-                Fate::RefusedUnless(word, advice)
+                Handling::RefusedAbove(..) => "it is switched off",
+                Handling::RefusedUnless(word, advice)
                     if !setting::is_word(value, word) && !setting::is_auto(value) =>
                 {
                     return Err(unsupported(&spelled, value, advice.to_owned()));
                 }
-                Fate::RefusedUnless(..) => "it is what is always done",
-                Fate::Noted(reason) => reason,
+                Handling::RefusedUnless(..) => "it is what is always done",
+                Handling::Noted(reason) => reason,
             };
             self.notices.push(Notice::new(spelled, reason));
         } else if unknown::is_known(path) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::*;
-use crate::config::keys::{ALIASES, Fate, HONOURED, documented_name, join, unhonoured};
+use crate::config::keys::{ALIASES, HONOURED, Handling, documented_name, join, unhonoured};
 
 /// The cells of each row of the table under `heading`.
 fn table(heading: &str) -> Vec<Vec<String>> {
@@ -47,7 +47,7 @@ fn other_keys_are_listed_with_what_the_parser_says() {
     for (heading, is_noted) in [("Keys that are noted", true), ("Keys that are refused", false)] {
         for row in table(heading) {
             for path in paths(&row) {
-                assert_eq!(matches!(unhonoured()[&path], Fate::Noted(_)), is_noted, "{path}");
+                assert_eq!(matches!(unhonoured()[&path], Handling::Noted(_)), is_noted, "{path}");
                 let outcome = Config::from_json(nested(&path, json!(2)));
                 let said = match outcome.as_ref().map(Config::notices) {
                     Ok([notice]) if is_noted => notice.reason(),
