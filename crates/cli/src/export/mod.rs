@@ -1,18 +1,17 @@
 //! `zero export`: a checkpoint as a Hugging Face model or a PEFT adapter, or an adapter merged into its base.
 
-mod staging;
-
-use std::fs;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 use zero_data::TokenizerFiles;
-use zero_models::files::{self, ADAPTER_CONFIG, GENERATION_CONFIG, TOKENIZER, exists, is_folder};
-use zero_models::{Export, Llama};
+use zero_models::files::{self, ADAPTER_CONFIG, exists, is_folder};
+use zero_models::{Export, Llama, Staging};
 use zero_partition::Checkpoint;
 
-use self::staging::Staging;
 use crate::hub;
 use crate::settings::Precision;
 use crate::status::{bad_input, refuse};
@@ -35,6 +34,9 @@ pub struct Args {
     /// Merge an adapter's folder into --model even if it trained on another
     #[arg(long, requires_all = ["merge", "model"])]
     any_base: bool,
+    /// Merge into the base's own weights, and not into the quantised values that training saw
+    #[arg(long, requires = "merge")]
+    original_base: bool,
     /// The result's dtype; fp32 gives the master weights [default: as it trained, or as the base is stored]
     #[arg(long, value_enum)]
     precision: Option<Precision>,
@@ -44,7 +46,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    Staging::check(&args.out)?;
+    Staging::check(&args.out).map_err(bad_input)?;
     let source = find(&args.source, args.merge)?;
     if !exists(&source.join(ADAPTER_CONFIG))? {
         export_checkpoint(args, &Checkpoint::open(source)?)
@@ -109,8 +111,7 @@ fn export_checkpoint(args: &Args, checkpoint: &Checkpoint) -> Result<()> {
     }
     let tokenizer = folder.as_ref().map(|folder| TokenizerFiles::read(folder, &state.additions));
     let tokenizer = tokenizer.transpose().map_err(bad_input)?;
-    let staging = Staging::create(&args.out)?;
-    write(args, export, &staging, &name)?;
+    let staging = write(args, export, &name)?;
     tokenizer.iter().try_for_each(|files| files.write(staging.path()))?;
     if !args.merge {
         state.write_beside(staging.path())?;
@@ -145,33 +146,41 @@ fn merge_adapter(args: &Args, adapter: &Path) -> Result<()> {
         }
     }
 
-    // The adapter's files have what training added: a chat template, an end token, new tokens.
-    let staging = Staging::create(&args.out)?;
-    let tokenizer = if exists(&adapter.join(TOKENIZER))? { adapter } else { &folder };
-    write(args, Export::merged(&llama).tokenizer_from(tokenizer), &staging, &name)?;
-    // PEFT saves no generation settings.
-    let [from, to] = [&folder, staging.path()].map(|folder| folder.join(GENERATION_CONFIG));
-    if exists(&from)? && !exists(&to)? {
-        let copied = fs::read(&from).and_then(|settings| fs::write(to, settings));
-        copied.with_context(|| format!("cannot copy {}", from.display()))?;
-    }
-    staging.publish()?;
+    write(args, Export::merged(&llama).tokenizer_of(&llama), &name)?.publish()?;
     tracing::info!("merged {} into {name}, as {}", adapter.display(), args.out.display());
     Ok(())
 }
 
-fn write(args: &Args, mut export: Export<'_>, staging: &Staging, name: &str) -> Result<()> {
+/// Writes the export, with the flags' options, into a folder that is yet to be published.
+fn write(args: &Args, mut export: Export<'_>, name: &str) -> Result<Staging> {
+    if args.original_base {
+        export = export.original_base();
+    }
     if let Some(precision) = args.precision {
         export = export.dtype(precision.into());
     }
     if let Some(size) = args.max_shard_size {
         export = export.shard_size(size);
     }
+    let staging = Staging::create(&args.out).map_err(bad_input)?;
+    remove_on_signal(staging.path().to_owned())?;
     export.write(staging.path(), name).map_err(|error| match error {
         zero_models::Error::Partition(error) => error.into(),
         zero_models::Error::Io { .. } => error.into(),
         _ => bad_input(error),
-    })
+    })?;
+    Ok(staging)
+}
+
+fn remove_on_signal(folder: PathBuf) -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    thread::spawn(move || {
+        if let Some(signal) = signals.forever().next() {
+            let _ = fs::remove_dir_all(folder);
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
+    });
+    Ok(())
 }
 
 /// The commit that the run trained on, if its model came from the Hub, whose cache names folders after commits.

@@ -1,15 +1,21 @@
 //! From a checkpoint to a Hugging Face model or a PEFT adapter, a few megabytes at a time and with no ranks.
 
 mod merge;
+mod staging;
+mod weights;
 
+use std::fs;
 use std::num::NonZeroU64;
 use std::path::Path;
 
-use zero_partition::device::SliceMut;
 use zero_partition::{Checkpoint, DType, ParamSpec, Safetensors, Source};
 
 use self::merge::Merged;
-use crate::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Companions};
+pub use self::staging::Staging;
+use self::weights::Weights;
+use crate::files::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Companions, GENERATION_CONFIG, TOKENIZER, exists,
+};
 use crate::json::JsonFile;
 use crate::lora::{self, LoraConfig};
 use crate::names::is_factor;
@@ -48,7 +54,8 @@ pub struct Export<'a> {
     origin: Origin<'a>,
     dtype: Option<DType>,
     base: Option<&'a Llama>,
-    tokenizer: Option<&'a Path>,
+    original_base: bool,
+    tokenizer: Option<Tokenizer<'a>>,
     shard_size: NonZeroU64,
 }
 
@@ -56,6 +63,34 @@ pub struct Export<'a> {
 enum Origin<'a> {
     Checkpoint(&'a Checkpoint, &'a Recipe),
     Folders(&'a Llama),
+}
+
+/// Where the tokenizer and its companions are copied from.
+#[derive(Clone, Copy, Debug)]
+enum Tokenizer<'a> {
+    Folder(&'a Path),
+    Model(&'a Llama),
+}
+
+impl Tokenizer<'_> {
+    fn copy_to(self, folder: &Path) -> Result<()> {
+        let llama = match self {
+            Self::Folder(from) => return Companions::open(from)?.copy_to(folder),
+            Self::Model(llama) => llama,
+        };
+        let from = match llama.adapter_folder().map(|adapter| adapter.stored.folder()) {
+            Some(adapter) if exists(&adapter.join(TOKENIZER))? => adapter,
+            _ => llama.folder(),
+        };
+        Companions::open(from)?.copy_to(folder)?;
+        // PEFT saves no generation settings.
+        let [from, to] = [llama.folder(), folder].map(|folder| folder.join(GENERATION_CONFIG));
+        if exists(&from)? && !exists(&to)? {
+            let settings = fs::read(&from).map_err(Error::io("read", &from))?;
+            fs::write(&to, settings).map_err(Error::io("write", &to))?;
+        }
+        Ok(())
+    }
 }
 
 impl<'a> Export<'a> {
@@ -74,7 +109,7 @@ impl<'a> Export<'a> {
     /// # let (base, adapter, out) = (tiny.join("model"), tiny.join("adapter"), tempfile::tempdir()?);
     /// let llama = Llama::open(&base)?.with_adapter(adapter)?;
     /// llama.check_base()?;
-    /// Export::merged(&llama).tokenizer_from(&base).write(out.path(), "")?;
+    /// Export::merged(&llama).tokenizer_of(&llama).write(out.path(), "")?;
     /// assert!(out.path().join("model.safetensors").exists());
     /// # Ok::<(), anyhow::Error>(())
     /// ```
@@ -83,7 +118,14 @@ impl<'a> Export<'a> {
     }
 
     fn of(origin: Origin<'a>) -> Self {
-        Self { origin, dtype: None, base: None, tokenizer: None, shard_size: shards::USUAL_SIZE }
+        Self {
+            origin,
+            dtype: None,
+            base: None,
+            original_base: false,
+            tokenizer: None,
+            shard_size: shards::USUAL_SIZE,
+        }
     }
 
     /// Rounds the master weights to `dtype`, and not to the one that they trained or were stored in.
@@ -97,9 +139,22 @@ impl<'a> Export<'a> {
         Self { base: Some(base), ..self }
     }
 
+    /// Merges into the base's weights as its files have them. Without this, a weight that was
+    /// [quantised](Llama::with_quantize) during training has the values that training saw, so that the merged model
+    /// has the loss that training measured.
+    pub fn original_base(self) -> Self {
+        Self { original_base: true, ..self }
+    }
+
     /// Copies the tokenizer, the chat templates and generation settings from a model's folder.
     pub fn tokenizer_from(self, folder: &'a Path) -> Self {
-        Self { tokenizer: Some(folder), ..self }
+        Self { tokenizer: Some(Tokenizer::Folder(folder)), ..self }
+    }
+
+    /// Copies them from `llama`'s adapter if that has a tokenizer, which holds what training added: a chat template,
+    /// an end token, new tokens. Otherwise they are its base's.
+    pub fn tokenizer_of(self, llama: &'a Llama) -> Self {
+        Self { tokenizer: Some(Tokenizer::Model(llama)), ..self }
     }
 
     /// Splits a whole model of more than this many bytes, and not 5 GB, into files with an index.
@@ -108,17 +163,19 @@ impl<'a> Export<'a> {
     }
 
     /// Writes the files into `folder`, which must exist. An adapter calls its base model `name`. The weights come
-    /// last, and appear only when they are whole.
+    /// last, and appear only when they are whole. With a [`Staging`] folder, all the files appear together.
     ///
     /// # Errors
     /// If the checkpoint is damaged, the base's weights are not those that it trained on, a weight is not finite,
-    /// or a write fails.
+    /// the [original base](Self::original_base) is itself quantised, or a write fails.
     pub fn write(&self, folder: &Path, name: &str) -> Result<()> {
-        self.tokenizer.iter().try_for_each(|model| Companions::open(model)?.copy_to(folder))?;
+        self.tokenizer.iter().try_for_each(|tokenizer| tokenizer.copy_to(folder))?;
         match self.origin {
             Origin::Checkpoint(checkpoint, recipe) => self.write_checkpoint(checkpoint, recipe, folder, name),
             Origin::Folders(llama) => {
-                self.write_model(folder, llama.config(), &llama.stored_params()?, llama.lora(), llama)
+                let params = llama.stored_params()?;
+                let weights = Weights::of_folders(llama, &params, self.original_base)?;
+                self.write_model(folder, llama.config(), &params, llama.lora(), &weights)
             }
         }
     }
@@ -145,7 +202,7 @@ impl<'a> Export<'a> {
 
         if let (Some(adapter), Some(lora), None) = (adapter, &lora, self.base) {
             lora::write_settings(&adapter.config, folder, name)?;
-            adapter.base.iter().try_for_each(|base| base.write(folder))?;
+            adapter.base.iter().try_for_each(|base| base.among(params).write(folder))?;
             let trained = params.iter().filter(|spec| spec.is_trainable());
             let trained: Vec<_> = trained.map(|spec| self.written(spec)).collect();
             return lora::write_weights(
@@ -160,11 +217,8 @@ impl<'a> Export<'a> {
         };
         checkpoint.verify_source(base)?;
         adapter.iter().flat_map(|adapter| &adapter.base).try_for_each(|trained| trained.check(base))?;
-        let source = |spec: &ParamSpec, start, out: SliceMut<'_>| match checkpoint.holds(spec.name()) {
-            true => checkpoint.fill(spec, start, out),
-            false => base.fill(spec, start, out),
-        };
-        self.write_model(folder, &config, params, lora.as_ref(), &source)
+        let weights = Weights::of_checkpoint(checkpoint, base, self.original_base)?;
+        self.write_model(folder, &config, params, lora.as_ref(), &weights)
     }
 
     /// Writes the model that has these `params`, with any factors of an adapter merged.

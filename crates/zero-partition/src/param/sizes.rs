@@ -45,6 +45,14 @@ impl ParamSpec {
         codec.map_or_else(|| self.shard_bytes(ranks), |codec| codec.bytes(shard_len(self.numel(), ranks)))
     }
 
+    /// The dtype and length of the whole tensor that a gather of it moves.
+    pub(crate) fn travelling(&self, config: &Config, ranks: usize) -> (DType, usize) {
+        match self.codec_in_transit(config, ranks) {
+            Some(_) => (DType::U8, self.sent_bytes(config, ranks) * ranks),
+            None => self.padded(ranks),
+        }
+    }
+
     /// The blocks that `zero_quantized_weights` sends it in. They start anew in each shard.
     pub(crate) fn codec_in_transit(&self, config: &Config, ranks: usize) -> Option<Codec> {
         let applies = config.zero().quantized_weights() && ranks > 1 && self.may_be_quantised(config);

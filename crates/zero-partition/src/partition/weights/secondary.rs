@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use zero_comm::{Comm, Pending, Shard, shard_range};
-use zero_device::{Buffer, CopyJob, DType};
+use zero_device::{Buffer, CopyJob};
 
 use super::Transit;
 use crate::agreement::{share, together};
@@ -52,10 +52,7 @@ impl Partition {
         let is_sharded = |id: &usize| self.held[*id].is_some() && !self.persistent.contains(&ParamId(*id));
         let (ids, ranks): (Vec<_>, _) =
             ((0..self.specs.len()).filter(is_sharded).collect(), self.topology.shards.size());
-        let travelling = |&id: &usize| match self.specs[id].codec_in_transit(&self.config, ranks) {
-            Some(_) => (DType::U8, self.specs[id].sent_bytes(&self.config, ranks) * ranks),
-            None => self.specs[id].padded(ranks),
-        };
+        let travelling = |&id: &usize| self.specs[id].travelling(&self.config, ranks);
         let allocated = group.alloc_shards(&ids.iter().map(travelling).collect::<Vec<_>>());
         let allocated =
             together(&self.topology.shards, "allocate secondary shards", allocated.map_err(Error::from))?;

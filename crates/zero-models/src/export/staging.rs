@@ -1,20 +1,36 @@
-//! The folder in which an export is written, so that `--out` never holds a part of one.
+//! The folder in which an export is written, so that its destination never holds a part of one.
 
 use std::fs::{self, File, TryLockError};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{io, thread};
 
-use anyhow::{Context, Result};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
-use zero_models::files::{ADAPTER_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
 use zero_partition::sync_folder;
 
-use crate::status::{bad_input, refuse};
+use crate::files::{ADAPTER_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
+use crate::{Error, Result};
 
 const PARTIAL: &str = ".export.partial";
 
-/// It is removed unless it is published, on a signal too. What a kill leaves, the next export to `--out` removes.
+/// A hidden folder whose files become a model's or an adapter's folder once they are all on disk.
+///
+/// Dropping it unpublished removes it. What a killed process leaves, the next one for that destination removes.
+///
+/// ```
+/// use zero_models::{Export, Llama, Staging};
+///
+/// # let tiny = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny-llama");
+/// # let parent = tempfile::tempdir()?;
+/// # let (base, adapter, out) = (tiny.join("model"), tiny.join("adapter"), parent.path().join("merged"));
+/// let llama = Llama::open(base)?.with_adapter(adapter)?;
+/// let staging = Staging::create(&out)?;
+/// Export::merged(&llama).write(staging.path(), "")?;
+/// assert!(!out.exists());
+/// staging.publish()?;
+/// assert!(out.join("model.safetensors").exists() && Staging::check(&out).is_err());
+/// # Ok::<(), anyhow::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "it is removed unless it is published"]
 pub struct Staging {
     folder: PathBuf,
     out: PathBuf,
@@ -23,49 +39,50 @@ pub struct Staging {
 }
 
 impl Staging {
-    /// Refuses an `out` that holds anything, before work that may take long.
+    /// Checks a destination, before work that may take long.
+    ///
+    /// # Errors
+    /// If `out` exists and is not an empty folder.
     pub fn check(out: &Path) -> Result<()> {
         let is_empty = |mut entries: fs::ReadDir| {
             entries.all(|entry| entry.is_ok_and(|entry| entry.file_name() == PARTIAL))
         };
         if out.symlink_metadata().is_ok() && !fs::read_dir(out).is_ok_and(is_empty) {
-            refuse!("--out {} is not an empty folder; choose a new one", out.display());
+            return Err(Error::invalid(out, "not an empty folder; export to a new one"));
         }
         Ok(())
     }
 
+    /// Makes the folder, on the file system of `out`.
+    ///
+    /// # Errors
+    /// As for [`check`](Self::check), if another export is writing to `out`, or if it cannot be created.
     pub fn create(out: &Path) -> Result<Self> {
+        Self::check(out)?;
         // An `out` that exists may be a mount point or the current folder, which cannot be replaced.
         let folder = match out.file_name().filter(|_| !out.exists()) {
             Some(name) => out.with_file_name(format!(".{}{PARTIAL}", name.display())),
             None => out.join(PARTIAL),
         };
-        let cannot = || format!("cannot create {}", out.display());
         let lock = fs::create_dir_all(&folder).and_then(|()| File::open(&folder));
-        let lock = lock.with_context(cannot).map_err(bad_input)?;
+        let lock = lock.map_err(Error::io("create", out))?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            refuse!("another export is writing to {}; choose a new --out", out.display());
+            return Err(Error::invalid(out, "another export is writing to it; export to a new folder"));
         }
-        let staging = Self { folder: folder.clone(), out: out.to_owned(), _lock: lock };
-        for left in entries(&folder).with_context(cannot)? {
-            if left.is_dir() { fs::remove_dir_all(left) } else { fs::remove_file(left) }
-                .with_context(cannot)?;
-        }
-
-        let mut signals = Signals::new([SIGINT, SIGTERM])?;
-        thread::spawn(move || {
-            if let Some(signal) = signals.forever().next() {
-                let _ = fs::remove_dir_all(folder);
-                let _ = signal_hook::low_level::emulate_default_handler(signal);
-            }
-        });
+        let staging = Self { folder, out: out.to_owned(), _lock: lock };
+        empty(&staging.folder).map_err(Error::io("create", out))?;
         Ok(staging)
     }
 
+    /// Where to write.
     pub fn path(&self) -> &Path {
         &self.folder
     }
 
+    /// Syncs the files, and moves them to the destination.
+    ///
+    /// # Errors
+    /// If the file system fails.
     pub fn publish(self) -> Result<()> {
         let publish = || {
             sync_tree(&self.folder)?;
@@ -83,7 +100,7 @@ impl Staging {
             }
             sync_folder(&self.out)
         };
-        publish().with_context(|| format!("cannot move the export to {}", self.out.display()))
+        publish().map_err(Error::io("move the export to", &self.out))
     }
 }
 
@@ -96,6 +113,12 @@ impl Drop for Staging {
 
 fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
+}
+
+fn empty(folder: &Path) -> io::Result<()> {
+    let remove =
+        |path: &PathBuf| if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    entries(folder)?.iter().try_for_each(remove)
 }
 
 fn sync_tree(folder: &Path) -> io::Result<()> {
