@@ -22,6 +22,7 @@ mod models;
 mod monitor;
 mod out;
 mod plan;
+mod quantize;
 mod reference;
 mod resume;
 #[path = "../support/rounding.rs"]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{ArgGroup, value_parser};
-use zero_models::{Llama, Lora};
+use zero_models::{Llama, Lora, Quantize};
 
 use crate::status::{bad_input, refuse};
 
@@ -62,6 +62,9 @@ pub struct Args {
     /// Go on training the PEFT adapter in this folder, and freeze the model
     #[arg(long, value_name = "DIR", help_heading = "Adapter")]
     adapter: Option<PathBuf>,
+    /// Keep the blocks' frozen linears in 4 or 8 bits, as QLoRA does
+    #[arg(long, value_name = "nf4|fp8", help_heading = "Adapter")]
+    quantize: Option<Quantize>,
 }
 
 impl Args {
@@ -73,6 +76,16 @@ impl Args {
     /// The stored adapter's folder.
     pub fn folder(&self) -> Option<&Path> {
         self.adapter.as_deref()
+    }
+
+    /// How the base is to be quantised, in a run that `adapts` or not.
+    pub fn quantize(&self, adapts: bool) -> Result<Option<Quantize>> {
+        if self.quantize.is_some() && !adapts {
+            refuse!(
+                "--quantize freezes the blocks' linears, so it needs an adapter; add --lora or --adapter"
+            );
+        }
+        Ok(self.quantize)
     }
 
     /// The settings of the new adapter, if the flags ask for one.

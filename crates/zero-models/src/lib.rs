@@ -49,7 +49,7 @@ mod units;
 pub use batch::{Sample, micro_batch};
 pub use config::LlamaConfig;
 pub use error::{Error, Result};
-pub use export::Export;
+pub use export::{Export, Staging};
 pub use llama::Llama;
 pub use lora::Lora;
 pub use quantize::Quantize;

@@ -13,7 +13,7 @@ use crate::base::{Base, Identity};
 use crate::files::{ADAPTER_WEIGHTS, Companions};
 use crate::lora::{self, Folder, LoraConfig};
 use crate::names::{EMBEDDING, HEAD, PEFT_PREFIX, is_factor, is_table};
-use crate::{Error, LlamaConfig, Lora, Result, shards, units};
+use crate::{Error, LlamaConfig, Lora, Quantize, Result, shards, units};
 
 /// A Hugging Face Llama, Mistral, Qwen2 or Qwen3 model. Every weight trains, unless it is given an adapter: then
 /// only the adapter and its `modules_to_save` do.
@@ -69,6 +69,25 @@ impl Llama {
     pub fn with_adapter(self, folder: impl AsRef<Path>) -> Result<Self> {
         let (config, folder) = Folder::open(folder.as_ref(), &self.base)?;
         Ok(Self { adapter: Some((config, Start::Stored(folder))), ..self })
+    }
+
+    /// Quantises the blocks' frozen linears as they load, as QLoRA does. The model needs an adapter. Files that are
+    /// quantised in this way already load as they are, with or without this call.
+    ///
+    /// ```
+    /// use zero_models::{Llama, Lora, Quantize};
+    /// use zero_partition::{Encoding, Model};
+    ///
+    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/tiny-llama/model");
+    /// let llama = Llama::open(folder)?.with_lora(&Lora::new(8.try_into()?), 0).with_quantize(Quantize::Nf4);
+    /// let chain = llama.chain(candle_core::DType::BF16, &candle_core::Device::Cpu)?;
+    /// assert!(chain.params().iter().any(|spec| spec.encoding() == Some(Encoding::NF4)));
+    /// # anyhow::Ok(())
+    /// ```
+    #[must_use]
+    pub fn with_quantize(mut self, quantize: Quantize) -> Self {
+        self.base.quantize = Some(quantize);
+        self
     }
 
     /// Says which branch, tag or commit on the Hub the model is, for a saved adapter to record beside its name.
@@ -150,9 +169,7 @@ impl Llama {
     /// # Errors
     /// If it trained on a model with other settings or other weights.
     pub fn check_base(&self) -> Result<bool> {
-        let recorded =
-            self.adapter_folder().map(|folder| Identity::read(folder.stored.folder())).transpose()?;
-        recorded.flatten().map_or(Ok(false), |trained| trained.check(&self.base).map(|()| true))
+        self.recorded_base()?.map_or(Ok(false), |trained| trained.check(&self.base).map(|()| true))
     }
 
     /// The model's units, with base weights of `dtype`. They take tokens of `[samples, length]`. With labels, as
@@ -160,10 +177,12 @@ impl Llama {
     /// Where ranks share each sequence, each returns those of its own positions.
     ///
     /// # Errors
-    /// If the files lack a weight, hold it in another shape, or hold one that the settings do not account for.
+    /// If the files lack a weight, hold it in another shape, or hold one that the settings do not account for. If
+    /// weights would be quantised twice, or would train although they are quantised.
     pub fn chain(&self, dtype: candle_core::DType, device: &candle_core::Device) -> Result<Chain> {
         let chain = self.units(dtype, device)?;
         let params = chain.params();
+        self.base.check_quantised(params, self.adapter.is_some())?;
         self.base.check(params.iter().filter(|spec| !is_factor(spec.name())))?;
         if let Some(name) = self.frozen.iter().find(|name| params.iter().all(|spec| spec.name() != *name)) {
             return Err(Error::invalid(self.folder(), format!("it has no `{name}` to freeze")));
@@ -232,11 +251,16 @@ impl Llama {
             lora::write_weights(&path, &trained.cloned().collect::<Vec<_>>(), true, &source)?;
         }
         lora::write_settings(&entries, folder, name)?;
-        self.base.identity().write(folder)
+        self.base.identity().among(params).write(folder)
     }
 
     pub(crate) fn base(&self) -> &Base {
         &self.base
+    }
+
+    /// What a stored adapter records of the base that it trained on.
+    pub(crate) fn recorded_base(&self) -> Result<Option<Identity>> {
+        self.adapter_folder().map_or(Ok(None), |folder| Identity::read(folder.stored.folder()))
     }
 
     pub(crate) fn lora(&self) -> Option<&LoraConfig> {
@@ -270,7 +294,7 @@ impl Llama {
         Ok(params.into_iter().map(|spec| spec.with_dtype(dtype)).collect())
     }
 
-    fn adapter_folder(&self) -> Option<&Folder> {
+    pub(crate) fn adapter_folder(&self) -> Option<&Folder> {
         if let Some((_, Start::Stored(folder))) = &self.adapter { Some(folder) } else { None }
     }
 
@@ -279,11 +303,11 @@ impl Llama {
     }
 
     fn units(&self, dtype: candle_core::DType, device: &candle_core::Device) -> Result<Chain> {
-        let (frozen, groups) = (self.frozen.clone(), self.groups.clone());
+        let (frozen, groups, encode) = (self.frozen.clone(), self.groups.clone(), self.base.encoder());
         let declare = move |spec: ParamSpec| match groups.get(spec.name()) {
-            _ if frozen.contains(spec.name()) => spec.frozen(),
+            _ if frozen.contains(spec.name()) => encode(spec.frozen()),
             Some(group) => spec.group(group),
-            None => spec,
+            None => encode(spec),
         };
         units::chain(self.config(), self.lora(), declare, dtype, device)
     }
@@ -299,6 +323,13 @@ impl Source for Llama {
                 folder.stored.tensors.fill_from(&name, spec, start, out)
             }
             _ => self.base.fill(spec, start, out),
+        }
+    }
+
+    fn fill_encoded(&self, spec: &ParamSpec, first: usize, out: &mut [u8]) -> anyhow::Result<bool> {
+        match self.adapter_folder().and_then(|folder| folder.stored_name(spec.name())) {
+            Some(_) => Ok(false),
+            None => self.base.fill_encoded(spec, first, out),
         }
     }
 }

@@ -49,6 +49,7 @@ impl Inputs {
         let adapts = args.adapter.adapts() || imported_adapter.is_some();
         let (config, batch) = args.settings.read(args.config.as_deref(), args.stages, adapts, comm.size())?;
         args.adapter.lora()?;
+        let quantize = args.adapter.quantize(adapts)?;
         args.data.check()?;
 
         let (folder, model_name) = find_model(args, comm)?;
@@ -62,7 +63,10 @@ impl Inputs {
                 folder.display()
             );
         }
-        let llama = open_model(args, &folder, imported_adapter.as_deref()).map_err(bad_input)?;
+        let mut llama = open_model(args, &folder, imported_adapter.as_deref()).map_err(bad_input)?;
+        if let Some(quantize) = quantize {
+            llama = llama.with_quantize(quantize);
+        }
         let first_weights = match args.adapter.folder().or(imported_adapter.as_deref()) {
             Some(adapter) => vec![adapter.join(ADAPTER_WEIGHTS)],
             None if adapts => Vec::new(),
