@@ -16,10 +16,8 @@ use zero_simulator::{Counts, Simulator};
 
 use crate::job;
 
-const UNITS: usize = 3;
-
 /// Units that pass a scalar on, and whose weights are their own gradients.
-struct Decay {
+pub struct Decay {
     params: Vec<ParamSpec>,
     units: Vec<UnitSpec>,
     weights: Vec<Option<Buffer>>,
@@ -27,7 +25,7 @@ struct Decay {
 }
 
 impl Decay {
-    fn new(per_unit: usize, device: &Device) -> Self {
+    pub fn new(units: usize, per_unit: usize, device: &Device) -> Self {
         let param = |id: usize| {
             let dtype = [DType::BF16, DType::F32][id % 2];
             ParamSpec::new(id.to_string(), [3 + id], dtype).init(Init::Constant(1.0 + id as f64))
@@ -35,9 +33,9 @@ impl Decay {
         let unit = |unit| {
             UnitSpec::new(format!("{unit}"), (0..per_unit).map(|id| ParamId::new(unit * per_unit + id)))
         };
-        let params: Vec<_> = (0..UNITS * per_unit).map(param).collect();
+        let params: Vec<_> = (0..units * per_unit).map(param).collect();
         let weights = params.iter().map(|_| None).collect();
-        Self { params, units: (0..UNITS).map(unit).collect(), weights, device: device.clone() }
+        Self { params, units: (0..units).map(unit).collect(), weights, device: device.clone() }
     }
 }
 
@@ -109,7 +107,7 @@ fn third_step(comm: &Comm, stage: u8, order: Reduction, per_unit: usize) -> Resu
         "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0},
     }))?;
     let mut engine =
-        Setup::new(comm, &config).reduction(order).engine(Decay::new(per_unit, comm.device()))?;
+        Setup::new(comm, &config).reduction(order).engine(Decay::new(3, per_unit, comm.device()))?;
     let loss = Rc::new(comm.device().upload(Buffer::from_vec(vec![0.25f32]))?);
     let batches = [(); 2].map(|()| MicroBatch::new(1.0).exact_input("loss", loss.clone()));
     for _ in 0..2 {

@@ -16,7 +16,7 @@ use zero_comm::{Comm, HostTransport, Job, Result, shard_range};
 use zero_device::DType;
 
 const RUNS: usize = 201;
-/// Each figure is the median of this many jobs, taken by turns.
+/// Each figure is the median of this many jobs, which alternate.
 const JOBS: usize = 5;
 const DEATHS: usize = 3;
 

@@ -10,14 +10,15 @@
 //! # Ok::<(), zero_comm::Error>(())
 //! ```
 
+mod sums;
+
 use std::hash::Hash;
 
 use fastrand::Rng;
 use zero_device::{Buffer, CopyJob, DType, Device, SumJob};
 
-use crate::{
-    Call, Comm, Error, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_len, shard_range,
-};
+use self::sums::{Kind, Sums};
+use crate::{Call, Comm, Error, Message, Pending, Reduction, Result, Shard, shard_len, shard_range};
 
 type Tensor = (DType, usize);
 type Check = fn(&Trial<'_>) -> Result<()>;
@@ -25,8 +26,6 @@ type Check = fn(&Trial<'_>) -> Result<()>;
 const TRAINABLE: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 /// Past the size at which transports stop sending eagerly.
 const LARGE: usize = 40_001;
-/// What a sum's padding holds, before and after.
-const PADDING: f32 = -7.0;
 
 /// Collective: runs every operation on `comm` and on groups split from it, with data made from `seed`.
 ///
@@ -53,11 +52,12 @@ pub fn check(comm: &Comm, seed: u64) -> Result<()> {
 }
 
 fn check_group(comm: &Comm, seed: u64) -> Result<()> {
-    let checks: [(&str, Check); 10] = [
+    let checks: [(&str, Check); 11] = [
         ("exchanges", exchanges),
         ("gathers", gathers),
         ("ordered reduction", ordered_reduction),
         ("local reduction", local_reduction),
+        ("quantised reduction", quantized_reduction),
         ("all-reduce", all_reduce),
         ("broadcast", broadcast),
         ("all-to-all", all_to_all),
@@ -106,7 +106,7 @@ fn gathers(trial: &Trial<'_>) -> Result<()> {
 
 fn ordered_reduction(trial: &Trial<'_>) -> Result<()> {
     for (round, tensors) in [trial.tensors(&TRAINABLE), vec![(DType::F32, 1)], vec![]].iter().enumerate() {
-        let sums = Sums { trial, tensors, round, whole: false };
+        let sums = Sums { trial, tensors, round, kind: Kind::Fractions };
         sums.finish(sums.start(Reduction::Ordered)?)?;
     }
     Ok(())
@@ -114,19 +114,38 @@ fn ordered_reduction(trial: &Trial<'_>) -> Result<()> {
 
 fn local_reduction(trial: &Trial<'_>) -> Result<()> {
     for (round, tensors) in [trial.tensors(&TRAINABLE), vec![(DType::F32, 1)], vec![]].iter().enumerate() {
-        let sums = Sums { trial, tensors, round, whole: true };
+        let sums = Sums { trial, tensors, round, kind: Kind::Integers };
         sums.finish(sums.start(Reduction::Local)?)?;
-        let sums = Sums { whole: false, ..sums };
+        let sums = Sums { kind: Kind::Fractions, ..sums };
         let first = trial.fetch(sums.start(Reduction::Local)?.wait()?)?;
         trial.compare("repeated sum", sums.start(Reduction::Local)?.wait()?, &first)?;
     }
     Ok(())
 }
 
+fn quantized_reduction(trial: &Trial<'_>) -> Result<()> {
+    for (round, tensors) in [trial.tensors(&TRAINABLE), vec![]].iter().enumerate() {
+        let sums = Sums { trial, tensors, round, kind: Kind::Levels };
+        let found = trial.fetch(sums.start(Reduction::Quantized)?.wait()?)?;
+        // A block's scale is rounded to fp32, so these sums of integers are off in their last bits.
+        let nearest = |sum: &Buffer| {
+            Ok(Buffer::from_vec(sum.as_slice::<f32>()?.iter().map(|sum| sum.round() + 0.0).collect()))
+        };
+        trial.compare("sum", found.iter().map(nearest).collect::<Result<_>>()?, &sums.wanted()?)?;
+    }
+    // An overflow on one rank must reach every owner.
+    let comm = trial.comm;
+    let term = Buffer::from_vec(vec![if comm.rank() == 0 { f32::INFINITY } else { 1.0 }; comm.size()]);
+    let sum = comm.all_reduce(trial.name, comm.device().upload(term)?, Reduction::Quantized)?;
+    trial.expect(sum.to_vec::<f32>()?.iter().all(|sum| !sum.is_finite()), "a sum that overflowed")
+}
+
 fn all_reduce(trial: &Trial<'_>) -> Result<()> {
     let (comm, tensors) = (trial.comm, [(DType::BF16, 301), (DType::F32, 1)]);
-    for (index, order) in [(0, Reduction::Ordered), (1, Reduction::Local)] {
-        let sums = Sums { trial, tensors: &tensors, round: 0, whole: order == Reduction::Local };
+    for (index, order, kind) in
+        [(0, Reduction::Ordered, Kind::Fractions), (1, Reduction::Local, Kind::Integers)]
+    {
+        let sums = Sums { trial, tensors: &tensors, round: 0, kind };
         let (dtype, numel) = tensors[index];
         let term = |rank| Device::host().cast(&Buffer::from_vec(sums.values(numel, rank)), dtype);
         let terms = (0..comm.size()).map(term).collect::<Result<Vec<_>, _>>()?;
@@ -184,7 +203,7 @@ fn in_flight(trial: &Trial<'_>) -> Result<()> {
         let (tensors, previous) = (&tensors, &previous);
         let gather = trial.start_gather(&trial.shards(tensors, round)?)?;
         waits.push(Box::new(move || trial.finish_gather(gather, tensors, round)));
-        let sums = Sums { trial, tensors, round, whole: true };
+        let sums = Sums { trial, tensors, round, kind: Kind::Integers };
         let reduction = sums.start([Reduction::Ordered, Reduction::Local][round])?;
         waits.push(Box::new(move || sums.finish(reduction)));
         let messages = trial.start_messages(&next, previous)?;
@@ -202,7 +221,7 @@ fn dropped_handles(trial: &Trial<'_>) -> Result<()> {
     for round in 0..4 {
         let (next, previous) = trial.ring(round);
         trial.fill(&mut shards, round)?;
-        let sums = Sums { trial, tensors: &tensors, round, whole: true };
+        let sums = Sums { trial, tensors: &tensors, round, kind: Kind::Integers };
         let gather = trial.start_gather(&shards)?;
         let reduction = sums.start([Reduction::Ordered, Reduction::Local][round / 2])?;
         let messages = trial.start_messages(&next, &previous)?;
@@ -231,7 +250,7 @@ impl Trial<'_> {
         Rng::with_seed(Call::new(self.name).about((self.seed, key)).fingerprint)
     }
 
-    /// Every length at which a layout changes, in each of `dtypes` by turns.
+    /// Every length at which a layout changes, in each of `dtypes` in rotation.
     fn tensors(&self, dtypes: &[DType]) -> Vec<Tensor> {
         let (size, mut rng) = (self.comm.size(), self.rng(()));
         let edges = [0, 1, size - 1, size, size + 1, 2 * size + 1, 64 * size, LARGE];
@@ -333,77 +352,5 @@ impl Trial<'_> {
             self.compare("received buffer", found.buffers, &wanted.buffers)?;
         }
         Ok(())
-    }
-}
-
-/// One reduce-scatter. Some of its gradients are absent on some ranks or on all, and some sums are fresh.
-#[derive(Clone, Copy)]
-struct Sums<'a> {
-    trial: &'a Trial<'a>,
-    tensors: &'a [Tensor],
-    round: usize,
-    /// Whole numbers, whose sum is exact in any order in fp32 and in no narrower type.
-    whole: bool,
-}
-
-impl Sums<'_> {
-    fn values(&self, len: usize, key: impl Hash) -> Vec<f32> {
-        let mut rng = self.trial.rng((self.round, key));
-        let value = |_| {
-            let bits = rng.u64(..);
-            let (digits, scale) = (f32::from(bits as i16), (1u32 << (bits >> 60)) as f32);
-            if self.whole { digits } else { digits / scale / 3.0 }
-        };
-        (0..len).map(value).collect()
-    }
-
-    fn gradient(&self, index: usize, rank: usize) -> Result<Option<Buffer>> {
-        let (dtype, numel) = self.tensors[index];
-        if index % 7 == 6 || (index % 2 == 1 && self.trial.rng((index, rank)).bool()) {
-            return Ok(None);
-        }
-        Ok(Some(Device::host().cast(&Buffer::from_vec(self.values(numel, (index, rank))), dtype)?))
-    }
-
-    /// This rank's shard of the sum beforehand, and whether it is fresh.
-    fn initial(&self, index: usize) -> (Buffer, bool) {
-        let (rank, size, numel) = (self.trial.comm.rank(), self.trial.comm.size(), self.tensors[index].1);
-        let (len, fresh) = (shard_range(numel, size, rank).len(), self.trial.rng(("fresh", index)).bool());
-        let mut sum = if fresh { vec![f32::NAN; len] } else { self.values(len, ("sum", index, rank)) };
-        sum.resize(shard_len(numel, size), PADDING);
-        (Buffer::from_vec(sum), fresh)
-    }
-
-    fn start(&self, order: Reduction) -> Result<Pending<Vec<Buffer>>> {
-        let comm = self.trial.comm;
-        let part = |(index, &(dtype, numel)): (usize, &Tensor)| {
-            let gradient = match self.gradient(index, comm.rank())? {
-                Some(gradient) => Gradient::Full(comm.device().upload(gradient)?),
-                None => Gradient::Zeros(dtype),
-            };
-            let (sum, fresh) = self.initial(index);
-            Ok(Reduce { gradient, numel, sum: comm.device().upload(sum)?, fresh })
-        };
-        let parts = self.tensors.iter().enumerate().map(part).collect::<Result<_>>()?;
-        comm.reduce_scatter(self.trial.name, parts, order)
-    }
-
-    fn finish(&self, pending: Pending<Vec<Buffer>>) -> Result<()> {
-        let comm = self.trial.comm;
-        let wanted = |(index, &(_, numel)): (usize, &Tensor)| {
-            let range = shard_range(numel, comm.size(), comm.rank());
-            let gradients = (0..comm.size()).map(|rank| self.gradient(index, rank));
-            let gradients = gradients.collect::<Result<Vec<_>>>()?;
-            let terms = gradients.iter().flatten().map(|full| full.view().range(range.clone())).collect();
-            let (mut sum, fresh) = self.initial(index);
-            Device::host().accumulate(vec![SumJob {
-                sum: sum.view_mut().range(0..range.len()),
-                fresh,
-                terms,
-            }])?;
-            Ok(sum)
-        };
-        let wanted = self.tensors.iter().enumerate().map(wanted).collect::<Result<Vec<_>>>()?;
-        self.trial.compare("sum", pending.wait()?, &wanted)
     }
 }

@@ -68,7 +68,8 @@ pub enum Reduction {
     Local,
     /// As `Local` within a machine. Each machine's fp32 subtotal is then quantised once, to blocks of 128 four-bit
     /// values, and its owner adds those in fp32: ZeRO++'s quantised gradients. A subtotal is off by at most 1/14 of the
-    /// largest magnitude in its block, and one that is not finite stays so. On one machine nothing is quantised.
+    /// largest magnitude in its block, and one that is not finite stays so. Ranks that share memory, or a machine under NCCL, quantise
+    /// nothing between them.
     Quantized,
 }
 

@@ -1,5 +1,10 @@
 //! NCCL and the staged transport on the simulator, which also fails a test for any race or mismatched call.
 
+#[path = "cuda/repeats.rs"]
+mod repeats;
+#[path = "cuda/volumes.rs"]
+mod volumes;
+
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -34,6 +39,17 @@ fn assert_fails<T>(outcome: Result<T>, words: &[&str]) {
 fn gather(comm: &Comm, name: &str) -> Result<Vec<f32>> {
     let shard = Shard::new(comm.device().upload(Buffer::from_vec(vec![comm.rank() as f32]))?, comm.size());
     Ok(comm.all_gather(name, &[&shard])?.wait()?[0].to_vec()?)
+}
+
+/// Runs the calling test as launched ranks, each with its variables, and returns the job's status.
+fn launch<'a>(ranks: impl ExactSizeIterator<Item = Vec<(&'a str, &'a str)>>) -> Result<u8> {
+    let (count, mut ranks) = (ranks.len(), ranks);
+    Job::launch(count, || {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        Simulator::new().seed(5).apply(command.envs(ranks.next().unwrap()));
+        command
+    })
 }
 
 fn conform(transport: CudaTransport) {
@@ -85,14 +101,7 @@ fn launched_ranks_that_each_see_one_gpu_conform() {
         let comm = job().join().unwrap().on_cuda(&over(CudaTransport::Nccl)).unwrap();
         return conformance::check(&comm, 5).unwrap();
     }
-    let mut visible = ["3", "1"].into_iter();
-    let command = || {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", std::thread::current().name().unwrap()]);
-        Simulator::new().seed(5).apply(command.env("CUDA_VISIBLE_DEVICES", visible.next().unwrap()));
-        command
-    };
-    assert_eq!(Job::launch(2, command).unwrap(), 0);
+    assert_eq!(launch(["3", "1"].into_iter().map(|gpu| vec![("CUDA_VISIBLE_DEVICES", gpu)])).unwrap(), 0);
 }
 
 #[test]
@@ -122,7 +131,7 @@ fn a_mixed_gather_is_one_nccl_call_and_keeps_each_dtype() {
 fn nccl_never_makes_the_host_wait_and_launches_as_often_for_any_number_of_tensors() {
     let unit = |comm: &Comm, count: usize| {
         let dtypes = [DType::BF16, DType::F32, DType::F16].into_iter().cycle();
-        let tensors: Vec<_> = dtypes.zip(5..5 + count).collect();
+        let tensors: Vec<_> = dtypes.zip(50..50 + count).collect();
         let (shards, peer) = (comm.alloc_shards(&tensors)?, 1 - comm.rank());
         let gather = || comm.all_gather("unit", &shards.iter().collect::<Vec<_>>())?.wait();
         for order in [Reduction::Local, Reduction::Ordered] {
@@ -273,12 +282,7 @@ fn send_between_processes(
     receiver: impl FnOnce(Pid, &dyn Fn() -> Result<()>) -> Result<()>,
 ) -> u8 {
     if !Job::is_launched() {
-        let command = || {
-            let mut command = Command::new(std::env::current_exe().unwrap());
-            Simulator::new().apply(command.args(["--exact", std::thread::current().name().unwrap()]));
-            command
-        };
-        return Job::launch(2, command).unwrap();
+        return launch([vec![], vec![]].into_iter()).unwrap();
     }
     let host = Job::new().timeout(SHORT).join().unwrap();
     let run = || {

@@ -24,6 +24,8 @@ pub struct Counts {
     pub bytes_written: u64,
     /// The most bytes that were allocated at once on one GPU.
     pub peak_bytes: u64,
+    /// Bytes that NCCL's sends, all-gathers and reduce-scatters send to other ranks, the last two as a ring would.
+    pub nccl_bytes: u64,
 }
 
 impl Counts {
@@ -58,6 +60,7 @@ impl Counts {
             bytes_read: self.bytes_read - earlier.bytes_read,
             bytes_written: self.bytes_written - earlier.bytes_written,
             peak_bytes: self.peak_bytes,
+            nccl_bytes: self.nccl_bytes - earlier.nccl_bytes,
         }
     }
 

@@ -27,9 +27,10 @@ pub(super) struct Link {
     device: Device,
     /// The machines as NCCL sees them.
     pub layout: Layout,
-    /// Calls on one communicator run one after another, so gathers have their own.
+    /// Calls on one communicator run one after another, so gathers and reductions have one each. Messages use this
+    /// one, where no collective is made of sends and receives that could be matched with theirs.
     gathers: Arc<Communicator>,
-    /// Also for messages.
+    /// Also for the all-to-all.
     reductions: Arc<Communicator>,
     sequence: Mutex<Sequence>,
     watchdog: Arc<Watchdog>,
@@ -87,13 +88,13 @@ impl Link {
     /// may give NCCL another call in place of this one.
     unsafe fn start<T: Send + 'static>(
         &self,
+        communicator: &Arc<Communicator>,
         lane: Lane,
         call: Watched,
         steps: Vec<Step>,
         output: T,
         held: impl Send + 'static,
     ) -> Result<Pending<T>> {
-        let communicator = if lane == Lane::Gather { &self.gathers } else { &self.reductions };
         // SAFETY: the flight owns what the caller vouches for.
         let run = |stream: Stream<'_>, step| unsafe {
             match step {
@@ -143,7 +144,7 @@ impl Link {
         };
         let call = self.agree(call, outputs.iter().all(Buffer::is_empty))?;
         // SAFETY: the spans are of the shards, which are only read, and of the new outputs and slab.
-        unsafe { self.start(Lane::Gather, call, steps, outputs, (shards, memory)) }
+        unsafe { self.start(&self.gathers, Lane::Gather, call, steps, outputs, (shards, memory)) }
     }
 
     pub fn reduce_scatter(
@@ -157,7 +158,7 @@ impl Link {
         let (sums, gradients): (Vec<_>, Vec<_>) =
             parts.into_iter().map(|part| (part.sum, part.gradient)).unzip();
         // SAFETY: the spans are of the parts, which are ours, and of the new slabs.
-        unsafe { self.start(Lane::Reduce, call, steps, sums, (gradients, memory)) }
+        unsafe { self.start(&self.reductions, Lane::Reduce, call, steps, sums, (gradients, memory)) }
     }
 
     /// Each part's dtype and length go by the host, and the parts follow with no copy.
@@ -176,7 +177,7 @@ impl Link {
         })?;
         let call = self.compared(call, self.host.host().sources());
         // SAFETY: the spans are of the parts to send, which are ours, and of new ones whose lengths the senders gave.
-        unsafe { self.start(Lane::Message, call, vec![Step::Nccl(transfers)], parts, sent) }
+        unsafe { self.start(&self.reductions, Lane::Message, call, vec![Step::Nccl(transfers)], parts, sent) }
     }
 
     /// A buffer like the one with this [`header`]. Not from the pool, because a framework keeps what it receives.
@@ -219,7 +220,7 @@ impl Link {
         })?;
         // SAFETY: the spans are of the buffers to send, which are ours, and of new ones whose lengths the
         // senders gave. A receiver compares calls before it takes up a send.
-        unsafe { self.start(Lane::Message, call, vec![Step::Nccl(transfers)], messages, sent) }
+        unsafe { self.start(&self.gathers, Lane::Message, call, vec![Step::Nccl(transfers)], messages, sent) }
     }
 }
 

@@ -233,6 +233,33 @@ fn gathers_of_other_sizes_are_a_mismatch() {
     }
 }
 
+/// On 12 machines, rank 1 sends straight to eight of the others, and the rest wait for ranks that forward.
+#[test]
+#[cfg(feature = "mpi")]
+fn a_rank_is_named_though_others_forward_for_it() {
+    if let Some((case, job)) = role() {
+        // Only a rank that hears nothing straight from rank 1 runs out of time.
+        let is_far = std::env::var("OMPI_COMM_WORLD_RANK").as_deref() == Ok("10");
+        play(job.timeout(Duration::from_secs(if is_far { SHORT } else { 60 })), |comm| {
+            match (comm.rank(), &*case) {
+                (1, "stops") => raise(Signal::STOP),
+                (1, "differs") => comm.barrier("save"),
+                (1, _) => Ok(()),
+                _ => comm.barrier("all"),
+            }
+        });
+    }
+    let cases = [
+        ("stops", "and rank 1 did not arrive"),
+        ("differs", "rank 1 is in barrier (save)"),
+        ("leaves", "rank 1 left"),
+    ];
+    for (case, words) in cases {
+        let (status, output) = Show::start(Start::Mpirun(12, Mpi), case).unwrap().finish();
+        assert!(!status.success() && cause(&output).contains(words), "{output}");
+    }
+}
+
 #[test]
 fn ranks_that_wait_for_each_other_time_out_with_both_calls() {
     let body = |comm: &Comm| match comm.rank() {

@@ -48,6 +48,13 @@ fn several_hosts_conform() {
     );
 }
 
+/// Each rank of plain MPI counts as a machine, and more than eight need a second round.
+#[test]
+#[cfg(feature = "mpi")]
+fn data_that_is_forwarded_conforms() {
+    conform([Start::Mpirun(10, Mpi)], 1 << 30);
+}
+
 #[test]
 #[cfg(feature = "mpi")]
 fn messages_longer_than_mpi_can_count_go_in_pieces() {

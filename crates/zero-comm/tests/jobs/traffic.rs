@@ -1,7 +1,7 @@
 //! What jobs put on the network, and when.
 
 use zero_comm::HostTransport::{Auto, Mpi};
-use zero_comm::{Comm, Gradient, Reduce, Reduction, Result, shard_len};
+use zero_comm::{Comm, Fabric, Gradient, Reduce, Reduction, Result, shard_len};
 use zero_device::{Buffer, DType};
 
 use crate::cluster::bytes_received;
@@ -47,6 +47,40 @@ fn a_byte_crosses_the_network_once_for_each_machine() {
     }
     succeeds(Start::Hosts(&[2, 2], Auto), "hierarchical");
     succeeds(Start::Hosts(&[2, 2], Mpi), "plain");
+}
+
+/// The case is the ranks that share memory on each machine.
+#[test]
+fn the_fabric_gives_the_bytes_that_are_sent() {
+    if let Some((case, job)) = role() {
+        play(job, |comm| {
+            let fabric = Fabric::host(comm.size(), case.parse().unwrap());
+            let tensors = [(DType::BF16, comm.size() << 16), (DType::F32, comm.size() << 13)];
+            let mut sent = comm.traffic().bytes_between_machines();
+            let mut check = |what: &str, planned: u64| {
+                let found = comm.traffic().bytes_between_machines() - sent;
+                sent += found;
+                // Headers add a little.
+                assert!((planned..planned * 101 / 100).contains(&found), "{what}: {found}, not {planned}");
+            };
+            let shards = comm.alloc_shards(&tensors)?;
+            comm.all_gather("gather", &[&shards[0], &shards[1]])?.wait()?;
+            check("gather", fabric.gather(&tensors).between_machines());
+            for order in [Reduction::Ordered, Reduction::Local, Reduction::Quantized] {
+                let part = |(dtype, numel)| {
+                    let gradient = Gradient::Full(comm.device().zeros(dtype, numel)?);
+                    let sum = comm.device().zeros(DType::F32, shard_len(numel, comm.size()))?;
+                    Ok(Reduce { gradient, numel, sum, fresh: true })
+                };
+                comm.reduce_scatter("sum", tensors.into_iter().map(part).collect::<Result<_>>()?, order)?
+                    .wait()?;
+                check(&format!("{order:?}"), fabric.reduction(&tensors, order).between_machines());
+            }
+            Ok(())
+        });
+    }
+    succeeds(Start::Mpirun(11, Mpi), "1");
+    succeeds(Start::Hosts(&[2, 2, 2], Auto), "2");
 }
 
 /// Only the communication threads can finish these: the ranks make no call between starting and finding the

@@ -53,10 +53,14 @@ impl Sums {
         topology: &Topology,
         storage: &Storage,
         config: &Config,
-        order: Reduction,
+        chosen: Reduction,
         specs: &[ParamSpec],
         sites: &[Vec<Site>],
     ) -> Result<Self> {
+        let order = layout::reduction(config, chosen);
+        if config.zero().quantized_gradients() && topology.world.rank() == 0 {
+            announce_quantization(order);
+        }
         let mut sums = Self {
             topology: topology.clone(),
             storage: storage.clone(),
@@ -296,14 +300,25 @@ impl Sums {
 
     /// Makes the totals those of all the stage's copies.
     fn join_replicas(&mut self, specs: &[ParamSpec]) -> Result<()> {
-        let Self { topology, storage, sums, totals, bucket, .. } = self;
+        let Self { topology, storage, order, sums, totals, bucket, .. } = self;
         let (reducers, shards) = (topology.reducers.size(), topology.shards.size());
         if reducers == shards {
-            return replicas::add(topology, storage, specs, firsts(sums), *bucket);
+            return replicas::add(topology, storage, specs, firsts(sums), *order, *bucket);
         }
         let gradients =
             firsts(sums).zip(totals.iter_mut().flatten()).map(|((id, from), to)| Resharding { id, from, to });
         replicas::redistribute(topology, storage, specs, gradients, (reducers, shards), *bucket)
+    }
+}
+
+fn announce_quantization(order: Reduction) {
+    const KEY: &str = "zero_quantized_gradients";
+    if order == Reduction::Quantized {
+        tracing::warn!("`{KEY}` is lossy: gradients cross between machines as int4");
+    } else {
+        tracing::warn!(
+            "`{KEY}` has no effect under ordered reduction, which is the default on one machine's CPUs"
+        );
     }
 }
 

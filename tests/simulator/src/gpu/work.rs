@@ -1,4 +1,4 @@
-//! What a stream's task does when its turn comes.
+//! What a stream's task does when it runs.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;

@@ -77,6 +77,17 @@ impl Call {
         Ok(())
     }
 
+    /// What it adds to [`Counts::nccl_bytes`](crate::counts::Counts::nccl_bytes).
+    pub fn bytes_sent(&self) -> u64 {
+        let (input, output) = (length(&self.input), length(&self.output));
+        match self.operation {
+            Operation::Send { .. } | Operation::AllGather | Operation::ReduceScatter(_) => {
+                input.abs_diff(output) as u64
+            }
+            _ => 0,
+        }
+    }
+
     /// What both ends of a transfer must agree on.
     fn signature(&self) -> String {
         match self.operation {

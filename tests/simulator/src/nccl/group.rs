@@ -72,6 +72,7 @@ impl Machine {
                 ));
             }
             counts.nccl_groups += 1;
+            counts.nccl_bytes += calls.iter().map(Call::bytes_sent).sum::<u64>();
             let more = if calls.len() > 1 { format!(" and {} more", calls.len() - 1) } else { String::new() };
             let name = format!("NCCL {}{more}", calls[0]);
             streams.push(stream, &name, Work::Exchange(counts.nccl_groups));

@@ -117,7 +117,7 @@ impl Blocks<'_> {
     fn take_turn(&mut self, mut warp: Warp, waiting: &mut Vec<Warp>) -> Result {
         let times = &mut self.around.times;
         times.now += 1;
-        times.turn = times.now;
+        times.resumed = times.now;
         warp.run(&mut self.around)?;
         if warp.live == 0 { &mut self.spare } else { waiting }.push(warp);
         Ok(())

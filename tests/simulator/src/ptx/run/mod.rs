@@ -27,8 +27,8 @@ struct Times {
     block: u32,
     /// The last barrier.
     barrier: u32,
-    /// The start of this warp's turn.
-    turn: u32,
+    /// When this warp last resumed.
+    resumed: u32,
     /// This warp's last `bar.warp.sync`.
     now: u32,
 }

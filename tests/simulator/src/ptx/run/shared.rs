@@ -1,6 +1,6 @@
 //! A block's shared memory, with the last uses of each byte.
 //!
-//! Warps take turns between barriers, so one reader can stand for all: a read by an earlier warp races with
+//! Warps run one by one between barriers, so one reader can stand for all: a read by an earlier warp races with
 //! whatever a read by a later one could. The bytes of an aligned 16 share one record until they are used apart.
 
 use super::Times;
@@ -37,7 +37,7 @@ impl Stamp {
     /// Whether nothing orders this earlier access before `later`, which the running warp makes now.
     #[inline(always)]
     fn races_with(self, later: Self, times: Times) -> bool {
-        let other_warp = (times.barrier..times.turn).contains(&self.time());
+        let other_warp = (times.barrier..times.resumed).contains(&self.time());
         let other_lane = (self.0 ^ later.0) & Self::THREAD | (self.0 | later.0) & Self::SEVERAL != 0;
         other_warp | (self.time() == times.now) & other_lane
     }
