@@ -25,6 +25,7 @@ mod plan;
 mod regressions;
 #[path = "../support/rounding.rs"]
 mod rounding;
+mod scale;
 mod sequences;
 #[path = "../cli/support.rs"]
 #[allow(dead_code, reason = "it serves all of the command's tests")]

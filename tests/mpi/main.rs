@@ -10,6 +10,7 @@ mod conv_pipe;
 mod mixed_dtype;
 #[path = "../support/rounding.rs"]
 mod rounding;
+mod scale;
 mod sequences;
 #[path = "../../crates/zero-comm/tests/jobs/stage.rs"]
 #[allow(dead_code, reason = "the transports' own tests use the rest")]

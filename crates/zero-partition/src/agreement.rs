@@ -11,8 +11,17 @@ fn garbled(_: serde_json::Error) -> Error {
     Error::Misuse("a peer sent what this rank cannot read; start every rank from one build")
 }
 
-/// Collective: every rank's `value`, in rank order.
-pub(crate) fn share<T: Serialize + DeserializeOwned>(
+/// Collective: every rank's `value`, in rank order. It travels as JSON, so keep it small.
+///
+/// ```
+/// let names = zero_partition::Job::new().threads(2, |comm| zero_partition::share(&comm, "ranks", &comm.rank()))?;
+/// assert_eq!(names, [[0, 1]; 2]);
+/// # Ok::<(), zero_partition::Error>(())
+/// ```
+///
+/// # Errors
+/// If JSON cannot hold a value, and as a collective does.
+pub fn share<T: Serialize + DeserializeOwned>(
     comm: &Comm,
     call: impl Into<Call>,
     value: &T,

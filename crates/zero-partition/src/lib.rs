@@ -58,7 +58,7 @@ pub mod testing;
 mod topology;
 mod trouble;
 
-pub use agreement::agree;
+pub use agreement::{agree, share};
 pub use checkpoint::Checkpoint;
 pub use checkpoints::Checkpoints;
 pub use config::Config;

@@ -53,9 +53,17 @@ impl Layout {
     }
 }
 
+/// How gradients are summed, if `chosen` was asked for. Ordered reduction promises exact bits, so it is never quantised.
+pub(crate) fn reduction(config: &Config, chosen: Reduction) -> Reduction {
+    match chosen {
+        Reduction::Local if config.zero().quantized_gradients() => Reduction::Quantized,
+        chosen => chosen,
+    }
+}
+
 /// Whether whole gradients are kept until the step, and reduced only then. Below stage 2 a rank has room for them.
 pub(crate) fn defers(config: &Config, reduction: Reduction, shard_ranks: usize) -> bool {
-    reduction == Reduction::Local && config.zero().stage() < 2 && shard_ranks > 1
+    reduction != Reduction::Ordered && config.zero().stage() < 2 && shard_ranks > 1
 }
 
 fn sites(params: usize, units: &[UnitSpec], placement: &Placement) -> Result<Vec<Vec<Site>>> {

@@ -23,6 +23,7 @@ pub(super) fn add<'a>(
     storage: &Storage,
     specs: &[ParamSpec],
     totals: impl Iterator<Item = (ParamId, &'a mut Array)>,
+    order: Reduction,
     bucket: usize,
 ) -> Result<()> {
     let replicas = &topology.replicas;
@@ -33,8 +34,7 @@ pub(super) fn add<'a>(
             let gradient = Gradient::Full(total.take(storage, false)?);
             Ok(Reduce { gradient, numel: total.len(), sum, fresh: true })
         });
-        let sums =
-            replicas.reduce_scatter(call.clone(), parts.collect::<Result<_>>()?, Reduction::Local)?.wait()?;
+        let sums = replicas.reduce_scatter(call.clone(), parts.collect::<Result<_>>()?, order)?.wait()?;
         let shards: Vec<_> =
             sums.into_iter().zip(&totals).map(|(sum, (_, total))| Shard::new(sum, total.len())).collect();
         let wholes = replicas.all_gather(call, &shards.iter().collect::<Vec<_>>())?.wait()?;
