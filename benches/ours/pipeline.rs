@@ -13,9 +13,10 @@ use crate::models;
 
 const WIDTH: usize = 1024;
 const DEPTH: usize = 8;
-const ROWS: usize = 64;
-const MICRO_BATCHES: usize = 8;
-const RUNS: usize = 45;
+const ROUNDS: usize = 5;
+const RUNS: usize = 9;
+/// A sample's multiplications and additions. The first layer's input needs no gradient.
+const OPERATIONS: usize = 2 * WIDTH * WIDTH * (3 * DEPTH - 1);
 
 fn mlp() -> Result<Chain> {
     let mut chain = Chain::new(DType::BF16, &Device::Cpu);
@@ -52,52 +53,58 @@ fn batches(rows: usize, micro_batches: usize) -> Result<Vec<MicroBatch<Tensor>>>
     Ok(vec![MicroBatch::new(rows as f64).input("x", x).label(target); micro_batches])
 }
 
-/// `zero-bubble-v`, then 1F1B and `zero-bubble`, on 4 micro-batches. They take turns, so that drift favours none.
-pub fn zero_bubble(comm: &Comm) -> Result<Vec<Figure>> {
-    const ROUNDS: usize = 4;
-    let (rows, micro_batches) = (256, 4);
-    let batches = batches(rows, micro_batches)?;
-    let start =
-        |name: &'static str| Ok((name, pipeline(comm, name.parse()?, rows, micro_batches)?, Vec::new()));
-    let mut schedules =
-        ["zero-bubble-v", "1f1b", "zero-bubble"].map(start).into_iter().collect::<Result<Vec<_>>>()?;
-    let step = |pipeline: &mut Pipeline<Chain>, ()| {
-        ensure!(!pipeline.train_batch(&batches)?.1.skipped(), "a step was skipped");
+/// One schedule's steps: the seconds of each, and the share of it in which the stages computed nothing.
+struct Steps {
+    name: &'static str,
+    pipeline: Pipeline<Chain>,
+    seconds: Vec<f64>,
+    idle: Vec<f64>,
+}
+
+impl Steps {
+    fn run(&mut self, comm: &Comm, batches: &[MicroBatch<Tensor>]) -> Result<()> {
+        let (mut busy, mut elapsed) = (Vec::new(), Vec::new());
+        let step = |pipeline: &mut Pipeline<Chain>, ()| {
+            ensure!(!pipeline.train_batch(batches)?.1.skipped(), "a step was skipped");
+            busy.push(pipeline.timing().busy().as_secs_f64());
+            elapsed.push(pipeline.timing().elapsed().as_secs_f64());
+            Ok(())
+        };
+        self.seconds.extend(measure(comm, RUNS, &mut self.pipeline, |_| Ok(()), step)?);
+        let busy = across_ranks(comm, &busy[WARM_UP..], |sum, busy| sum + busy)?;
+        let elapsed = across_ranks(comm, &elapsed[WARM_UP..], f64::max)?;
+        self.idle.extend(busy.iter().zip(elapsed).map(|(busy, all)| 1.0 - busy / (all * comm.size() as f64)));
         Ok(())
-    };
-    for _ in 0..ROUNDS {
-        for (_, pipeline, seconds) in &mut schedules {
-            seconds.extend(measure(comm, RUNS / ROUNDS, pipeline, |_| Ok(()), step)?);
-        }
     }
-    let samples = (rows * micro_batches) as f64;
-    Ok(schedules
-        .iter()
-        .map(|(name, _, seconds)| Figure::rate(*name, "samples/s", samples, seconds))
-        .collect())
+}
+
+/// `zero-bubble-v`, then 1F1B and `zero-bubble`. They alternate, so that drift favours none.
+fn schedules(comm: &Comm, rows: usize, micro_batches: usize) -> Result<Vec<Figure>> {
+    let (batches, samples) = (batches(rows, micro_batches)?, (rows * micro_batches) as f64);
+    let start = |name: &'static str| {
+        let pipeline = pipeline(comm, name.parse()?, rows, micro_batches)?;
+        Ok(Steps { name, pipeline, seconds: Vec::new(), idle: Vec::new() })
+    };
+    let mut all =
+        ["zero-bubble-v", "1f1b", "zero-bubble"].into_iter().map(start).collect::<Result<Vec<_>>>()?;
+    for _ in 0..ROUNDS {
+        all.iter_mut().try_for_each(|steps| steps.run(comm, &batches))?;
+    }
+    let speed = |steps: &Steps| Figure::rate(steps.name, "samples/s", samples, &steps.seconds);
+    let idle = |Steps { name, pipeline, idle, .. }: &Steps| {
+        let name =
+            format!("{name}: idle time, for a bubble of {:.1}%", pipeline.schedule().idle_share() * 100.0);
+        Figure::new(name, "%", idle.iter().map(|share| share * 100.0))
+    };
+    let operations = samples * OPERATIONS as f64 / 1e9;
+    let products = Figure::rate("zero-bubble-v: its matrix products", "GFLOP/s", operations, &all[0].seconds);
+    Ok(all.iter().map(speed).chain([products]).chain(all.iter().map(idle)).collect())
 }
 
 pub fn train(comm: &Comm) -> Result<Vec<Figure>> {
-    let mut pipeline = pipeline(comm, ScheduleKind::OneFOneB, ROWS, MICRO_BATCHES)?;
-    let batches = batches(ROWS, MICRO_BATCHES)?;
-    let (mut busy, mut elapsed) = (Vec::new(), Vec::new());
-    let step = |pipeline: &mut Pipeline<Chain>, ()| {
-        ensure!(!pipeline.train_batch(&batches)?.1.skipped(), "a step was skipped");
-        busy.push(pipeline.timing().busy().as_secs_f64());
-        elapsed.push(pipeline.timing().elapsed().as_secs_f64());
-        Ok(())
-    };
-    let seconds = measure(comm, RUNS, &mut pipeline, |_| Ok(()), step)?;
+    schedules(comm, 64, 8)
+}
 
-    let longer = across_ranks(comm, &busy[WARM_UP..], f64::max)?;
-    let busy = across_ranks(comm, &busy[WARM_UP..], |sum, busy| sum + busy)?;
-    let imbalance = busy.iter().zip(longer).map(|(both, longer)| longer / (both - longer) - 1.0);
-    let elapsed = across_ranks(comm, &elapsed[WARM_UP..], f64::max)?;
-    let idle = busy.iter().zip(elapsed).map(|(busy, elapsed)| 1.0 - busy / (elapsed * comm.size() as f64));
-    Ok(vec![
-        Figure::rate("training", "samples/s", (ROWS * MICRO_BATCHES) as f64, &seconds),
-        Figure::new("idle time", "%", idle.map(|share| share * 100.0)),
-        Figure::one("the schedule's bubble", "%", pipeline.schedule().idle_share() * 100.0),
-        Figure::new("the busier stage's extra work", "%", imbalance.map(|share| share * 100.0)),
-    ])
+pub fn zero_bubble(comm: &Comm) -> Result<Vec<Figure>> {
+    schedules(comm, 256, 4)
 }

@@ -1,4 +1,4 @@
-//! Packing against padding, and the memory of long samples, on a fifth of SmolLM2-135M's blocks and vocabulary.
+//! Packing against padding, and the memory and time of long samples, on a fifth of SmolLM2-135M's blocks and vocabulary.
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -18,6 +18,7 @@ const MICRO_BATCH: usize = 8;
 const STEPS: usize = 8;
 const ROW: usize = 2048;
 const LONG: usize = 8192;
+const WINDOW: usize = 256;
 
 /// A model with random weights, and a folder for runs of it.
 struct Bench(TempDir);
@@ -34,6 +35,16 @@ impl Bench {
         fs::create_dir(folder.path().join("model"))?;
         SHAPE.write(&folder.path().join("model"))?;
         Ok(Self(folder))
+    }
+
+    /// Makes the model a Mistral, whose layers all have a sliding window.
+    fn slide(&self) -> Result<()> {
+        let path = self.0.path().join("model/config.json");
+        let mut config: Value = serde_json::from_slice(&fs::read(&path)?)?;
+        config["architectures"] = json!(["MistralForCausalLM"]);
+        config["model_type"] = json!("mistral");
+        config["sliding_window"] = json!(WINDOW);
+        Ok(fs::write(path, config.to_string())?)
     }
 
     /// One epoch over samples of these `lengths`, of which the first third is a prompt. Returns the peak PSS of all
@@ -112,9 +123,8 @@ pub fn packing() -> Result<Vec<Figure>> {
     };
     let (padded, packed) = (run("")?, run(" --pack")?);
     Ok(vec![
-        Figure::one("packed over padded micro-batches of 8", "x", packed.0 / padded.0),
         Figure::one("packed", "tokens/s", packed.0),
-        Figure::one("padded", "tokens/s", padded.0),
+        Figure::one("padded micro-batches of 8", "tokens/s", padded.0),
         Figure::new("packed: busiest rank's work over the idlest's", "%", packed.1),
         Figure::new("padded: busiest rank's work over the idlest's", "%", padded.1),
     ])
@@ -131,9 +141,22 @@ pub fn memory() -> Result<Vec<Figure>> {
     let (alone, shared, tiled) =
         (activations(1, "")?, activations(2, "")?, activations(2, " --mlp-tile 512")?);
     Ok(vec![
-        Figure::one("2 sequence ranks over 1, at 8,192 tokens", "x", shared / alone),
-        Figure::one("1 rank: activations", "MiB", alone),
         Figure::one("2 sequence ranks: activations a rank", "MiB", shared),
-        Figure::one("the same, with MLP tiles of 512", "MiB", tiled),
+        Figure::one("1 rank: activations", "MiB", alone),
+        Figure::one("2 sequence ranks, with MLP tiles of 512", "MiB", tiled),
     ])
+}
+
+/// If time is linear in length, a step of one long sample is as fast as a step of the same tokens in four.
+pub fn window() -> Result<Vec<Figure>> {
+    let bench = Bench::new()?;
+    let speed = |name: &str, len: usize| {
+        let (samples, flags) = (LONG / len, format!("--ranks 1 --threads {RANKS} --seq-len {len}"));
+        bench.train(&vec![len; 2 * samples], samples, &flags, false)?;
+        anyhow::Ok(Figure::one(format!("{name}: samples of {len} tokens"), "tokens/s", bench.speed()?))
+    };
+    let whole = speed("no window", LONG)?;
+    bench.slide()?;
+    let name = format!("a window of {WINDOW}");
+    Ok(vec![speed(&name, LONG)?, speed(&name, LONG / 4)?, whole])
 }

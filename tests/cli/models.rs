@@ -103,6 +103,18 @@ fn samples_may_pass_a_sliding_window() {
     assert_eq!(run.column("tokens"), [30.0; 2]);
 }
 
+/// The first release cut samples at the window unless it was told otherwise.
+#[test]
+fn a_run_that_cut_samples_at_the_window_resumes_with_the_same_bits() {
+    let scratch = Scratch::new();
+    let data = scratch.data(&[json!({"input_ids": Vec::from_iter((0..30).map(|at| at % 23))})]);
+    let train =
+        || scratch.train().set("--model", tiny("../families/mistral")).set("--data", &data).with("--resume");
+    let unbroken = train().with("--seq-len 24 --steps 2").succeeds();
+    let stopped = train().with("--seq-len 24 --steps 1 --save-every 1").succeeds();
+    train().with("--steps 2").set("--out", &stopped.out).succeeds().assert_same_bits(&unbroken, "resumed");
+}
+
 #[test]
 fn an_adapter_may_cover_some_linears_and_be_rank_stabilised() {
     let scratch = Scratch::new();

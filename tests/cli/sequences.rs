@@ -45,7 +45,8 @@ fn sequence_ranks_train_as_one_rank_does() {
             "--ranks 2 --sequence-ranks 2",
             "--ranks 4 --sequence-ranks 4 --recompute",
             "--ranks 4 --sequence-ranks 2 --pack --mlp-tile 7",
-            "--ranks 4 --sequence-ranks 2 --stages 2",
+            "--ranks 4 --sequence-ranks 2 --stages 2 --pack --schedule zero-bubble-v",
+            "--ranks 2 --sequence-ranks 2 --offload-inputs",
         ],
     );
 }
@@ -59,6 +60,56 @@ fn an_adapter_trains_alike_on_packed_shared_and_tiled_rows() {
             "--ranks 4 --sequence-ranks 2 --stages 2 --pack --recompute --mlp-tile 5",
         ],
     );
+}
+
+#[test]
+fn dropout_in_tiles_and_on_sequence_ranks_repeats_in_a_pipeline() {
+    let uneven = Uneven::new();
+    let train = |flags| uneven.train("--lora 2 --sequence-ranks 2 --mlp-tile 5").with(flags).succeeds();
+    let (dropped, whole) = (train("--ranks 2 --lora-dropout 0.3"), train("--ranks 2 --lora-dropout 0"));
+    assert_ne!(dropped.column("grad_norm"), whole.column("grad_norm"));
+    let piped = train("--ranks 4 --stages 2 --schedule zero-bubble --lora-dropout 0.3");
+    piped.said("run in tiles").assert_same_bits(&dropped, "in a pipeline");
+}
+
+#[test]
+fn zero_bubble_schedules_give_1f1bs_bits_in_fp16_with_a_tied_head() {
+    let uneven = Uneven::new();
+    let fp16 = json!({"fp16": {"enabled": true, "initial_scale_power": 8}, "zero_optimization": {"stage": 3},
+        "train_batch_size": 8, "train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "AdamW"}});
+    let config = uneven.scratch.file(".json", fp16.to_string());
+    let train = |flags| uneven.train(flags).set("--config", &config).with("--ranks 4 --stages 2 --steps 2");
+    let usual = train("--schedule 1f1b").succeeds();
+    assert!(usual.column("grad_norm").iter().all(|&norm| norm > 0.0));
+    for schedule in ["--schedule zero-bubble", "--schedule zero-bubble-v"] {
+        train(schedule).succeeds().assert_same_bits(&usual, schedule);
+    }
+}
+
+/// The model's context is 10 tokens. A longer sample stretches the rope of its micro-batch, and padding must not.
+#[test]
+fn dynamic_rope_is_stretched_only_for_the_samples_that_need_it() {
+    let scratch = Scratch::new();
+    let ids = |len: usize| Vec::from_iter((0..len).map(|at| at * 7 % 23));
+    let run = |lines: &[Value], flags| {
+        let train = scratch.train().set("--model", tiny("../families/dynamic-rope"));
+        train
+            .set("--data", scratch.data(lines))
+            .with("--ranks 1 --seq-len 48 --steps 1")
+            .with(flags)
+            .succeeds()
+    };
+    let lines = |lengths: &[usize]| Vec::from_iter(lengths.iter().map(|&len| json!({"input_ids": ids(len)})));
+    let (long_and_short, apart) = (lines(&[24, 8, 5]), "--micro-batch 1 --batch-size 5");
+    let rows =
+        [json!({"input_ids": ids(8).repeat(4), "seq_lengths": [8, 8, 8, 8]}), json!({"input_ids": ids(8)})];
+    for (together, apart) in [
+        (run(&long_and_short, "--micro-batch 3 --pack"), run(&long_and_short, apart)),
+        (run(&rows, "--micro-batch 2"), run(&lines(&[8; 5]), apart)),
+    ] {
+        assert_close(&together.column("loss"), &apart.column("loss"), |_| 2e-5, "loss");
+        assert_close(&together.column("grad_norm"), &apart.column("grad_norm"), |norm| 2e-5 * norm, "norm");
+    }
 }
 
 #[test]

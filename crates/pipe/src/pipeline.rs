@@ -106,8 +106,8 @@ impl<M: Model> Pipeline<M> {
         let weights: Vec<_> = model.units().iter().map(weight).collect();
         let placement = stages.placement(&weights)?;
         let batch = setup.batch(setup.data_ranks(count)?)?;
-        // A resumed run cannot choose its batch, and makes do with idle passes.
-        if !setup.resumes() {
+        // A resumed run cannot choose its micro-batches, nor can a packed one. They are padded with idle passes.
+        if !setup.resumes() && !setup.has_uneven_batches() {
             kind.check_micro_batches(count, batch.accumulation())?;
         }
         Ok(Self {

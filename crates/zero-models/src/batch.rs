@@ -133,9 +133,9 @@ pub fn micro_batch(samples: &[Sample], device: &Device) -> Result<MicroBatch<Ten
             labels.extend(sample.targets(&span));
             ids.extend(&sample.ids[span]);
         }
-        // The padding is a document of its own.
-        let padding = (row + 1) * width - ids.len();
-        lengths.push(Vec::from_iter(sample.spans().map(|span| span.len()).chain([padding])));
+        // Each padded position is a document of its own, so that padding never passes for a long sample.
+        let padding = std::iter::repeat_n(1, (row + 1) * width - ids.len());
+        lengths.push(Vec::from_iter(sample.spans().map(|span| span.len()).chain(padding)));
         ids.resize((row + 1) * width, 0_u32);
         labels.resize((row + 1) * width, IGNORED_LABEL);
     }

@@ -133,6 +133,18 @@ impl LlamaConfig {
         self.windows.iter().find_map(|window| *window)
     }
 
+    /// Under dynamic rope scaling, the most tokens that a sample can have without changing the rope of its whole
+    /// micro-batch. A longer one must not be packed with others.
+    ///
+    /// ```
+    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/families/dynamic-rope");
+    /// assert_eq!(zero_models::LlamaConfig::read(folder)?.longest_packable(), Some(10));
+    /// # Ok::<(), zero_models::Error>(())
+    /// ```
+    pub fn longest_packable(&self) -> Option<usize> {
+        self.rotary.dynamic_from()
+    }
+
     /// The multiply-adds of a forward pass over one sample of `len` tokens, by which packed rows are balanced.
     ///
     /// ```

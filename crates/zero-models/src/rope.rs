@@ -99,6 +99,11 @@ impl Rotary {
         self.attention_factor
     }
 
+    /// The length past which dynamic scaling starts.
+    pub(crate) fn dynamic_from(&self) -> Option<usize> {
+        self.dynamic.as_ref().map(|dynamic| dynamic.context)
+    }
+
     /// The rope for a micro-batch. Only dynamic scaling asks for the tokens of its `longest` sample.
     pub(crate) fn rope(
         &self,
@@ -140,7 +145,7 @@ impl Section<'_> {
         file.require(self.name, |given| given.is_object() || is_off(given), SUPPORTED)?;
         file.require(&kind_key, |kind| find(kind).is_some(), SUPPORTED)?;
         let (kind, read) = file.value(&kind_key).and_then(find).unwrap_or(KINDS[0]);
-        // The default kind turns the whole head whatever this says.
+        // The default kind rotates the whole head whatever this says.
         let share = if file.value(&self.key(SHARE)).is_some() { self.key(SHARE) } else { SHARE.to_owned() };
         if file.value(&share).is_some_and(|share| share.as_f64() != Some(1.0)) {
             file.require(&share, |_| read.is_empty(), SUPPORTED)?;
@@ -184,7 +189,7 @@ impl Section<'_> {
         Ok((0..dim / 2).map(move |pair| theta.powf((2 * pair) as f32 / dim as f32).recip()))
     }
 
-    /// A pair that turns often within the original context keeps its speed, and one that does not is slowed.
+    /// A pair that makes many rotations within the original context keeps its frequency, and others have it divided.
     fn llama3(&self) -> Result<Rope> {
         let number = |name| self.required(name).map(|number| number as f32);
         let (factor, low, high) =
@@ -196,8 +201,8 @@ impl Section<'_> {
         }
         let context = self.context()? as f32;
         let scale = |frequency: f32| {
-            let turns = context / (TAU / frequency);
-            let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).max(0.0) };
+            let rotations = context / (TAU / frequency);
+            let kept = if rotations >= high { 1.0 } else { ((rotations - low) / (high - low)).max(0.0) };
             (1.0 - kept) * frequency / factor + kept * frequency
         };
         Ok(Rope::from_frequencies(self.plain()?.map(scale).collect()))
@@ -214,10 +219,10 @@ impl Section<'_> {
     /// As [`llama3`](Self::llama3), but with a blend that is linear in the pairs' numbers.
     fn yarn(&self, factor: f32) -> Result<Rope> {
         let (dim, theta, context) = (self.head_dim as f64, f64::from(self.theta()?), self.context()?);
-        let pair_that_turns =
-            |times: f64| dim * (context / (times * std::f64::consts::TAU)).ln() / (2.0 * theta.ln());
-        let low = pair_that_turns(self.unless_off("beta_fast")?.unwrap_or(32.0));
-        let high = pair_that_turns(self.unless_off("beta_slow")?.unwrap_or(1.0));
+        let pair_with_rotations =
+            |count: f64| dim * (context / (count * std::f64::consts::TAU)).ln() / (2.0 * theta.ln());
+        let low = pair_with_rotations(self.unless_off("beta_fast")?.unwrap_or(32.0));
+        let high = pair_with_rotations(self.unless_off("beta_slow")?.unwrap_or(1.0));
         let truncates = self.file.optional(&self.key("truncate"))?.unwrap_or(true);
         let (low, high) = if truncates { (low.floor(), high.ceil()) } else { (low, high) };
         let (low, high) = (low.max(0.0), high.min(dim - 1.0));

@@ -24,6 +24,7 @@ pub(crate) fn chain(
 ) -> crate::Result<Chain> {
     lora.iter().try_for_each(|lora| lora.check(config))?;
     let mut chain = Chain::new(dtype, device);
+    chain.split_backward(config.mlp_tile.is_none());
     let (adapter, model) = (lora.cloned(), config.clone());
     chain.declare(move |spec| {
         declare(match &adapter {

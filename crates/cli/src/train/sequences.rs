@@ -67,14 +67,15 @@ impl Sequences {
             return Ok(dealer);
         }
         let [start, end] = [comm.rank(), comm.rank() + 1].map(|rank| rank * data.len() / comm.size());
-        let (data, model) = (data.clone(), model.clone());
+        let (data, model, longest) = (data.clone(), model.clone(), model.longest_packable());
         let mine: Vec<_> = off_the_clock(comm, "measuring the samples", move || {
             let size = |index| data.sample(index).map(|sample| Size::of(&sample, |len| model.work(len)));
             (start..end).into_par_iter().map(size).collect::<Result<_, _>>().map_err(bad_input)
         })?;
-        let packing = Packing::new(gather(comm, "sharing the samples' lengths", &mine)?.concat(), seq_len);
+        let packing = Packing::new(gather(comm, "sharing the samples' lengths", &mine)?.concat(), seq_len)
+            .alone_above(longest);
         let packing = match config.pipeline_stages() {
-            Some(stages @ 2..) => packing.fewest_rows(batch.accumulation().max(stages)),
+            Some(stages @ 2..) => packing.pipeline(stages, batch.accumulation()),
             _ => packing,
         };
         let Some(tokens) = self.batch_tokens else { return dealer.packed(packing).map_err(bad_input) };

@@ -151,7 +151,7 @@ mod tests {
             compute => vec![compute],
         };
         let text = problem(|stages| {
-            // Each stage takes a micro-batch ahead of its turn, so that an activation and a gradient cross.
+            // Each stage runs one micro-batch early, so that an activation and a gradient cross.
             let pass = |direction, chunk, micro| Pass { direction, chunk, micro };
             let (f, b) = (
                 |chunk, micro| pass(Direction::Forward, chunk, micro),

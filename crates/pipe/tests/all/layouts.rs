@@ -100,7 +100,7 @@ fn uneven_batches_may_exceed_the_accumulation() -> Result<()> {
         })
     };
     let want = train(1, Stages::new(1), 7, false)?.remove(0);
-    assert_eq!(train(4, Stages::new(2).schedule(Interleaved(2)), 4, true)?[0], want);
+    assert_eq!(train(4, Stages::new(2).schedule(Interleaved(2)), 2, true)?[0], want);
     assert!(train(4, Stages::new(2), 4, false).is_err());
     Ok(())
 }

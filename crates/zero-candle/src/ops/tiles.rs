@@ -12,7 +12,8 @@ use super::{add, cast};
 ///
 /// `x` is `[.., width]`. `f` gets some of its rows as a matrix, with the index of the first, and returns as many rows.
 /// Only `x` is kept for the backward pass, which calls `f` on each tile again, so `f` must repeat itself exactly.
-/// `weights` are the variables that `f` uses: no other gets a gradient. Theirs are added over the tiles in fp32.
+/// `weights` are the variables that `f` uses: no other gets a gradient. Theirs are added over the tiles in fp32, and cannot be
+/// deferred: see [`Chain::split_backward`](crate::Chain::split_backward).
 ///
 /// ```
 /// use candle_core::{DType, Device, Tensor, Var};

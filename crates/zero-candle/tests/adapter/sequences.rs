@@ -67,6 +67,7 @@ fn more_threads_than_key_heads_change_no_bit() -> anyhow::Result<()> {
             anyhow::Ok(pool.install(|| attend(&inputs, options))?)
         };
         let alone = on(1)?;
+        assert_close(&ops::with_portable(|| attend(&inputs, options))?, &alone, 1e-4, "portable")?;
         for threads in [2, 5, 16] {
             assert_close(&on(threads)?, &alone, 0.0, &format!("{threads} threads, {kv} key heads"))?;
         }
@@ -118,6 +119,9 @@ fn ranks_that_share_sequences_attend_as_one_does() -> anyhow::Result<()> {
             let whole = attention_inputs(shapes[0], DType::F32)?;
             let refusal = attend(&whole, &Attention::causal(8).across(&comm, 12)).unwrap_err().to_string();
             assert!(refusal.contains("use `sequence_share`"), "{refusal}");
+            let labels = Tensor::zeros((1, 12), DType::U32, &Device::Cpu)?;
+            let refusal = ops::sequence_share(&labels, &comm, -100.0).unwrap_err().to_string();
+            assert!(refusal.contains("cannot hold the padding -100"), "{refusal}");
             anyhow::Ok(())
         })?;
     }

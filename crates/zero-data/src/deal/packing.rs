@@ -43,16 +43,25 @@ impl Size {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Packing {
-    pub(super) sizes: Arc<[Size]>,
+    sizes: Arc<[Size]>,
     pub(super) row_tokens: usize,
-    pub(super) fewest_rows: usize,
+    fewest_rows: usize,
+    stages: usize,
+    alone_above: Option<usize>,
     batch_tokens: Option<usize>,
 }
 
 impl Packing {
     /// Rows of at most `row_tokens`, for samples with these `sizes`, in the data set's order.
     pub fn new(sizes: Vec<Size>, row_tokens: usize) -> Self {
-        Self { sizes: sizes.into(), row_tokens, fewest_rows: 1, batch_tokens: None }
+        Self {
+            sizes: sizes.into(),
+            row_tokens,
+            fewest_rows: 1,
+            stages: 1,
+            alone_above: None,
+            batch_tokens: None,
+        }
     }
 
     /// Fills each step with at most this many tokens, in place of the global batch's number of samples.
@@ -61,10 +70,29 @@ impl Packing {
         Self { batch_tokens: Some(tokens), ..self }
     }
 
-    /// Spreads a rank's samples over at least this many rows, as a pipeline needs to keep its stages busy.
+    /// Spreads a rank's samples over at least `rows` rows, and over a multiple of `stages`, to keep a pipeline busy.
+    /// A row is never empty, so too few samples give fewer.
     #[must_use]
-    pub fn fewest_rows(self, rows: usize) -> Self {
-        Self { fewest_rows: rows.max(1), ..self }
+    pub fn pipeline(self, stages: usize, rows: usize) -> Self {
+        Self { stages: stages.max(1), fewest_rows: rows.max(1), ..self }
+    }
+
+    /// Gives each sample of more than this many tokens a row of its own.
+    #[must_use]
+    pub fn alone_above(self, tokens: Option<usize>) -> Self {
+        Self { alone_above: tokens, ..self }
+    }
+
+    /// A sample's cost, and the room that it takes in a row.
+    pub(super) fn size(&self, sample: u32) -> Size {
+        let size = self.sizes[sample as usize];
+        let is_alone = self.alone_above.is_some_and(|limit| size.tokens > limit as u64);
+        Size { tokens: if is_alone { self.row_tokens as u64 } else { size.tokens }, ..size }
+    }
+
+    /// The rows that a rank gets if its samples need this many.
+    pub(super) fn rows(&self, needed: usize) -> usize {
+        needed.max(self.fewest_rows).next_multiple_of(self.stages)
     }
 
     pub(super) fn check(&self, samples: usize) -> Result<()> {

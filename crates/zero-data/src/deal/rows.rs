@@ -1,7 +1,7 @@
 //! Putting a step's samples into rows, so that every rank has the same work.
 //!
 //! Ranks meet at every gather, so it is not enough for their totals to agree. They also get the same number of rows,
-//! as even as the rows' capacity allows, and each runs its dearest row first.
+//! as even as the rows' capacity allows, and each runs its costliest row first.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -16,10 +16,10 @@ type Bin = Vec<u32>;
 
 /// The rows that `rank`, one of `ranks`, runs of a step's `samples`.
 pub fn of_rank(samples: &[u32], packing: &Packing, rank: usize, ranks: usize) -> Vec<Bin> {
-    let (sizes, capacity, fewest) = (Sizes(&packing.sizes), packing.row_tokens as u64, packing.fewest_rows);
+    let (sizes, capacity) = (Sizes(packing), packing.row_tokens as u64);
     let shares = sizes.spread(samples, ranks, u64::MAX).unwrap_or_default();
-    let count = shares.iter().map(|share| sizes.first_fit(share, capacity).len()).fold(fewest, usize::max);
-    let mine = &shares[rank];
+    let needed = shares.iter().map(|share| sizes.first_fit(share, capacity).len()).max().unwrap_or(0);
+    let (mine, count) = (&shares[rank], packing.rows(needed));
     let mut rows = sizes.spread(mine, count, capacity).unwrap_or_else(|| {
         let mut rows = sizes.first_fit(mine, capacity);
         rows.resize(count, Bin::new());
@@ -32,11 +32,11 @@ pub fn of_rank(samples: &[u32], packing: &Packing, rank: usize, ranks: usize) ->
 }
 
 #[derive(Clone, Copy)]
-struct Sizes<'a>(&'a [Size]);
+struct Sizes<'a>(&'a Packing);
 
 impl Sizes<'_> {
     fn of(self, sample: u32) -> Size {
-        self.0[sample as usize]
+        self.0.size(sample)
     }
 
     fn cost(self, bin: &[u32]) -> u64 {
@@ -64,7 +64,7 @@ impl Sizes<'_> {
         bins.into_iter().map(|(_, bin)| bin).collect()
     }
 
-    /// `count` even bins: each sample, from the dearest down, goes into the cheapest. `None` if that one is full.
+    /// `count` even bins: each sample, from the costliest down, goes into the cheapest. `None` if that one is full.
     fn spread(self, samples: &[u32], count: usize, capacity: u64) -> Option<Vec<Bin>> {
         let (mut samples, mut bins) = (samples.to_vec(), vec![Bin::new(); count]);
         samples.sort_by_key(|&sample| Reverse(self.of(sample).cost));
@@ -81,7 +81,7 @@ impl Sizes<'_> {
         Some(bins)
     }
 
-    /// Trades samples between the dearest bin and the cheapest that can help it, for as long as one can.
+    /// Trades samples between the costliest bin and the cheapest that can help it, for as long as one can.
     fn even_out(self, bins: &mut [Bin], capacity: u64) {
         let mut order: Vec<_> = bins.iter().enumerate().map(|(at, bin)| (self.cost(bin), at)).collect();
         for _ in 0..4 * bins.len() {

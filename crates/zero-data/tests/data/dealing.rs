@@ -138,10 +138,23 @@ fn packed_rows_hold_the_steps_samples_and_give_ranks_the_same_work() {
 }
 
 #[test]
+fn samples_above_a_limit_have_rows_of_their_own() {
+    let (lengths, packing) = uneven(1, 60);
+    let mut dealer = Dealer::new(60, 60, 1, None).packed(packing.alone_above(Some(50))).unwrap();
+    for ranks in 1..=3 {
+        let rows: Vec<_> = (0..ranks).flat_map(|rank| dealer.deal(1, rank, ranks)).collect();
+        let (long, short): (Vec<_>, Vec<_>) =
+            rows.iter().partition(|row| row.iter().any(|&at| lengths[at] > 50));
+        assert!(long.len() > ranks && long.iter().all(|row| row.len() == 1));
+        assert!(short.iter().any(|row| row.len() > 1) && sorted(rows.concat()) == Vec::from_iter(0..60));
+    }
+}
+
+#[test]
 fn steps_by_tokens_are_full_and_every_epoch_has_each_sample_once() {
     let ((lengths, packing), limit) = (uneven(0, 200), 700);
     let dealer = Dealer::new(200, 1, 1, Some(4));
-    let mut packed = dealer.clone().packed(packing.clone().batch_tokens(limit).fewest_rows(4)).unwrap();
+    let mut packed = dealer.clone().packed(packing.clone().batch_tokens(limit).pipeline(2, 3)).unwrap();
     let (steps, fresh) = (packed.steps_per_epoch(), packed.clone());
     let epochs = [0, 1, 2].map(|epoch| {
         let step = |step| {

@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Error, Result, Tensor};
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use zero_partition::comm::Call;
 use zero_partition::{Buffer, Comm, Shaped};
 
@@ -26,8 +26,12 @@ type Backward = Box<dyn Fn(&Tensor) -> Result<Gradients<3>> + Send + Sync>;
 /// [`IGNORED_LABEL`](crate::ops::IGNORED_LABEL) for labels. [`Attention::across`] has an example.
 ///
 /// # Errors
-/// If `x` has fewer than two dimensions.
+/// If `x` has fewer than two dimensions, or is of integers that cannot hold `padding`.
 pub fn sequence_share(x: &Tensor, ranks: &Comm, padding: f64) -> Result<Tensor> {
+    let fill = Tensor::new(padding, &Device::Cpu)?.to_dtype(x.dtype())?;
+    if x.dtype().is_int() && fill.to_dtype(DType::F64)?.to_scalar::<f64>()? != padding {
+        bail!("sequence_share: {:?} cannot hold the padding {padding}; cast labels to i64 first", x.dtype());
+    }
     let len = x.dim(1)?;
     let share = len.div_ceil(ranks.size());
     let [start, end] = [ranks.rank(), ranks.rank() + 1].map(|rank| len.min(rank * share));
@@ -36,7 +40,7 @@ pub fn sequence_share(x: &Tensor, ranks: &Comm, padding: f64) -> Result<Tensor> 
     }
     let mut missing = x.dims().to_vec();
     missing[1] = share - (end - start);
-    let missing = Tensor::full(padding, missing, &Device::Cpu)?.to_dtype(x.dtype())?.to_device(x.device())?;
+    let missing = fill.to_device(x.device())?.broadcast_as(missing)?;
     // A rank with nothing but padding still depends on `x`, so that it has a backward pass like the others.
     let first = start.min(len - 1);
     let joined = Tensor::cat(&[x.narrow(1, first, end - first)?.contiguous()?, missing.contiguous()?], 1)?;
