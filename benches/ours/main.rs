@@ -58,6 +58,7 @@ const CASES: &[(&str, Work)] = &[
     ("threads", Work::Jobs(training::threads)),
     ("packing", Work::Jobs(sequences::packing)),
     ("sequence-memory", Work::Jobs(sequences::memory)),
+    ("sliding-window", Work::Jobs(sequences::window)),
     ("checkpoint-save", Work::Ranks(storage::save)),
     ("checkpoint-load", Work::Jobs(restoring::load)),
     ("checkpoint-export", Work::Jobs(restoring::export)),

@@ -153,6 +153,11 @@ impl<'a> Setup<'a> {
         self
     }
 
+    /// What [`uneven_batches`](Self::uneven_batches) was told.
+    pub fn has_uneven_batches(&self) -> bool {
+        self.uneven_batches
+    }
+
     /// Sequence parallelism: each run of this many ranks is one data rank, and shares every sample. The default is
     /// the config's `sequence_parallel_size`. Parameters are still sharded over all ranks of a stage.
     ///

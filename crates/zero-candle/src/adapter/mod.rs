@@ -37,6 +37,7 @@ pub struct Chain {
     bridge: Bridge,
     units: Vec<UnitSpec>,
     forwards: Vec<Forward>,
+    splits_backward: bool,
 }
 
 /// One unit's part of candle's graph.
@@ -55,6 +56,7 @@ impl Chain {
             bridge: Bridge::new(device),
             units: Vec::new(),
             forwards: Vec::new(),
+            splits_backward: true,
         }
     }
 
@@ -90,6 +92,19 @@ impl Chain {
     /// ```
     pub fn stored<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) -> &mut Self {
         self.slots.stored.get_or_insert_default().extend(names.into_iter().map(str::to_owned));
+        self
+    }
+
+    /// Whether a zero-bubble schedule may split the backward pass, as it does by default. Gradients that cannot be
+    /// deferred then wait unsharded, so turn it off if they are most of them, as with [`in_tiles`](crate::ops::in_tiles).
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device};
+    /// let mut chain = zero_candle::Chain::new(DType::BF16, &Device::Cpu);
+    /// assert!(!zero_partition::Model::splits_backward(chain.split_backward(false)));
+    /// ```
+    pub fn split_backward(&mut self, split: bool) -> &mut Self {
+        self.splits_backward = split;
         self
     }
 
@@ -253,7 +268,7 @@ impl Model for Chain {
     }
 
     fn splits_backward(&self) -> bool {
-        true
+        self.splits_backward
     }
 
     /// Defers the gradients of the weights that [`ops::linear`](crate::ops::linear), its adapter and

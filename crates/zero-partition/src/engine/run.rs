@@ -117,8 +117,8 @@ impl<'a, M: Model> Run<'a, M> {
             && self.engine.partition.topology().world().rank() == 0
         {
             tracing::warn!(
-                "the schedule cannot fill its idle time: backward passes are not split when units are recomputed, \
-                 or by this adapter"
+                "the schedule cannot fill its idle time: backward passes are not split when units are recomputed \
+                 or run in tiles, or by this adapter"
             );
         }
     }

@@ -42,8 +42,8 @@ struct Stacked<'a> {
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    /// How far a position sees behind itself, and ahead.
-    reach: [usize; 2],
+    /// The first and the last key that each position sees in any sequence.
+    reach: [Vec<i64>; 2],
     /// The first and the last key that each position sees, as `[batch, 1, len, 1, 1]`.
     ends: [Tensor; 2],
     /// Each row's position in its document, if there are documents.
@@ -76,7 +76,7 @@ impl<'a> Stacked<'a> {
             q: stack(&(turned(&op.q)? * scale(op))?, heads)?,
             k: stack(&turned(&op.k)?, heads)?,
             v: stack(&wide(&op.v)?, heads)?,
-            reach: [behind, ahead],
+            reach: [first.min(0)?.to_vec1()?, last.max(0)?.to_vec1()?],
             ends: [by_position(first)?, by_position(last)?],
             positions,
         })
@@ -90,8 +90,8 @@ impl<'a> Stacked<'a> {
 
     /// The positions within the chunk's reach, with their keys and their values.
     fn visible(&self, chunk: &Range<usize>) -> Result<(Range<usize>, Tensor, Tensor)> {
-        let keys =
-            chunk.start.saturating_sub(self.reach[0])..self.op.heads.len.min(chunk.end + self.reach[1]);
+        let keys = chunk.start.min(self.reach[0][chunk.start] as usize)
+            ..chunk.end.max((self.reach[1][chunk.end - 1] + 1) as usize).min(self.op.heads.len);
         let [k, v] = [&self.k, &self.v].map(|all| all.narrow(1, keys.start, keys.len())?.contiguous());
         Ok((keys, k?, v?))
     }
@@ -122,16 +122,17 @@ pub fn forward(op: &Attend) -> Result<Tensor> {
 pub fn backward(op: &Attend, dy: &Tensor) -> Result<Gradients<3>> {
     let (heads, stacked, dy) = (op.heads, Stacked::new(op)?, stack(&wide(dy)?, op.heads)?);
     let mut dq = Vec::new();
-    let mut dk = stacked.k.zeros_like()?;
-    let mut dv = dk.clone();
+    let (dk, dv) = (stacked.k.zeros_like()?, stacked.v.zeros_like()?);
     for chunk in blocks(heads.len, CHUNK) {
         let ((keys, k, v), dy) = (stacked.visible(&chunk)?, stacked.rows(&dy, &chunk)?);
         let p = stacked.probabilities(&chunk, &keys, &k)?;
         let d_scores = logit_gradient(&p, &dy.matmul(&v.t()?)?)?;
-        let padded = |part: Tensor| part.pad_with_zeros(1, keys.start, heads.len - keys.end);
+        let add_to = |sum: &Tensor, part: Tensor| {
+            sum.slice_set(&(sum.narrow(1, keys.start, keys.len())? + part.detach())?, 1, keys.start)
+        };
         dq.push(d_scores.matmul(&k)?);
-        dk = (dk + padded(d_scores.t()?.matmul(&stacked.rows(&stacked.q, &chunk)?)?)?)?;
-        dv = (dv + padded(p.t()?.matmul(&dy)?)?)?;
+        add_to(&dk, d_scores.t()?.matmul(&stacked.rows(&stacked.q, &chunk)?)?)?;
+        add_to(&dv, p.t()?.matmul(&dy)?)?;
     }
     let turned_back = |x: &Tensor| turn(op, &unstack(x, heads)?, stacked.positions.as_ref(), Direction::Back);
     let dq = like(&(turned_back(&Tensor::cat(&dq, 1)?)? * scale(op))?, &op.q)?;
