@@ -8,7 +8,7 @@ mod op;
 
 use candle_core::{DType, Device, Tensor};
 use case::*;
-use op::{DECODER, ENCODER, Sight};
+use op::{DECODER, ENCODER, Mode};
 use zero_candle::{compute_device, ops};
 use zero_simulator::{Counts, Simulator};
 
@@ -60,7 +60,7 @@ fn every_portable_op() {
 
 #[test]
 fn attention_on_tensor_cores() {
-    let packed = Sight { documents: &[&[1, 40, 0, 2, 24]], window: Some(19), ..DECODER };
+    let packed = Mode { documents: &[&[1, 40, 0, 2, 24]], window: Some(19), ..DECODER };
     on_gpu(|device| {
         check_fused(
             [op::attention(1, 67, 2, 1, 64), ENCODER.case([1, 19, 1, 1, 128])],

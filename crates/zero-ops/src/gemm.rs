@@ -150,21 +150,23 @@ mod tests {
         let (device, mut rng) = (Device::host(), fastrand::Rng::with_seed(1));
         let mut gemm = Gemm::new(&device).unwrap();
         for case in 0..24 {
-            let (dtype, turned) =
+            let (dtype, transposed) =
                 ([DType::F32, DType::BF16, DType::F16][case % 3], [case & 1 == 1, case & 2 == 2]);
             let (rows, depth, cols) = (rng.usize(1..70), rng.usize(1..20), rng.usize(1..70));
             let mut numbers = |len| (0..len).map(|_| f32::from(rng.i8(-2..3))).collect::<Vec<_>>();
             let (a, b, c) = (numbers(rows * depth), numbers(depth * cols), numbers(rows * cols));
-            let left = |row, at| if turned[0] { a[at * rows + row] } else { a[row * depth + at] };
-            let right = |at, col| if turned[1] { b[col * depth + at] } else { b[at * cols + col] };
+            let left = |row, at| if transposed[0] { a[at * rows + row] } else { a[row * depth + at] };
+            let right = |at, col| if transposed[1] { b[col * depth + at] } else { b[at * cols + col] };
             let dot =
                 |index| (0..depth).map(|at| left(index / cols, at) * right(at, index % cols)).sum::<f32>();
             let want: Vec<_> = (0..rows * cols).map(|index| 2.0 * dot(index) - 3.0 * c[index]).collect();
 
             let [a, b, mut c] =
                 [&a, &b, &c].map(|values| device.cast(&Buffer::from_vec(values.clone()), dtype).unwrap());
-            let a = if turned[0] { Matrix::new(a.view(), rows).t() } else { Matrix::new(a.view(), depth) };
-            let b = if turned[1] { Matrix::new(b.view(), depth).t() } else { Matrix::new(b.view(), cols) };
+            let a =
+                if transposed[0] { Matrix::new(a.view(), rows).t() } else { Matrix::new(a.view(), depth) };
+            let b =
+                if transposed[1] { Matrix::new(b.view(), depth).t() } else { Matrix::new(b.view(), cols) };
             gemm.run(2.0, a, b, -3.0, c.view_mut()).unwrap();
             assert_eq!(device.cast(&c, DType::F32).unwrap().as_slice::<f32>().unwrap(), want, "case {case}");
             assert!(gemm.run(1.0, a, b, 0.0, c.view_mut().range(1..rows * cols)).is_err());

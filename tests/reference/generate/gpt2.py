@@ -31,6 +31,7 @@ def generate(out: Path, variant: int) -> None:
     for param in trainable:
         torch.nn.init.normal_(param, std=0.1)
     write_tensors(folder / "adapter_model.safetensors", get_peft_model_state_dict(model))
+    write_json(folder / "adapter_config.json", LORA)
 
     rows = torch.randint(VOCABULARY, (4, 25))
     loss = model(rows, labels=rows).loss

@@ -6,7 +6,7 @@
 //! cargo run --release -p zero-candle --example gpt2 -- distilgpt2 LICENSE-APACHE [--pipeline]
 //! ```
 
-mod model;
+pub(crate) mod model;
 
 use std::path::Path;
 
@@ -15,18 +15,24 @@ use model::{Gpt2, micro_batch};
 use serde_json::json;
 use tokenizers::Tokenizer;
 use zero_candle::{Chain, compute_dtype};
+use zero_partition::comm::Call;
 use zero_partition::{Config, Job, Setup, Trainer};
 use zero_pipe::{Pipeline, Stages};
 
 const STEPS: usize = 20;
 const MICRO_BATCHES: usize = 4;
-/// A micro-batch is one row of this many tokens.
+/// A micro-batch is one row of this many tokens, if the model has the positions.
 const TOKENS: usize = 65;
 const PROMPTS: [&str; 2] = ["You may reproduce and distribute", "The weather today"];
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let (folder, text, pipelined) = match &arguments[..] {
+    run(&arguments).map(drop)
+}
+
+/// Returns each rank's losses, and the tokens that it generated.
+pub(crate) fn run(arguments: &[String]) -> Result<Vec<(Vec<f64>, Vec<u32>)>> {
+    let (folder, text, pipelined) = match arguments {
         [folder, text] => (Path::new(folder), text, false),
         [folder, text, flag] if flag == "--pipeline" => (Path::new(folder), text, true),
         _ => bail!("usage: gpt2 MODEL_FOLDER TEXT_FILE [--pipeline]"),
@@ -44,8 +50,9 @@ fn main() -> Result<()> {
     let encode =
         |text: &str| anyhow::Ok(tokenizer.encode(text, false).map_err(Error::from_boxed)?.get_ids().to_vec());
     let words = std::fs::read_to_string(text)?.split_whitespace().collect::<Vec<_>>().join(" ");
-    let rows: Vec<_> = encode(&words)?.chunks_exact(TOKENS).map(<[u32]>::to_vec).collect();
-    ensure!(!rows.is_empty(), "{text} has fewer than {TOKENS} tokens; give a longer text");
+    let len = TOKENS.min(gpt2.n_positions + 1);
+    let rows: Vec<_> = encode(&words)?.chunks_exact(len).map(<[u32]>::to_vec).collect();
+    ensure!(!rows.is_empty(), "{text} has fewer than {len} tokens; give a longer text");
 
     // Under mpirun or srun, `comm` is `Job::new().join()?`.
     Job::new().threads(2, |comm| {
@@ -54,10 +61,12 @@ fn main() -> Result<()> {
         if comm.rank() == 0 {
             setup.check_backward(chain()?, &micro_batch(&rows[..1])?)?;
         }
+        comm.barrier(Call::new("check the gradients").patient())?;
         let mut trainer: Box<dyn Trainer<Model = Chain>> = match pipelined {
             true => Box::new(Pipeline::new(setup, chain()?, Stages::new(2))?),
             false => Box::new(setup.engine(chain()?)?),
         };
+        let mut losses = Vec::new();
         for step in 0..STEPS {
             // The stages of a pipeline share a data rank, and so take the same micro-batches.
             let topology = trainer.partition().topology();
@@ -69,6 +78,7 @@ fn main() -> Result<()> {
                 let norm = report.grad_norm().unwrap_or(f64::INFINITY);
                 println!("step {}: loss {:.4}, gradient norm {norm:.4}", report.step(), loss.mean());
             }
+            losses.push(loss.mean());
         }
         let prompt = PROMPTS[comm.rank() % PROMPTS.len()];
         let tokens = gpt2.generate(&mut trainer.engine_mut().keep_gathered()?, &encode(prompt)?, 24)?;
@@ -77,7 +87,6 @@ fn main() -> Result<()> {
             comm.rank(),
             tokenizer.decode(&tokens, true).map_err(Error::from_boxed)?
         );
-        anyhow::Ok(())
-    })?;
-    Ok(())
+        anyhow::Ok((losses, tokens))
+    })
 }

@@ -5,21 +5,24 @@
 
 use std::path::Path;
 
+use anyhow::{Context as _, ensure};
 use candle_core::{D, DType, Device, Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
+use serde_json::{Value, json};
 use zero_candle::layers::{Embedding, LayerNorm, Linear};
 use zero_candle::ops::{self, Attention, Gelu, Lora};
 use zero_candle::{Chain, Context};
 use zero_partition::{MicroBatch, Resident, Safetensors, Source};
 
 const LORA_RANK: usize = 8;
-const LORA_SCALE: f64 = 2.0;
+const LORA_ALPHA: usize = 16;
+const LORA_SCALE: f64 = LORA_ALPHA as f64 / LORA_RANK as f64;
 
 /// What is needed of `config.json`.
 #[derive(Clone, Copy, serde::Deserialize)]
 pub struct Gpt2 {
     vocab_size: usize,
-    n_positions: usize,
+    pub n_positions: usize,
     n_embd: usize,
     n_head: usize,
     n_layer: usize,
@@ -27,9 +30,29 @@ pub struct Gpt2 {
     eos_token_id: u32,
 }
 
+/// Reads a file of settings, and refuses it if it differs from what this code `assumes`.
+fn settings(path: &Path, assumes: Value) -> anyhow::Result<Value> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let settings: Value = serde_json::from_slice(&bytes)?;
+    for (key, assumed) in assumes.as_object().into_iter().flatten() {
+        let (found, path) = (&settings[key], path.display());
+        let agrees =
+            found.is_null() || found == assumed || found.is_number() && found.as_f64() == assumed.as_f64();
+        ensure!(agrees, "{path} has `{key}`: {found}, but this example is written for {assumed}");
+    }
+    Ok(settings)
+}
+
 /// The folder's model and, if it has one, its PEFT adapter.
 pub fn weights(folder: &Path) -> anyhow::Result<impl Source + Sync + use<>> {
     let adapter = Some(folder.join("adapter_model.safetensors")).filter(|path| path.exists());
+    if adapter.is_some() {
+        let assumes = json!({
+            "r": LORA_RANK, "lora_alpha": LORA_ALPHA, "target_modules": ["c_attn"],
+            "alpha_pattern": {}, "use_rslora": false, "use_dora": false,
+        });
+        settings(&folder.join("adapter_config.json"), assumes)?;
+    }
     Ok(Safetensors::open([folder.join("model.safetensors")].into_iter().chain(adapter))?
         .strip_prefix("base_model.model.")?
         .strip_prefix("transformer.")?
@@ -50,7 +73,11 @@ pub fn micro_batch(rows: &[Vec<u32>]) -> Result<MicroBatch<Tensor>> {
 
 impl Gpt2 {
     pub fn read(folder: &Path) -> anyhow::Result<Self> {
-        Ok(serde_json::from_slice(&std::fs::read(folder.join("config.json"))?)?)
+        let assumes = json!({
+            "activation_function": "gelu_new", "tie_word_embeddings": true,
+            "scale_attn_weights": true, "scale_attn_by_inverse_layer_idx": false,
+        });
+        Ok(serde_json::from_value(settings(&folder.join("config.json"), assumes)?)?)
     }
 
     pub fn chain(self, dtype: DType) -> Result<Chain> {
@@ -104,6 +131,7 @@ impl Gpt2 {
         most: usize,
     ) -> anyhow::Result<Vec<u32>> {
         let (mut state, mut tokens) = (vec![Tensor::new(prompt, &Device::Cpu)?.unsqueeze(0)?], Vec::new());
+        let most = most.min((self.n_positions + 1).saturating_sub(prompt.len()));
         while tokens.len() < most && tokens.last() != Some(&self.eos_token_id) {
             let batch =
                 state.into_iter().fold(MicroBatch::new(0.0), |batch, x| batch.exact_input("state", x));

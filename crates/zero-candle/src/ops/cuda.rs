@@ -235,16 +235,16 @@ impl Gpu {
         })
     }
 
-    /// The queries and the keys of `op`, or their gradients, turned by its rope if it has one.
-    fn turn(&self, op: &Attend, x: Tensor, direction: Direction) -> Result<Tensor> {
+    /// The queries and the keys of `op`, or their gradients, rotated by its rope if it has one.
+    fn rotate_for(&self, op: &Attend, x: Tensor, direction: Direction) -> Result<Tensor> {
         let Some(rope) = &op.options.rope else { return Ok(x) };
         self.rotate(&x, rope, op.options.documents.as_ref(), direction)
     }
 
     /// Replaces the queries and keys of `op` by their rotations. Returns the output, and the softmax's statistics.
     pub fn attention(&self, op: &mut Attend) -> Result<(Tensor, Tensor)> {
-        op.q = self.turn(op, op.q.clone(), Direction::Forward)?;
-        op.k = self.turn(op, op.k.clone(), Direction::Forward)?;
+        op.q = self.rotate_for(op, op.q.clone(), Direction::Forward)?;
+        op.k = self.rotate_for(op, op.k.clone(), Direction::Forward)?;
         let (y, statistics) =
             with_attention(op, |attention| self.kernels.attention(attention).map_err(Error::wrap))?;
         Ok((self.tensor(y, op.q.shape())?, self.flat(statistics)?))
@@ -262,7 +262,8 @@ impl Gpu {
             let values = self.kernels.attention_backward(attention, y, statistics, dy);
             self.gradients(values, [&op.q, &op.k, &op.v].map(Some))
         })?;
-        let back = |gradient: Option<_>| gradient.map(|x| self.turn(op, x, Direction::Back)).transpose();
+        let back =
+            |gradient: Option<_>| gradient.map(|x| self.rotate_for(op, x, Direction::Back)).transpose();
         Ok([back(dq)?, back(dk)?, dv])
     }
 

@@ -9,7 +9,7 @@ use super::check::Check;
 use super::graph::record;
 use super::route::{Route, on};
 
-/// Rotary position embedding as in Hugging Face's Llama: element `i` of a head turns with element
+/// Rotary position embedding as in Hugging Face's Llama: element `i` of a head is rotated with element
 /// `i + head_dim / 2`, by the position times frequency `i`.
 ///
 /// It computes its sines and cosines as longer sequences arrive. Clones share them.

@@ -1,12 +1,14 @@
 //! The example's GPT-2, against what transformers and PEFT give for a tiny random one.
 
-#[path = "../../examples/gpt2/model.rs"]
-mod model;
+#[allow(dead_code, reason = "its `main` only reads the arguments")]
+#[path = "../../examples/gpt2/main.rs"]
+mod example;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use model::{Gpt2, micro_batch};
+use example::model::{self, Gpt2, micro_batch};
 use serde_json::json;
 use zero_candle::{Chain, compute_dtype};
 use zero_partition::testing::on_ranks;
@@ -28,7 +30,7 @@ fn folder() -> PathBuf {
 }
 
 fn answers() -> Result<Answers> {
-    Ok(serde_json::from_slice(&std::fs::read(folder().join("results.json"))?)?)
+    Ok(serde_json::from_slice(&fs::read(folder().join("results.json"))?)?)
 }
 
 fn config(precision: &str) -> Result<Config> {
@@ -105,5 +107,49 @@ fn it_passes_the_first_step_check() -> Result<()> {
         let chain = Gpt2::read(&folder())?.chain(compute_dtype(&config))?;
         Setup::new(&comm, &config).weights(&weights).check_backward(chain, &batch)?;
     }
+    Ok(())
+}
+
+/// A copy of the model, with a tokenizer whose words are its ids.
+fn copy_with_tokenizer() -> Result<tempfile::TempDir> {
+    let copy = tempfile::tempdir()?;
+    for file in fs::read_dir(folder())? {
+        let file = file?;
+        fs::copy(file.path(), copy.path().join(file.file_name()))?;
+    }
+    let vocabulary: serde_json::Map<_, _> = (0..37).map(|id| (id.to_string(), json!(id))).collect();
+    let tokenizer = json!({
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "1"},
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+    });
+    fs::write(copy.path().join("tokenizer.json"), tokenizer.to_string())?;
+    Ok(copy)
+}
+
+#[test]
+fn the_example_trains_and_generates_in_both_half_dtypes() -> Result<()> {
+    let copy = copy_with_tokenizer()?;
+    let text = copy.path().join("text");
+    fs::write(&text, answers()?.rows.concat().iter().map(|id| format!("{id} ")).collect::<String>())?;
+    let arguments = [copy.path().display().to_string(), text.display().to_string(), "--pipeline".into()];
+    let (sharded, pipelined) = (example::run(&arguments[..2])?, example::run(&arguments)?);
+    for (losses, tokens) in sharded.iter().chain(&pipelined) {
+        assert!((losses[0] / pipelined[0].0[0] - 1.0).abs() < 1e-2, "{losses:?}");
+        assert!(losses[losses.len() - 1] < losses[0] - 0.05, "{losses:?}");
+        // It stops at the limit, or at the model's end token.
+        assert!(tokens.len() == 24 || tokens.last() == Some(&13), "{tokens:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn settings_that_the_example_does_not_follow_are_refused() -> Result<()> {
+    let copy = copy_with_tokenizer()?;
+    fs::write(copy.path().join("adapter_config.json"), r#"{"r": 8, "lora_alpha": 8}"#)?;
+    let text = model::weights(copy.path()).err().unwrap().to_string();
+    assert!(text.contains("`lora_alpha`: 8, but this example is written for 16"), "{text}");
+    fs::write(copy.path().join("config.json"), r#"{"activation_function": "relu"}"#)?;
+    let text = Gpt2::read(copy.path()).err().unwrap().to_string();
+    assert!(text.contains("`activation_function`"), "{text}");
     Ok(())
 }

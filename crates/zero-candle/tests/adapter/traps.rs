@@ -151,3 +151,58 @@ fn the_first_step_check_finds_candles_gelu_in_fp16() -> Result<()> {
     assert!(text.contains("`block.up.weight` in unit `block` is not finite"), "{text}");
     Ok(())
 }
+
+/// As in T5, a block passes on its position bias with the mask added, and a second block takes that too.
+fn biased_attention(masked: f32, softmax: Op) -> Result<Chain> {
+    let mut chain = Chain::new(DType::F32, CPU);
+    chain.layer("table", |vb| Embedding::new(11, WIDTH, vb))?;
+    for name in ["first", "second"] {
+        chain.unit(name, |vb| {
+            let init = Init::Randn { mean: 0.0, stdev: (WIDTH as f64).sqrt().recip() };
+            let (qkv, bias) = (
+                vb.get_with_hints((3 * WIDTH, WIDTH), "qkv", init)?,
+                vb.get_with_hints((12, 12), "bias", init)?,
+            );
+            let mask = (0..12 * 12).map(|at| if at % 12 > at / 12 { masked } else { 0.0 });
+            let mask = Tensor::from_iter(mask, CPU)?.reshape((12, 12))?;
+            Ok(move |x: &[Tensor], _: &Context| {
+                let bias = (&bias + x.get(1).unwrap_or(&mask))?;
+                let parts = ops::linear(&x[0], &qkv, None, None)?.chunk(3, 1)?;
+                let [q, k, v] = [0, 1, 2].map(|part| parts[part].contiguous());
+                let weights = softmax(&((q?.matmul(&k?.t()?)? / (WIDTH as f64).sqrt())? + &bias)?)?;
+                Ok(vec![(&x[0] + weights.matmul(&v?)?)?, bias])
+            })
+        })?;
+    }
+    chain.unit("loss", |_| Ok(|x: &[Tensor], _: &Context| Ok(vec![x[0].sqr()?.sum_all()?])))?;
+    Ok(chain)
+}
+
+#[test]
+fn the_first_step_check_sees_past_a_mask_that_flows_between_units() -> Result<()> {
+    for masked in [f32::NEG_INFINITY, f32::MIN, -1e9] {
+        check(biased_attention(masked, SOFTMAX)?, 0)?;
+        let text =
+            check(biased_attention(masked, candle_nn::ops::softmax_last_dim)?, 0).unwrap_err().to_string();
+        for unit in ["first", "second"] {
+            assert!(text.contains(&format!("`{unit}.qkv` in unit `{unit}` explains")), "{masked}: {text}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_first_step_check_reports_what_it_could_not_check() -> Result<()> {
+    let mut chain = Chain::new(DType::F32, CPU);
+    chain.unit("router", |vb| {
+        let gate = vb.get_with_hints(2, "gate", Init::Const(1.0))?;
+        Ok(move |_: &[Tensor], _: &Context| {
+            let tied = gate.to_vec1::<f32>()? == [1.0; 2];
+            Ok(vec![gate.narrow(0, 0, 1 + usize::from(tied))?.sqr()?])
+        })
+    })?;
+    chain.unit("loss", |_| Ok(|x: &[Tensor], _: &Context| Ok(vec![x[0].sum_all()?])))?;
+    let text = check(chain, 0).unwrap_err().to_string();
+    assert!(text.contains("`router.gate` in unit `router` could not be checked"), "{text}");
+    Ok(())
+}

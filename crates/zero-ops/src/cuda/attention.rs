@@ -66,7 +66,7 @@ impl<'a> Attention<'a> {
     }
 
     /// The kernels' argument, with no tensors yet.
-    fn job(&self, check: Check<'_>) -> Result<Launch> {
+    fn arguments(&self, check: Check<'_>) -> Result<Launch> {
         let Self { qkv: [q, k, v], len, heads, kv_heads, head_dim, .. } = *self;
         let batch = check.rows("q", q, &[len, heads, head_dim])?;
         check.exactly("k", k, q.dtype(), &[batch, len, kv_heads, head_dim])?;
@@ -102,17 +102,18 @@ impl<'a> Attention<'a> {
 
     /// The blocks that share each group of query heads in the keys' pass: the fewest that make `blocks` in all. Models
     /// with few key heads would otherwise leave much of a GPU idle.
-    fn parts(&self, job: &Launch, blocks: usize) -> u32 {
+    fn parts(&self, arguments: &Launch, blocks: usize) -> u32 {
         let Some(flash) = self.flash(Pass::Keys) else { return 1 };
-        let whole = job.batch as usize * self.kv_heads * self.len.div_ceil(flash.rows);
-        let is_enough = |parts: &u32| job.group.is_multiple_of(*parts) && whole * *parts as usize >= blocks;
-        (1..job.group).find(is_enough).unwrap_or(job.group)
+        let whole = arguments.batch as usize * self.kv_heads * self.len.div_ceil(flash.rows);
+        let is_enough =
+            |parts: &u32| arguments.group.is_multiple_of(*parts) && whole * *parts as usize >= blocks;
+        (1..arguments.group).find(is_enough).unwrap_or(arguments.group)
     }
 
     /// The kernel that makes `pass`, and its grid.
-    fn kernel(&self, pass: Pass, job: &Launch) -> (&'static str, Grid) {
-        let heads = if pass == Pass::Keys { self.kv_heads * job.parts as usize } else { self.heads };
-        let (batch, dtype) = (job.batch as usize, self.qkv[0].dtype());
+    fn kernel(&self, pass: Pass, arguments: &Launch) -> (&'static str, Grid) {
+        let heads = if pass == Pass::Keys { self.kv_heads * arguments.parts as usize } else { self.heads };
+        let (batch, dtype) = (arguments.batch as usize, self.qkv[0].dtype());
         match self.flash(pass) {
             Some(flash) => {
                 let grid = Grid::of(batch * heads * self.len.div_ceil(flash.rows));
@@ -215,14 +216,14 @@ impl Kernels {
     /// # Errors
     /// If lengths or dtypes do not fit, or the GPU fails.
     pub fn attention(&self, op: &Attention<'_>) -> Result<(Array, Array)> {
-        let (mut job, mut copies, q) = (op.job(self.check("attention"))?, Vec::new(), op.qkv[0]);
+        let (mut arguments, mut copies, q) = (op.arguments(self.check("attention"))?, Vec::new(), op.qkv[0]);
         let y = self.unwritten(q.dtype(), &[q.len()])?;
         let statistics = self.unwritten(DType::F32, &[2, q.len() / op.head_dim])?;
-        job.qkv = self.aligned(op.qkv, &mut copies)?;
-        (job.y, job.offsets_and_factors) = (y.address(), halves(statistics.view()));
-        let (name, grid) = op.kernel(Pass::Forward, &job);
-        // SAFETY: `job` checked the inputs, which are aligned, and the outputs were made for them.
-        unsafe { launch!(self, name, grid, job) }?;
+        arguments.qkv = self.aligned(op.qkv, &mut copies)?;
+        (arguments.y, arguments.offsets_and_factors) = (y.address(), halves(statistics.view()));
+        let (name, grid) = op.kernel(Pass::Forward, &arguments);
+        // SAFETY: `arguments` checked the inputs, which are aligned, and the outputs were made for them.
+        unsafe { launch!(self, name, grid, arguments) }?;
         Ok((y, statistics))
     }
 
@@ -238,27 +239,27 @@ impl Kernels {
         dy: View<'_>,
     ) -> Result<[Array; 3]> {
         let check = self.check("attention_backward");
-        let (mut job, mut copies, [q, k, _]) = (op.job(check)?, Vec::new(), op.qkv);
+        let (mut arguments, mut copies, [q, k, _]) = (op.arguments(check)?, Vec::new(), op.qkv);
         let queries = q.len() / op.head_dim;
         check.exactly("y", y, q.dtype(), &[q.len()])?;
         check.exactly("dy", dy, q.dtype(), &[q.len()])?;
         check.exactly("statistics", statistics, DType::F32, &[2, queries])?;
         // A multiprocessor holds two of these blocks.
-        job.parts = op.parts(&job, 2 * self.multiprocessors);
-        let (parts, dtype) = (job.parts as usize, q.dtype());
+        arguments.parts = op.parts(&arguments, 2 * self.multiprocessors);
+        let (parts, dtype) = (arguments.parts as usize, q.dtype());
         let of_keys = || self.unwritten(if parts == 1 { dtype } else { DType::F32 }, &[parts, k.len()]);
         let (gradients, deltas) = (
             [self.unwritten(dtype, &[q.len()])?, of_keys()?, of_keys()?],
             self.unwritten(DType::F32, &[queries])?,
         );
-        job.qkv = self.aligned(op.qkv, &mut copies)?;
-        [job.y, job.dy] = self.aligned([y, dy], &mut copies)?;
-        job.gradients = gradients.each_ref().map(Array::address);
-        (job.offsets_and_factors, job.deltas) = (halves(statistics), deltas.address());
+        arguments.qkv = self.aligned(op.qkv, &mut copies)?;
+        [arguments.y, arguments.dy] = self.aligned([y, dy], &mut copies)?;
+        arguments.gradients = gradients.each_ref().map(Array::address);
+        (arguments.offsets_and_factors, arguments.deltas) = (halves(statistics), deltas.address());
         for pass in [Pass::Queries, Pass::Keys] {
-            let (name, grid) = op.kernel(pass, &job);
+            let (name, grid) = op.kernel(pass, &arguments);
             // SAFETY: the inputs are checked and aligned, and the outputs were made for them.
-            unsafe { launch!(self, name, grid, job) }?;
+            unsafe { launch!(self, name, grid, arguments) }?;
         }
         let [dq, dk, dv] = gradients;
         let whole = |sums: Array| {

@@ -131,23 +131,23 @@ impl Kernels {
         dtypes: [DType; N],
     ) -> Result<[Array; N]> {
         let (check, len) = (self.check(kernel), from[0].1.len());
-        let mut job = Map { len, ..Zeroable::zeroed() };
-        for (operand, &(name, view)) in job.from.iter_mut().zip(from) {
+        let mut arguments = Map { len, ..Zeroable::zeroed() };
+        for (operand, &(name, view)) in arguments.from.iter_mut().zip(from) {
             check.shaped(name, view, &[len])?;
             *operand = view.operand();
         }
         if let Some(scalar) = scalar {
             check.shaped("the scalar", scalar, &[1])?;
-            job.scalar = scalar.operand();
+            arguments.scalar = scalar.operand();
         }
         let mut results = Vec::with_capacity(N);
-        for (operand, dtype) in job.to.iter_mut().zip(dtypes) {
+        for (operand, dtype) in arguments.to.iter_mut().zip(dtypes) {
             let result = self.unwritten(check.float_dtype(dtype)?, &[len])?;
             *operand = result.operand();
             results.push(result);
         }
         // SAFETY: every operand has `len` elements, and the scalar one.
-        unsafe { launch!(self, kernel, Grid::of(len.div_ceil(TILE)), job) }?;
+        unsafe { launch!(self, kernel, Grid::of(len.div_ceil(TILE)), arguments) }?;
         Ok(results.try_into().expect("no kernel has more than two outputs"))
     }
 }

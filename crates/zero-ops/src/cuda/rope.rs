@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::kernels::{Grid, launch};
 use super::{Array, Kernels, Result, View};
 
-/// The pairs of a head that one launch turns.
+/// The pairs of a head that one launch rotates.
 const PAIRS: usize = 128;
 
 /// `Frequencies` in `rope.cu`.
@@ -17,7 +17,7 @@ struct Frequencies {
     values: [f32; PAIRS],
 }
 
-/// Turns element `i` of a head with element `i + head_dim / 2`, by the position times frequency `i`.
+/// Rotates element `i` of a head with element `i + head_dim / 2`, by the position times frequency `i`.
 #[derive(Clone, Copy, Debug)]
 pub struct Rotation<'a> {
     frequencies: &'a [f32],
@@ -39,7 +39,7 @@ impl<'a> Rotation<'a> {
         Self { documents, ..self }
     }
 
-    /// Whether it turns the other way, as gradients do.
+    /// Whether it rotates the other way, as gradients do.
     #[must_use]
     pub fn back(self, back: bool) -> Self {
         Self { back, ..self }

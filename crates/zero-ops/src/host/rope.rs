@@ -10,7 +10,7 @@ use super::target::MatrixMut;
 use super::view::Matrix;
 use super::{Cpu, Result, threads};
 
-/// A row of cosines and a row of sines for each position. Element `i` of a head turns with element
+/// A row of cosines and a row of sines for each position. Element `i` of a head is rotated with element
 /// `i + head_dim / 2`, by the position times frequency `i`.
 #[derive(Clone, Debug, Default)]
 pub struct Angles {
@@ -54,7 +54,7 @@ impl Angles {
     }
 }
 
-/// Which way a rope turns.
+/// Which way a rope rotates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     /// For values.
@@ -73,14 +73,12 @@ impl Direction {
     }
 }
 
-/// Rotates every head in the rows of one sequence, and multiplies them by `scale`. Positions count from each
-/// document's start.
+/// Rotates every head in the rows of one sequence. Positions count from each document's start.
 pub(super) fn rotate_rows(
     cpu: Cpu,
     angles: &Angles,
     documents: Option<&[[u32; 2]]>,
     direction: Direction,
-    scale: f32,
     from: Matrix<'_>,
     mut to: MatrixMut<'_>,
 ) {
@@ -91,8 +89,7 @@ pub(super) fn rotate_rows(
         let ((cos, sin), from, mut to) = (angles.at(position), from.row(row), to.row(row));
         let half = cos.len();
         vectors!(s, half, |at| {
-            let cos = s.read(cos, at) * s.splat(scale);
-            let sin = s.read(sin, at) * s.splat(scale * direction.sign());
+            let (cos, sin) = (s.read(cos, at), s.read(sin, at) * s.splat(direction.sign()));
             for head in 0..from.len() / (2 * half) {
                 let [start, middle, end] = [2 * head * half, (2 * head + 1) * half, (2 * head + 2) * half];
                 let (x, y) = (s.read(from.range(start..middle), at), s.read(from.range(middle..end), at));
@@ -126,7 +123,7 @@ impl Cpu {
             threads::count(x.len() * threads::ELEMENT),
             out.matrix().bands(len),
             |(rows, out)| {
-                rotate_rows(self, angles, None, direction, 1.0, from.row_block(rows), out);
+                rotate_rows(self, angles, None, direction, from.row_block(rows), out);
             },
         );
         Ok(out.finish())

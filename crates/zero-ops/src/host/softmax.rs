@@ -1,4 +1,4 @@
-//! Softmax over rows, and the row kernels that attention and cross-entropy share with it.
+//! Softmax over rows, and the row kernels that cross-entropy shares with it.
 #![allow(unsafe_code, reason = "outputs are not cleared first")]
 
 use zero_device::{Buffer, Slice};
@@ -34,7 +34,7 @@ pub(super) fn exponentials<S: Simd>(s: S, row: Slice<'_>, shift: f32, mut out: T
 
 /// Writes the softmax of `row`.
 #[inline(always)]
-pub(super) fn probabilities<S: Simd>(s: S, row: Slice<'_>, out: &mut [f32]) {
+fn probabilities<S: Simd>(s: S, row: Slice<'_>, out: &mut [f32]) {
     let sum = exponentials(s, row, largest(s, row, f32::MIN), Target::from(&mut *out));
     vectors!(s, row.len(), |at| {
         let probability = s.read(&*out, at) * s.splat(sum.recip());
@@ -44,7 +44,7 @@ pub(super) fn probabilities<S: Simd>(s: S, row: Slice<'_>, out: &mut [f32]) {
 
 /// Writes the gradient of the logits whose softmax is `p`, given the gradient `dp`.
 #[inline(always)]
-pub(super) fn logit_gradient<S: Simd>(s: S, p: &[f32], dp: Slice<'_>, mut out: Target<'_>) {
+fn logit_gradient<S: Simd>(s: S, p: &[f32], dp: Slice<'_>, mut out: Target<'_>) {
     let mut mean = s.splat(0.0);
     vectors!(s, p.len(), |at| {
         mean = s.mul_add(s.read(p, at), s.read(dp, at), mean);

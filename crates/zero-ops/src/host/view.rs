@@ -121,21 +121,21 @@ impl Footprint {
         }
     }
 
-    /// The `index`th of the walks of `steps` steps that cover it, if its shape suits them. Those past the last
+    /// The `index`th of the prefetchers of `steps` steps that cover it, if its shape suits them. Those past the last
     /// stay in place.
     #[inline(always)]
-    pub fn walk(self, steps: usize, index: usize) -> Option<Walk> {
+    pub fn prefetcher(self, steps: usize, index: usize) -> Option<Prefetcher> {
         let (at, stride, end) = if self.bytes == self.stride {
             (index * steps * Self::CACHE_LINE, Self::CACHE_LINE, self.lines * self.bytes)
         } else if (1..=2 * Self::CACHE_LINE).contains(&self.bytes) {
-            // Three walks go down the lines, since they may straddle three cache lines.
+            // Three prefetchers go down the lines, since they may straddle three cache lines.
             let within = (index % 3 * Self::CACHE_LINE).min(self.bytes - 1);
             (index / 3 * steps * self.stride + within, self.stride, self.lines * self.stride)
         } else {
             return None;
         };
         let (at, stride) = if at < end { (at, stride) } else { (0, 0) };
-        Some(Walk { next: self.start.wrapping_add(at), stride })
+        Some(Prefetcher { next: self.start.wrapping_add(at), stride })
     }
 
     /// For a loop over the lines that has reached `line`.
@@ -147,14 +147,14 @@ impl Footprint {
     }
 }
 
-/// Fetches a cache line in each turn of a loop, which hides a wait that a burst of fetches would not.
+/// Fetches a cache line in each iteration of a loop, which hides a wait that a burst of fetches would not.
 #[derive(Clone, Copy)]
-pub(super) struct Walk {
+pub(super) struct Prefetcher {
     next: *const u8,
     stride: usize,
 }
 
-impl Walk {
+impl Prefetcher {
     /// Stays on memory that is in cache already.
     #[inline(always)]
     pub fn idle(cached: &[f32]) -> Self {

@@ -5,6 +5,8 @@
 //! gradient that backward gives. Every output adds to these sums with the same sign, while its rounding errors do not,
 //! so they average out even in bf16. The difference between the two moves says how far the result can be trusted.
 
+use std::fmt;
+
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zero_device::{Buffer, DType, Device};
 
@@ -22,6 +24,8 @@ const HALF_TOLERANCE: f64 = 0.03;
 /// A function with fewer outputs than this is moved in several directions, up to the second number.
 const OUTPUTS: usize = 64;
 const DIRECTIONS: usize = 8;
+/// Masks are minus infinity, a dtype's least value, or this.
+const MASKED: f32 = -1e4;
 
 /// A function of one flat tensor.
 pub(super) trait Function {
@@ -39,15 +43,46 @@ pub(super) struct Point<'a> {
     pub half: bool,
 }
 
-/// The share of the outputs' change that backward accounts for, if that is beyond doubt not all of it.
+/// What is wrong with a gradient.
+pub(super) enum Fault {
+    /// It accounts for this share of the outputs' change, which is beyond doubt not all of it.
+    Explains(f64),
+    NotFinite,
+    /// No two moves gave outputs that could be compared.
+    Unchecked,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Explains(share) => write!(f, "explains {:.0}% of its effect", 100.0 * share),
+            Self::NotFinite => f.write_str("is not finite"),
+            Self::Unchecked => f.write_str(
+                "could not be checked, because the unit's outputs overflow or change their length when it moves",
+            ),
+        }
+    }
+}
+
+/// Whether an element takes part. One that is masked is not moved or compared, since it would drown all the others.
+fn counts(value: f32) -> bool {
+    value > MASKED && value.is_finite()
+}
+
+/// Tests the gradient at `point`.
 ///
 /// The elements whose gradient is zero are also tried on their own, which shows a part that is cut off however little
 /// it weighs beside the rest.
-pub(super) fn fault(function: &mut dyn Function, point: &Point<'_>) -> Result<Option<f64>> {
+pub(super) fn fault(function: &mut dyn Function, point: &Point<'_>) -> Result<Option<Fault>> {
     let y = function.forward(point.x)?;
-    let dy: Vec<_> = (0..y.len()).map(|index| noise(index, DIRECTIONS)).collect();
+    if !y.iter().copied().any(counts) {
+        return Ok(Some(Fault::Unchecked));
+    }
+    let dy = y.iter().enumerate().map(|(index, &y)| if counts(y) { noise(index, DIRECTIONS) } else { 0.0 });
+    let dy: Vec<_> = dy.collect();
     let gradient = scaled_backward(function, &dy)?;
-    let size = point.x.iter().map(|x| f64::from(x.abs())).sum::<f64>() / point.x.len() as f64;
+    let sizes = point.x.iter().filter(|x| counts(**x)).map(|x| f64::from(x.abs()));
+    let size = sizes.clone().sum::<f64>() / sizes.count().max(1) as f64;
     // What starts as zeros, such as a bias or LoRA's `b`, has no size of its own.
     let size = if size == 0.0 { 0.1 } else { size as f32 };
     let mut probe = Probe { function, point, y, dy, gradient, size, only_zeros: false };
@@ -115,7 +150,7 @@ impl Probe<'_> {
 
     fn moved(&self, direction: usize, by: f32) -> Result<Vec<f32>> {
         let moved = self.point.x.iter().zip(&self.gradient).enumerate().map(|(index, (&x, &gradient))| {
-            let stays = self.only_zeros && gradient != 0.0;
+            let stays = !counts(x) || self.only_zeros && gradient != 0.0;
             if stays { x } else { x + by * noise(index, direction) * (x.abs() + self.size) / 2.0 }
         });
         let rounded = Device::host().cast(&Buffer::from_vec(moved.collect()), self.point.dtype)?;
@@ -128,8 +163,10 @@ impl Probe<'_> {
             let ahead = self.function.forward(&self.moved(direction, by)?)?;
             let behind = self.function.forward(&self.moved(direction, -by)?)?;
             for ((ahead, behind), y) in ahead.iter().zip(&behind).zip(&self.y) {
-                change.slopes.push((ahead - behind) / (2.0 * by));
-                change.bends.push(((ahead - y) + (behind - y)) / (2.0 * by));
+                let [slope, bend] =
+                    if counts(*y) { [ahead - behind, (ahead - y) + (behind - y)] } else { [0.0; 2] };
+                change.slopes.push(slope / (2.0 * by));
+                change.bends.push(bend / (2.0 * by));
             }
         }
         Ok(change)
@@ -140,7 +177,9 @@ impl Probe<'_> {
         let mut claimed = 0.0;
         for (direction, weights) in weights.chunks(self.y.len()).enumerate() {
             let sides = [self.moved(direction, by)?, self.moved(direction, -by)?];
-            let step: Vec<_> = sides[0].iter().zip(&sides[1]).map(|(ahead, behind)| ahead - behind).collect();
+            let step = sides[0].iter().zip(&sides[1]);
+            let step: Vec<_> =
+                step.map(|(ahead, behind)| if ahead == behind { 0.0 } else { ahead - behind }).collect();
             claimed += match weights {
                 [weight] => f64::from(weight / self.dy[0]) * dot(&self.gradient, &step),
                 _ => dot(&scaled_backward(self.function, weights)?, &step),
@@ -165,9 +204,9 @@ impl Probe<'_> {
         })
     }
 
-    fn judge(&mut self) -> Result<Option<f64>> {
+    fn judge(&mut self) -> Result<Option<Fault>> {
         if self.gradient.iter().any(|element| !element.is_finite()) {
-            return Ok(Some(f64::NAN));
+            return Ok(Some(Fault::NotFinite));
         }
         let (pairs, tolerance) =
             if self.point.half { (HALF_PAIRS, HALF_TOLERANCE) } else { (PAIRS, TOLERANCE) };
@@ -184,11 +223,17 @@ impl Probe<'_> {
                 }
             }
             let (Some(longer), Some(shorter)) = (&changes[pair], &changes[pair + 1]) else { continue };
+            if longer.slopes.iter().chain(&shorter.slopes).any(|slope| !slope.is_finite()) {
+                continue;
+            }
             let finding = self.compare(longer, shorter, MOVES[pair + 1])?;
             if finding.error() + finding.noise <= tolerance {
                 return Ok(None);
             }
             findings.push((pair, finding));
+        }
+        if findings.is_empty() && idle_from == MOVES.len() {
+            return Ok(Some(Fault::Unchecked));
         }
         // Over a long move the slope may well be another, so a shorter one can speak for the gradient.
         let overruled = |pair: usize, error: f64| {
@@ -200,7 +245,8 @@ impl Probe<'_> {
             finding.error() > tolerance + finding.bias + 4.0 * finding.noise
                 && !overruled(*pair, finding.error())
         });
-        Ok(wrong.map(|(_, finding)| finding.accounted))
+        let fault = |share: f64| if share.is_finite() { Fault::Explains(share) } else { Fault::NotFinite };
+        Ok(wrong.map(|(_, finding)| fault(finding.accounted)))
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use zero_device::{Buffer, DType, Device};
 
 use super::by_hand::failed;
-use super::differences::{self, Function, Point};
+use super::differences::{self, Fault, Function, Point};
 use crate::engine::{GradSink, MicroBatch, Model, Shaped};
 use crate::error::{Error, Result};
 use crate::param::{self, ParamId};
@@ -21,22 +21,25 @@ impl Setup<'_> {
     /// reported too. A fault that rounding hides is not: in half precision, one below about a tenth of a unit's effect.
     ///
     /// It is not collective, and holds one unit's weights at a time. For each trainable parameter and each input it
-    /// runs the unit about ten times, so give it a short micro-batch, and run it once, on one rank.
+    /// runs the unit about ten times, so give it a short micro-batch, and run it once, on one rank. That
+    /// may outlast the job's timeout, so the other ranks wait at a patient barrier.
     ///
     /// ```
-    /// use zero_partition::{Comm, Engine, MicroBatch, Model, Result, Setup};
+    /// use zero_partition::comm::Call;
+    /// use zero_partition::{Engine, MicroBatch, Model, Result, Setup};
     ///
     /// fn start<M: Model>(setup: Setup<'_>, build: impl Fn() -> M, first: &MicroBatch<M::Tensor>) -> Result<Engine<M>> {
     ///     if setup.comm().rank() == 0 {
     ///         setup.check_backward(build(), first)?;
     ///     }
+    ///     setup.comm().barrier(Call::new("check the gradients").patient())?;
     ///     setup.engine(build())
     /// }
     /// ```
     ///
     /// # Errors
-    /// [`Error::WrongGradient`], which lists every parameter and input whose gradient is wrong. Also if the weights
-    /// cannot be loaded, or the model fails.
+    /// [`Error::WrongGradient`], which lists every parameter and input whose gradient is wrong or could not be
+    /// checked. Also if the weights cannot be loaded, or the model fails.
     pub fn check_backward<M: Model>(&self, mut model: M, batch: &MicroBatch<M::Tensor>) -> Result<()> {
         param::check(model.params())?;
         let device = self.comm.device();
@@ -124,10 +127,7 @@ impl<M: Model> Unit<'_, M> {
         dtypes.extend(self.outputs.iter().map(|output| output.dtype));
         let half = dtypes.iter().any(|dtype| matches!(dtype, DType::F16 | DType::BF16));
         for (argument, name) in arguments {
-            faults.extend(self.fault(argument, half)?.map(|share| match share.is_finite() {
-                true => format!("{name} explains {:.0}% of its effect", 100.0 * share),
-                false => format!("{name} is not finite"),
-            }));
+            faults.extend(self.fault(argument, half)?.map(|fault| format!("{name} {fault}")));
         }
         for (id, _) in &self.weights {
             self.model.evict(*id).map_err(failed("evict"))?;
@@ -161,7 +161,7 @@ impl<M: Model> Unit<'_, M> {
         Ok(())
     }
 
-    fn fault(&mut self, argument: Argument, half: bool) -> Result<Option<f64>> {
+    fn fault(&mut self, argument: Argument, half: bool) -> Result<Option<Fault>> {
         let (x, dtype, shape) = match argument {
             Argument::Weight(at) => (floats(&self.weights[at].1)?, self.weights[at].1.dtype(), None),
             Argument::Input(at) => {
@@ -252,7 +252,7 @@ impl<M: Model> Function for Partial<'_, '_, M> {
         for Output { index, range, .. } in &self.unit.outputs {
             let values =
                 outputs.get(*index).map(|output| floats(&self.unit.export(output)?.buffer)).transpose()?;
-            // An output whose length follows the data, as after a router, may have changed it, and shows nothing then.
+            // An output whose length follows the data, as after a router, may have changed it, and cannot be compared then.
             y.extend(
                 values
                     .filter(|values| values.len() == range.len())

@@ -169,13 +169,13 @@ pub(super) fn record_terms(
         return Ok(output);
     }
     let step = Arc::new(Step::new(name, output.shape().clone(), edges, Box::new(backward)));
-    let (outlet, to_run) = (Step::outlet(&step), Arc::clone(&step));
+    let (slot, to_run) = (Step::slot(&step), Arc::clone(&step));
     let token = node::token(name, &parents, Box::new(move |_| to_run.run()))?;
 
     let producer = Arc::new(Producer { token, step });
     let kept = Arc::clone(&producer);
     let pass_on = move |dy: &Tensor| {
-        outlet.put(dy.clone());
+        slot.put(dy.clone());
         Ok(vec![Some(kept.token.detach())])
     };
     let output = node::output(name, &producer.token, output, Box::new(pass_on))?;

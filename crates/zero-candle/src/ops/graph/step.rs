@@ -22,24 +22,24 @@ pub(super) struct Step {
     uses: AtomicUsize,
     /// The output's gradients, by backward pass and by use. So passes on several threads stay apart, and what a
     /// failed pass left behind is never counted twice.
-    inbox: Mutex<BTreeMap<(usize, usize), Tensor>>,
+    received: Mutex<BTreeMap<(usize, usize), Tensor>>,
 }
 
 impl Step {
     pub fn new(name: &'static str, shape: Shape, edges: Vec<Option<Edge>>, backward: Backward) -> Self {
-        Self { name, shape, edges, backward, uses: AtomicUsize::new(0), inbox: Mutex::default() }
+        Self { name, shape, edges, backward, uses: AtomicUsize::new(0), received: Mutex::default() }
     }
 
     /// A place for one more use's gradient.
-    pub fn outlet(step: &Arc<Self>) -> Outlet {
-        Outlet { step: Arc::clone(step), index: step.uses.fetch_add(1, Ordering::Relaxed) }
+    pub fn slot(step: &Arc<Self>) -> GradSlot {
+        GradSlot { step: Arc::clone(step), index: step.uses.fetch_add(1, Ordering::Relaxed) }
     }
 
     /// Sums this pass's gradients in the order of their uses, and sends the arguments' on. Returns what candle is
     /// to add to each parent's.
     pub fn run(&self) -> Result<Vec<Option<Tensor>>> {
         let (pass, missing) = (pass::current(), || Error::BackwardNotSupported { op: self.name });
-        let parts: Vec<_> = self.inbox.lock().extract_if((pass, 0)..(pass + 1, 0), |_, _| true).collect();
+        let parts: Vec<_> = self.received.lock().extract_if((pass, 0)..(pass + 1, 0), |_, _| true).collect();
         let add = |total: Option<_>, (_, part): (_, Tensor)| {
             let part = if part.shape() == &self.shape { part } else { part.reshape(&self.shape)? };
             sum(total.as_ref(), part).map(Some)
@@ -51,15 +51,15 @@ impl Step {
     }
 }
 
-/// One use's place in a step's inbox.
-pub(super) struct Outlet {
+/// One use's place in a step's `received`.
+pub(super) struct GradSlot {
     step: Arc<Step>,
     index: usize,
 }
 
-impl Outlet {
+impl GradSlot {
     pub fn put(&self, gradient: Tensor) {
-        self.step.inbox.lock().insert((pass::current(), self.index), gradient);
+        self.step.received.lock().insert((pass::current(), self.index), gradient);
     }
 }
 
@@ -67,26 +67,24 @@ impl Outlet {
 pub(super) struct Edge {
     /// The argument, or its token.
     pub parent: Tensor,
-    outlet: Option<Outlet>,
+    slot: Option<GradSlot>,
 }
 
 impl Edge {
     /// An edge to each argument that needs a gradient.
     pub fn all(arguments: &[Option<&Tensor>]) -> Vec<Option<Self>> {
         let to = |argument: &Tensor| match outputs::find(argument) {
-            Some(producer) => {
-                Self { parent: producer.token.clone(), outlet: Some(Step::outlet(&producer.step)) }
-            }
-            None => Self { parent: argument.clone(), outlet: None },
+            Some(producer) => Self { parent: producer.token.clone(), slot: Some(Step::slot(&producer.step)) },
+            None => Self { parent: argument.clone(), slot: None },
         };
         arguments.iter().map(|argument| argument.filter(|x| frozen::needs_gradient(x)).map(to)).collect()
     }
 
     /// Delivers a gradient made from `dy`, and returns what candle is to add to the parent's.
     pub fn send(&self, gradient: Term, dy: &Tensor) -> Result<Option<Tensor>> {
-        match &self.outlet {
-            Some(outlet) => {
-                outlet.put(gradient.compute()?);
+        match &self.slot {
+            Some(slot) => {
+                slot.put(gradient.compute()?);
                 Ok(Some(self.parent.detach()))
             }
             None if self.parent.is_variable() => pass::collect(&self.parent, gradient, dy),
@@ -103,7 +101,7 @@ pub(super) fn in_order(edges: &[Option<Edge>]) -> Option<Vec<&Step>> {
         order: &mut Vec<&'a Step>,
     ) -> Option<()> {
         for edge in edges.iter().flatten().filter(|edge| !edge.parent.is_variable()) {
-            let step = &*edge.outlet.as_ref()?.step;
+            let step = &*edge.slot.as_ref()?.step;
             if seen.insert(step) {
                 visit(&step.edges, seen, order)?;
                 order.push(step);

@@ -50,7 +50,7 @@ struct Stacked<'a> {
     positions: Option<Tensor>,
 }
 
-fn turn(op: &Attend, x: &Tensor, positions: Option<&Tensor>, direction: Direction) -> Result<Tensor> {
+fn rotate(op: &Attend, x: &Tensor, positions: Option<&Tensor>, direction: Direction) -> Result<Tensor> {
     op.options.rope.as_ref().map_or_else(|| wide(x), |rope| rotate_wide(x, rope, positions, direction))
 }
 
@@ -70,11 +70,11 @@ impl<'a> Stacked<'a> {
         // Bounds on a GPU were not checked, and must not lead outside the rope's table.
         let within = |_| (&numbers - &starts)?.clamp(0_i64, heads.len as i64 - 1)?.flatten_all();
         let positions = op.options.documents.as_ref().map(within).transpose()?;
-        let turned = |x| turn(op, x, positions.as_ref(), Direction::Forward);
+        let rotated = |x| rotate(op, x, positions.as_ref(), Direction::Forward);
         Ok(Self {
             op,
-            q: stack(&(turned(&op.q)? * scale(op))?, heads)?,
-            k: stack(&turned(&op.k)?, heads)?,
+            q: stack(&(rotated(&op.q)? * scale(op))?, heads)?,
+            k: stack(&rotated(&op.k)?, heads)?,
             v: stack(&wide(&op.v)?, heads)?,
             reach: [first.min(0)?.to_vec1()?, last.max(0)?.to_vec1()?],
             ends: [by_position(first)?, by_position(last)?],
@@ -134,7 +134,8 @@ pub fn backward(op: &Attend, dy: &Tensor) -> Result<Gradients<3>> {
         add_to(&dk, d_scores.t()?.matmul(&stacked.rows(&stacked.q, &chunk)?)?)?;
         add_to(&dv, p.t()?.matmul(&dy)?)?;
     }
-    let turned_back = |x: &Tensor| turn(op, &unstack(x, heads)?, stacked.positions.as_ref(), Direction::Back);
-    let dq = like(&(turned_back(&Tensor::cat(&dq, 1)?)? * scale(op))?, &op.q)?;
-    Ok([dq, like(&turned_back(&dk)?, &op.k)?, like(&unstack(&dv, heads)?, &op.v)?].map(Some))
+    let rotated_back =
+        |x: &Tensor| rotate(op, &unstack(x, heads)?, stacked.positions.as_ref(), Direction::Back);
+    let dq = like(&(rotated_back(&Tensor::cat(&dq, 1)?)? * scale(op))?, &op.q)?;
+    Ok([dq, like(&rotated_back(&dk)?, &op.k)?, like(&unstack(&dv, heads)?, &op.v)?].map(Some))
 }

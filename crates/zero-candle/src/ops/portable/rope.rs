@@ -22,11 +22,11 @@ pub(super) fn rotate_wide(
     let (cos, sin) = (cos?, (sin? * f64::from(direction.sign()))?);
     let heads = wide(x)?.reshape(((), len, x.dim(x.rank() - 1)? / dim, dim))?;
     let (first, second) = (heads.narrow(3, 0, dim / 2)?, heads.narrow(3, dim / 2, dim / 2)?);
-    let turned = [
+    let rotated = [
         (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?,
         (second.broadcast_mul(&cos)? + first.broadcast_mul(&sin)?)?,
     ];
-    Tensor::cat(&turned, 3)?.reshape(x.shape())
+    Tensor::cat(&rotated, 3)?.reshape(x.shape())
 }
 
 pub fn rotate(x: &Tensor, rope: &Rope, direction: Direction) -> Result<Tensor> {

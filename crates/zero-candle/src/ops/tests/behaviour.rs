@@ -27,6 +27,7 @@ fn threads_change_no_bit() {
         op::softmax(&[333, 401], 1),
         op::rope(3, 400, 2, 64),
         op::attention(2, 100, 4, 2, 64),
+        op::ENCODER.case([1, 150, 3, 1, 64]),
         op::cross_entropy(&[70, 120], 1000, true),
     ];
     cases.extend(op::elementwise(&[333, 401]));

@@ -186,8 +186,8 @@ fn rotated(x: &Tensor, position: impl Fn(usize, usize) -> usize) -> Result<Tenso
         f64::from(position(index / dim / len, index / dim % len) as f32 * frequency(index % dim))
     });
     let angles = Tensor::from_iter(angles, &Device::Cpu)?.reshape((batch, 1, len, dim))?;
-    let turned = Tensor::cat(&[x.narrow(3, dim / 2, dim / 2)?.neg()?, x.narrow(3, 0, dim / 2)?], 3)?;
-    x.broadcast_mul(&angles.cos()?)? + turned.broadcast_mul(&angles.sin()?)?
+    let swapped = Tensor::cat(&[x.narrow(3, dim / 2, dim / 2)?.neg()?, x.narrow(3, 0, dim / 2)?], 3)?;
+    x.broadcast_mul(&angles.cos()?)? + swapped.broadcast_mul(&angles.sin()?)?
 }
 
 pub(super) fn rope(batch: usize, len: usize, heads: usize, dim: usize) -> Case {
@@ -202,7 +202,7 @@ pub(super) fn rope(batch: usize, len: usize, heads: usize, dim: usize) -> Case {
 
 /// Attention's options.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sight {
+pub(super) struct Mode {
     pub causal: bool,
     pub rope: bool,
     pub window: Option<usize>,
@@ -210,10 +210,10 @@ pub(super) struct Sight {
     pub documents: &'static [&'static [usize]],
 }
 
-pub(super) const DECODER: Sight = Sight { causal: true, rope: true, window: None, documents: &[] };
-pub(super) const ENCODER: Sight = Sight { causal: false, rope: false, ..DECODER };
+pub(super) const DECODER: Mode = Mode { causal: true, rope: true, window: None, documents: &[] };
+pub(super) const ENCODER: Mode = Mode { causal: false, rope: false, ..DECODER };
 
-impl Sight {
+impl Mode {
     /// Where a position's document starts.
     fn start(self, sequence: usize, position: usize) -> usize {
         let lengths = self.documents.get(sequence).copied().unwrap_or_default();
@@ -249,9 +249,9 @@ impl Sight {
                 let shared =
                     Tensor::from_iter((0..heads).map(|head| (head / (heads / kv)) as u32), &Device::Cpu)?;
                 let [k, v] = [&t[1], &t[2]].map(|x| split_heads(x, dim)?.index_select(&shared, 1));
-                let turn =
+                let rotate =
                     |x| if self.rope { rotated(&x, |row, at| at - self.start(row, at)) } else { Ok(x) };
-                let scores = turn(split_heads(&t[0], dim)?)?.matmul(&turn(k?)?.t()?)?;
+                let scores = rotate(split_heads(&t[0], dim)?)?.matmul(&rotate(k?)?.t()?)?;
                 let seen = (0..batch * len * len)
                     .map(|at| f64::from(self.sees(at / len / len, at / len % len, at % len)));
                 let mask = Tensor::from_iter(seen, &Device::Cpu)?.reshape((batch, 1, len, len))?.log()?;
@@ -270,7 +270,7 @@ pub(super) fn attention(batch: usize, len: usize, heads: usize, kv: usize, dim: 
 
 /// Scores near 3,072 that differ by a few. In bf16 they would be multiples of 16, and in fp16 of 2.
 pub(super) fn large_scores() -> Case {
-    let mut case = Sight { rope: false, ..DECODER }.case([1, 35, 1, 1, 64]);
+    let mut case = Mode { rope: false, ..DECODER }.case([1, 35, 1, 1, 64]);
     for (x, first) in case.inputs.iter_mut().zip([16384_f32, 1.5]) {
         let column = Tensor::full(first, (1, 35, 1), &Device::Cpu).unwrap();
         *x = Tensor::cat(&[column, x.narrow(2, 1, 63).unwrap()], 2).unwrap();
@@ -345,7 +345,7 @@ pub(super) fn every_op() -> Vec<Case> {
         softmax(&[3, 5, 19], 1),
         rope(2, 5, 3, 8),
         attention(2, 7, 4, 2, 6),
-        Sight { window: Some(3), documents: &[&[2, 5], &[7]], ..ENCODER }.case([2, 7, 2, 1, 5]),
+        Mode { window: Some(3), documents: &[&[2, 5], &[7]], ..ENCODER }.case([2, 7, 2, 1, 5]),
         cross_entropy(&[2, 5, 35], 59, true),
         cross_entropy(&[9, 5], 13, false),
         squared_error(&[3, 7]),

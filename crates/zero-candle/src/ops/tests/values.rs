@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::formulas::{self as op, DECODER, ENCODER, Sight, every_op};
+use super::formulas::{self as op, DECODER, ENCODER, Mode, every_op};
 use super::{Case, DTYPES, numbers, routes, variable};
 use crate::ops::route::Choice;
 use crate::{check_gradients, ops};
@@ -80,11 +80,11 @@ fn attention() {
 #[test]
 fn attention_with_windows_documents_and_no_rope() {
     let documents: &[&[usize]] = &[&[1, 70, 0, 2, 60], &[133]];
-    for sight in [DECODER, ENCODER, Sight { rope: true, ..ENCODER }] {
-        check([1, 17, 500].map(|window| Sight { window: Some(window), ..sight }.case([1, 133, 1, 1, 4])));
-        check([None, Some(40)].map(|window| Sight { window, documents, ..sight }.case([2, 133, 2, 1, 6])));
+    for mode in [DECODER, ENCODER, Mode { rope: true, ..ENCODER }] {
+        check([1, 17, 500].map(|window| Mode { window: Some(window), ..mode }.case([1, 133, 1, 1, 4])));
+        check([None, Some(40)].map(|window| Mode { window, documents, ..mode }.case([2, 133, 2, 1, 6])));
     }
-    check([ENCODER.case([2, 35, 6, 2, 7])]);
+    check([ENCODER.case([2, 35, 6, 2, 7]), Mode { rope: false, ..DECODER }.case([1, 70, 3, 1, 128])]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 mod backward;
 mod group;
+mod scores;
 
 use std::ops::Range;
 

@@ -35,8 +35,8 @@ const BLOCK: usize = 6 * 1024;
 /// Those in a block of pairs. The CPUs that multiply pairs feed them from the second-level cache at full speed, so
 /// most sums are finished in one sweep.
 const PAIR_BLOCK: usize = 64 * 1024;
-/// The deepest product that rides on the sweep before it.
-const RIDER: usize = 32;
+/// The largest LoRA rank whose product is fused into the base product's last sweep.
+const FUSED_RANK: usize = 32;
 
 /// What the products are added to.
 #[derive(Clone, Copy)]
@@ -91,8 +91,10 @@ pub(super) fn serial(
     for rows in blocks(out.rows(), band) {
         let terms = products.iter().map(|&[a, b]| Term::new(cpu, a.row_block(rows.clone()), b));
         let terms = terms.collect::<Result<Vec<_>>>()?;
-        let (terms, rider) = match &terms[..] {
-            [rest @ .., last] if !rest.is_empty() && last.word == Word::Single && last.a.cols() <= RIDER => {
+        let (terms, low_rank) = match &terms[..] {
+            [rest @ .., last]
+                if !rest.is_empty() && last.word == Word::Single && last.a.cols() <= FUSED_RANK =>
+            {
                 (rest, Some(last))
             }
             all => (all, None),
@@ -100,7 +102,8 @@ pub(super) fn serial(
         let steps: Vec<_> =
             terms.iter().flat_map(|term| term.depths().map(move |depth| (term, depth))).collect();
         let deepest = terms.iter().map(|term| term.step).max().unwrap_or(0);
-        let (mut right, mut riders_right) = (Scratch::new(deepest * width)?, Scratch::new(RIDER * width)?);
+        let (mut right, mut fused_right) =
+            (Scratch::new(deepest * width)?, Scratch::new(FUSED_RANK * width)?);
         for cols in blocks(out.cols(), width) {
             let mut out = out.block(rows.clone(), cols.clone());
             let mut from = match start {
@@ -121,11 +124,11 @@ pub(super) fn serial(
                     Some(next) => (next, cols.clone(), false),
                     None => (&steps[0], cols.end..term.b.cols().min(cols.end + width), true),
                 };
-                let riding = rider.filter(|_| last);
                 let sweep = Sweep {
                     factors: term.factors(cpu, depth.clone(), cols.clone(), &mut right),
-                    rider: riding
-                        .map(|term| term.factors(cpu, 0..term.a.cols(), cols.clone(), &mut riders_right)),
+                    low_rank: low_rank
+                        .filter(|_| last)
+                        .map(|term| term.factors(cpu, 0..term.a.cols(), cols.clone(), &mut fused_right)),
                     from,
                     last,
                     upcoming: next.0.b.block(next.1.clone(), next_cols).footprint(),
@@ -136,6 +139,11 @@ pub(super) fn serial(
         }
     }
     Ok(())
+}
+
+/// The dtype in which this CPU multiplies values of `dtype`.
+pub(super) fn native_dtype(cpu: Cpu, dtype: DType) -> DType {
+    if dtype == DType::BF16 && sweep::has_pairs(cpu) { dtype } else { DType::F32 }
 }
 
 /// Sums each column of `matrix` into the one row of `out`.
@@ -158,8 +166,8 @@ struct Term<'a> {
 
 impl<'a> Term<'a> {
     fn new(cpu: Cpu, a: Matrix<'a>, b: Matrix<'a>) -> Result<Self> {
-        let halves = [a, b].iter().all(|operand| operand.dtype() == DType::BF16);
-        let word = if halves && sweep::has_pairs(cpu) { Word::Pair } else { Word::Single };
+        let pairs = [a, b].iter().all(|operand| native_dtype(cpu, operand.dtype()) == DType::BF16);
+        let word = if pairs { Word::Pair } else { Word::Single };
         let block = if word == Word::Pair { PAIR_BLOCK } else { BLOCK };
         let (words, most) = (word.count(a.cols()), block / sweep::width(cpu));
         let step = words.div_ceil(words.div_ceil(most)).next_multiple_of(PADDING);

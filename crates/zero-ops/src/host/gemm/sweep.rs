@@ -10,10 +10,10 @@ use crate::host::Cpu;
 use crate::host::simd::Bf16Dot;
 use crate::host::simd::{Simd, Vectors, vectors};
 use crate::host::target::{MatrixMut, Target};
-use crate::host::view::{Footprint, Walk};
+use crate::host::view::{Footprint, Prefetcher};
 
-/// The most walks that it takes to fetch a block of pairs.
-const WALKS: usize = 6;
+/// The most strips of rows that it takes to fetch a block of pairs.
+const PREFETCH_STRIPS: usize = 6;
 
 /// The columns that one sweep computes.
 pub(super) fn width(cpu: Cpu) -> usize {
@@ -47,7 +47,7 @@ pub(super) enum Sums {
 pub(super) struct Sweep<'a> {
     pub factors: Factors<'a>,
     /// A short product of single words, such as an adapter's, that follows while the sums are in registers.
-    pub rider: Option<Factors<'a>>,
+    pub low_rank: Option<Factors<'a>>,
     pub from: Sums,
     /// Whether this sweep completes the sums, and so writes the output.
     pub last: bool,
@@ -89,17 +89,17 @@ impl Sweep<'_> {
         partial: &mut [f32],
         out: &mut MatrixMut<'_>,
     ) {
-        let Self { factors, rider, from, last, upcoming } = self;
+        let Self { factors, low_rank, from, last, upcoming } = self;
         let (rows, cols, width) = (out.rows(), out.cols(), tile::width(s));
-        assert!(factors.cover(rows, width) && rider.is_none_or(|rider| rider.cover(rows, width)));
+        assert!(factors.cover(rows, width) && low_rank.is_none_or(|low_rank| low_rank.cover(rows, width)));
         assert!(cols <= width && rows * width <= partial.len());
         let vectors = cols.div_ceil(S::LANES).next_power_of_two();
         let writes_output = last && cols == vectors * S::LANES;
         let reads_output = cols == vectors * S::LANES && out.address(0).dtype() == DType::F32;
         // With few rows to hide them behind, prefetches would only queue up ahead of the real loads.
-        let instalment = if rows > 2 * ROWS { upcoming.lines().div_ceil(rows.div_ceil(ROWS)) } else { 0 };
+        let lines_a_strip = if rows > 2 * ROWS { upcoming.lines().div_ceil(rows.div_ceil(ROWS)) } else { 0 };
         let (mut row, mut strip) = (0, 0);
-        let walks = M::WALKS && rows >= WALKS * ROWS;
+        let prefetches = M::PREFETCHES && rows >= PREFETCH_STRIPS * ROWS;
         while row < rows {
             let height = match rows - row {
                 // Eight is the usual LoRA rank, and two rows alone would leave the multipliers waiting.
@@ -107,9 +107,9 @@ impl Sweep<'_> {
                 2 | 3 => 2,
                 left => left.min(ROWS),
             };
-            let walk = if walks { upcoming.walk(factors.depth, strip) } else { None };
-            if walk.is_none() {
-                upcoming.fetch(strip * instalment..(strip + 1) * instalment);
+            let prefetcher = if prefetches { upcoming.prefetcher(factors.depth, strip) } else { None };
+            if prefetcher.is_none() {
+                upcoming.fetch(strip * lines_a_strip..(strip + 1) * lines_a_strip);
             }
             strip += 1;
             if last || from == Sums::Output {
@@ -128,9 +128,9 @@ impl Sweep<'_> {
                 (Target::from(&mut *partial).matrix(width).address(0), out.address(row));
             let tile = Tile {
                 first: row,
-                walk: walk.unwrap_or(Walk::idle(factors.right)),
+                prefetcher: prefetcher.unwrap_or(Prefetcher::idle(factors.right)),
                 factors: &factors,
-                rider: rider.as_ref(),
+                low_rank: low_rank.as_ref(),
                 from: match from {
                     Sums::Zero => None,
                     Sums::Output if reads_output => Some(in_output),

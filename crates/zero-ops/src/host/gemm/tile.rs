@@ -7,7 +7,7 @@ use crate::host::simd::Simd;
 #[cfg(target_arch = "x86_64")]
 use crate::host::simd::{Avx512, Avx512Bf16};
 use crate::host::target::Address;
-use crate::host::view::Walk;
+use crate::host::view::Prefetcher;
 
 /// The rows of sums that stay in registers: 6 x 4 vectors of AVX-512's 32, or 6 x 2 of the others' 16.
 pub(super) const ROWS: usize = 6;
@@ -21,7 +21,7 @@ pub(super) fn width<S: Simd>(_: S) -> usize {
 /// The one instruction that a product is made of.
 pub(super) trait Multiply<S: Simd>: Copy {
     /// Whether tiles fetch the next block as they go. Those of single words are too short for that.
-    const WALKS: bool = false;
+    const PREFETCHES: bool = false;
 
     /// Runs `f` in a function that is compiled for the instruction.
     #[inline(always)]
@@ -45,7 +45,7 @@ impl<S: Simd> Multiply<S> for Singles {
 
 #[cfg(target_arch = "x86_64")]
 impl Multiply<Avx512> for Avx512Bf16 {
-    const WALKS: bool = true;
+    const PREFETCHES: bool = true;
 
     #[inline(always)]
     fn enter(self, _: Avx512, f: impl FnOnce()) {
@@ -109,7 +109,7 @@ impl Factors<'_> {
         s: S,
         multiply: M,
         first: usize,
-        mut walk: Walk,
+        mut prefetcher: Prefetcher,
         sums: &mut [[S::V; VECTORS]; HEIGHT],
     ) {
         let Words { values, row: stride, step } = self.left;
@@ -130,8 +130,8 @@ impl Factors<'_> {
                     *sum = multiply.add(s, a, *b, *sum);
                 }
             }
-            if M::WALKS {
-                walk.step();
+            if M::PREFETCHES {
+                prefetcher.step();
             }
             prefetch::<true>(next_rows.cast());
             next_rows = next_rows.wrapping_add(HEIGHT);
@@ -146,11 +146,11 @@ pub(super) struct Tile<'a> {
     pub first: usize,
     pub factors: &'a Factors<'a>,
     /// Single words that are added after `factors`.
-    pub rider: Option<&'a Factors<'a>>,
+    pub low_rank: Option<&'a Factors<'a>>,
     /// The fp32 sums to start from.
     pub from: Option<Address>,
     pub to: Address,
-    pub walk: Walk,
+    pub prefetcher: Prefetcher,
 }
 
 impl Tile<'_> {
@@ -175,7 +175,7 @@ impl Tile<'_> {
     }
 
     /// # Safety
-    /// The factors and the rider must [cover](Factors::cover) `first + HEIGHT` rows, and `from` and `to` must hold
+    /// Both products' factors must [cover](Factors::cover) `first + HEIGHT` rows, and `from` and `to` must hold
     /// `HEIGHT` rows of `VECTORS` vectors.
     #[inline(always)]
     unsafe fn run<S: Simd, const HEIGHT: usize, const VECTORS: usize>(
@@ -203,9 +203,9 @@ impl Tile<'_> {
                 if let Some(from) = self.from {
                     each_sum!(from, |at, sum| *sum = s.load_f32(at));
                 }
-                self.factors.add_to(s, multiply, self.first, self.walk, &mut sums);
-                if let Some(rider) = self.rider {
-                    rider.add_to(s, Singles, self.first, self.walk, &mut sums);
+                self.factors.add_to(s, multiply, self.first, self.prefetcher, &mut sums);
+                if let Some(low_rank) = self.low_rank {
+                    low_rank.add_to(s, Singles, self.first, self.prefetcher, &mut sums);
                 }
                 match self.to.dtype() {
                     DType::BF16 => each_sum!(self.to, |at, sum| s.store_bf16(at, *sum)),
