@@ -6,13 +6,16 @@
 //! digits that the largest value reaches are kept, which resolves 2<sup>−49</sup> of its square.
 
 use crate::Isa;
-use crate::blocks::{BLOCK, blocks, fetch_ahead};
-use crate::isa::{Kernel, Lanes};
+use crate::isa::{Kernel, Lanes, prefetch};
 
 const DIGIT_BITS: i32 = 50;
 const NON_FINITE_EXPONENT: u32 = 255;
 /// The place that marks a sum with an infinite or NaN term: above every real one.
 const NON_FINITE: i32 = i32::MAX;
+/// Values in a cache line, in a run between two looks at the largest, and between one that is read and one asked for.
+const LINE: usize = 16;
+const RUN: usize = 4096;
+const AHEAD: usize = 1024;
 
 /// The sum of the squares of some values, the same however they were ordered or grouped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,34 +63,70 @@ impl SquareSum {
         Self { place: bytemuck::pod_read_unaligned(place), digits: bytemuck::pod_read_unaligned(digits) }
     }
 
-    /// The sum over at most 2<sup>13</sup> values, beyond which a digit's sum could pass 64 bits.
-    #[inline(always)]
-    pub(crate) fn of_block(values: &[f32]) -> Self {
-        let mut largest = 0;
-        for value in values {
-            largest = largest.max(value.abs().to_bits());
+    /// The square of one value.
+    pub(crate) fn of(value: f32) -> Self {
+        let place = place_of(value.abs().to_bits());
+        if place == NON_FINITE {
+            return Self { place, digits: [0, 0] };
         }
-        let exponent = largest >> 23;
-        if exponent == NON_FINITE_EXPONENT {
-            return Self { place: NON_FINITE, digits: [0, 0] };
-        }
-        // Every square is then below half a unit of the next place up, so its digit there is zero.
-        let place = exponent.div_ceil(DIGIT_BITS as u32 / 2) as i32;
+        let mut sums = LaneSums::<1>::new(place);
+        sums.add(&[value]);
+        sums.total(1)
+    }
+}
 
-        // Adding 1.5 × 2^52 units rounds to a whole unit, and leaves the count in the low bits.
-        let [high_bias, low_bias] = [place, place - 1].map(|place| (3u64 << 51) as f64 * unit(place));
-        let (mut high, mut low) = (0u64, 0u64);
-        for &value in values {
+/// The highest place that the square of a value with these bits reaches. It is below half a unit of the next one up,
+/// so its digits there and above are zero.
+#[inline(always)]
+fn place_of(magnitude: u32) -> i32 {
+    match magnitude >> 23 {
+        NON_FINITE_EXPONENT => NON_FINITE,
+        exponent => exponent.div_ceil(DIGIT_BITS as u32 / 2) as i32,
+    }
+}
+
+/// The digits at `place` and below it, summed lane by lane so that they stay in registers. They are right for at most
+/// 2<sup>13</sup> values, beyond which a sum could pass 64 bits, and only if none reaches a higher place.
+struct LaneSums<const LANES: usize> {
+    place: i32,
+    /// Adding 1.5 × 2^52 units rounds to a whole unit, and leaves the count in the low bits.
+    biases: [f64; 2],
+    high: [u64; LANES],
+    low: [u64; LANES],
+    largest: [u32; LANES],
+}
+
+impl<const LANES: usize> LaneSums<LANES> {
+    #[inline(always)]
+    fn new(place: i32) -> Self {
+        let biases = [unit(place) * (3u64 << 51) as f64, unit(place - 1) * (3u64 << 51) as f64];
+        Self { place, biases, high: [0; LANES], low: [0; LANES], largest: [0; LANES] }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, values: &[f32; LANES]) {
+        let [high_bias, low_bias] = self.biases;
+        for (lane, &value) in values.iter().enumerate() {
             let square = f64::from(value) * f64::from(value);
             let rounded = square + high_bias;
             let rest = square - (rounded - high_bias);
-            high = high.wrapping_add(rounded.to_bits());
-            low = low.wrapping_add((rest + low_bias).to_bits());
+            self.high[lane] = self.high[lane].wrapping_add(rounded.to_bits());
+            self.low[lane] = self.low[lane].wrapping_add((rest + low_bias).to_bits());
+            self.largest[lane] = self.largest[lane].max(value.abs().to_bits());
         }
-        let digits = [(high, high_bias), (low, low_bias)].map(|(sum, bias)| {
-            i128::from(sum.wrapping_sub(bias.to_bits().wrapping_mul(values.len() as u64)) as i64)
-        });
-        Self { place, digits }
+    }
+
+    /// The sum, once `count` values have been added.
+    #[inline(always)]
+    fn total(&self, count: usize) -> SquareSum {
+        let digit = |lanes: &[u64; LANES], bias: f64| {
+            let sum = lanes.iter().fold(0u64, |sum, &lane| sum.wrapping_add(lane));
+            i128::from(sum.wrapping_sub(bias.to_bits().wrapping_mul(count as u64)) as i64)
+        };
+        SquareSum {
+            place: self.place,
+            digits: [digit(&self.high, self.biases[0]), digit(&self.low, self.biases[1])],
+        }
     }
 }
 
@@ -110,9 +149,28 @@ impl Kernel for Squares<'_> {
     #[inline(always)]
     fn run(self, _: impl Lanes) -> SquareSum {
         let mut sum = SquareSum::default();
-        for block in blocks(self.0.len(), BLOCK) {
-            fetch_ahead(self.0, block.start, BLOCK);
-            sum = sum.merge(SquareSum::of_block(&self.0[block]));
+        for run in self.0.chunks(RUN) {
+            let (lines, tail) = run.as_chunks::<LINE>();
+            let mut last = [0.0; LINE];
+            last[..tail.len()].copy_from_slice(tail);
+            // The place seldom rises, so a run is summed at the present one as it is read, and again if it did.
+            loop {
+                let mut sums = LaneSums::<LINE>::new(sum.place);
+                for line in lines {
+                    prefetch::<true>(line.as_ptr().wrapping_add(AHEAD).cast());
+                    sums.add(line);
+                }
+                sums.add(&last);
+                let place = place_of(sums.largest.into_iter().fold(0, u32::max));
+                if place <= sum.place {
+                    sum = sum.merge(sums.total((lines.len() + 1) * LINE));
+                    break;
+                }
+                sum = sum.merge(SquareSum { place, digits: [0, 0] });
+                if place == NON_FINITE {
+                    return sum;
+                }
+            }
         }
         sum
     }

@@ -42,7 +42,7 @@ pub fn accumulate(sum: &mut [f32], fresh: bool, terms: &[Slice<'_>]) {
 
 /// The twin of [`square_sum`](crate::square_sum).
 pub fn square_sum(values: &[f32]) -> SquareSum {
-    values.iter().fold(SquareSum::default(), |sum, &value| sum.merge(SquareSum::of_block(&[value])))
+    values.iter().fold(SquareSum::default(), |sum, &value| sum.merge(SquareSum::of(value)))
 }
 
 /// The twin of [`adam`](crate::adam()).

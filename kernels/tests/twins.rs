@@ -102,6 +102,16 @@ fn the_norm_ignores_order_and_cuts_and_matches_fp64() {
 }
 
 #[test]
+fn the_norm_follows_values_that_rise_and_fall_along_the_way() {
+    let mut rng = Rng::with_seed(0);
+    let run = |exponent| moderate(&mut rng, 5000).into_iter().map(move |value| value * 2f32.powi(exponent));
+    let values: Vec<f32> = [-100, -70, -75, -20, 5, -20, -60, 7].into_iter().flat_map(run).collect();
+    for (isa, len) in Isa::supported().flat_map(|isa| (1..=8).map(move |runs| (isa, runs * 5000))) {
+        assert_eq!(square_sum(isa, &values[..len]), twin::square_sum(&values[..len]));
+    }
+}
+
+#[test]
 fn one_non_finite_value_anywhere_voids_the_norm() {
     for (isa, len, mut rng) in cases().filter(|case| case.1 > 0) {
         assert!(square_sum(isa, &vec![f32::MAX; len]).norm().unwrap().is_finite());

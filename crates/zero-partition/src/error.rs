@@ -200,3 +200,12 @@ pub(crate) fn unwritable(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
 pub(crate) fn unreadable(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
     |cause| Error::Unreadable { path: path.to_owned(), cause }
 }
+
+/// Logs what must not go unseen. A program that has no subscriber gets it on stderr.
+pub(crate) fn warn(message: &str) {
+    if tracing::enabled!(tracing::Level::WARN) {
+        tracing::warn!("{message}");
+    } else {
+        eprintln!("warning: {message}");
+    }
+}

@@ -6,7 +6,7 @@ use std::f64::consts::TAU;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zero_device::{Buffer, Device, Slice, SliceMut};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::finite::first_in_bytes;
 use crate::param::{Init, ParamSpec};
 use crate::storage::PIECE;
@@ -105,11 +105,8 @@ impl Source for Initialiser {
 
 /// Warns of the source's tensors that none of `params` takes.
 pub(crate) fn report_unused(source: &dyn Source, params: &[ParamSpec]) {
-    let Some(warning) = unused(source, params) else { return };
-    if tracing::enabled!(tracing::Level::WARN) {
-        tracing::warn!("{warning}");
-    } else {
-        eprintln!("warning: {warning}");
+    if let Some(warning) = unused(source, params) {
+        warn(&warning);
     }
 }
 

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::scaler::MOST_STEPS;
+
 /// A gradient norm this many times above or below the usual may be the start of a divergence, which can take dozens of
 /// steps to reach infinity. It only keeps earlier checkpoints from being pruned.
 const SPIKE: f64 = 100.0;
@@ -15,7 +17,7 @@ pub(crate) struct Trouble {
     spike_after: Option<u64>,
 }
 
-/// The non-finite steps since the last update.
+/// The non-finite steps since the last update, and the non-finite gradients that were discarded.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Streak {
     /// The step before the first of them.
@@ -34,7 +36,7 @@ impl Trouble {
 
     /// Whether a run can have come to this in `steps` steps.
     pub fn is_valid(&self, steps: u64) -> bool {
-        self.streak.as_ref().is_none_or(|streak| streak.after < steps && streak.unexplained <= steps)
+        self.streak.as_ref().is_none_or(|streak| streak.after <= steps && streak.unexplained <= MOST_STEPS)
     }
 
     /// Follows the update of `step`, by gradients of this `norm`, which may have moved a weight by `distance`.

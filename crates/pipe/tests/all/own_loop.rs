@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::{Value, json};
 use zero_partition::*;
-use zero_pipe::{Pipeline, Split, Stages};
+use zero_pipe::{Pipeline, ScheduleKind, Split, Stages};
 
-use crate::toy::{Toy, config, masters, share};
+use crate::toy::{Toy, config, masters, micro_batch, share};
 
 /// In the first, a middle and the last unit.
 const TIED: ParamId = ParamId::new(0);
@@ -20,11 +20,12 @@ struct Layout {
     /// The ranks, the stages, and the ranks that shard one copy.
     ranks: [usize; 3],
     zero: Value,
+    schedule: ScheduleKind,
     place: fn(Comm) -> Result<Comm>,
 }
 
 fn on_host(ranks: [usize; 3], zero: Value) -> Layout {
-    Layout { ranks, zero, place: Ok }
+    Layout { ranks, zero, schedule: ScheduleKind::OneFOneB, place: Ok }
 }
 
 /// Everything that a run reports, on rank 0.
@@ -35,7 +36,8 @@ fn pipeline(comm: &Comm, layout: &Layout, checkpoint: Option<&Checkpoint>) -> Re
     let config = config(json!({"fp16": fp16, "gradient_clipping": 0, "zero_optimization": layout.zero}));
     let setup = Setup::new(comm, &config).reduction(Reduction::Ordered).shard_ranks(layout.ranks[2]);
     let setup = checkpoint.into_iter().fold(setup.frozen_source("its initialiser"), Setup::resume);
-    Ok(Pipeline::new(setup, Toy::tangled(), Stages::new(layout.ranks[1]).split(Split::Even))?)
+    let stages = Stages::new(layout.ranks[1]).split(Split::Even).schedule(layout.schedule);
+    Ok(Pipeline::new(setup, Toy::tangled(), stages)?)
 }
 
 fn map_shard(
@@ -47,6 +49,20 @@ fn map_shard(
     let shard = partition.read_shard(id, content)?.to_vec::<f32>()?;
     let shard = partition.device().upload(Buffer::from_vec::<f32>(shard.into_iter().map(map).collect()))?;
     partition.write_shard(id, content, &shard)
+}
+
+/// The outputs of the whole model, which each rank runs another number of times with no collective.
+fn generate(pipeline: &mut Pipeline<Toy>) -> Result<Vec<f32>> {
+    let world = pipeline.partition().topology().world().clone();
+    let mut model = pipeline.engine_mut().keep_gathered()?;
+    let mut run = || anyhow::Ok(model.forward(&micro_batch(9, 0))?[0].buffer.to_vec::<f32>()?);
+    let outputs = run()?;
+    for _ in 0..world.rank() {
+        assert_eq!(run()?, outputs);
+    }
+    drop(model);
+    assert_eq!(zero_partition::share(&world, "the outputs", &outputs)?, vec![outputs.clone(); world.size()]);
+    Ok(outputs)
 }
 
 fn step(pipeline: &mut Pipeline<Toy>, trace: &mut Trace) -> Result<()> {
@@ -97,7 +113,8 @@ fn step(pipeline: &mut Pipeline<Toy>, trace: &mut Trace) -> Result<()> {
     let after = pipeline.eval_batch(&batches)?;
     assert_ne!(before, after, "the model must see each step's update or edit");
     trace.push(format!(
-        "{before:?} {loss:?} {norms:?} {report:?} {after:?} {:?}",
+        "{before:?} {loss:?} {norms:?} {report:?} {after:?} {:?} {:?}",
+        generate(pipeline)?,
         masters(pipeline.partition())?
     ));
     Ok(())
@@ -112,8 +129,9 @@ fn continued(folder: &Path, layout: &Layout, last: u64) -> Result<Trace> {
         while pipeline.partition().steps() < last {
             step(&mut pipeline, &mut trace)?;
         }
-        checkpoints.save(pipeline.partition(), Value::Null)?;
-        checkpoints.wait()?;
+        let own = vec![comm.rank() as u8; comm.rank()];
+        checkpoints.save_with(pipeline.partition(), Value::Null, own.clone())?;
+        assert_eq!(checkpoints.newest()?.unwrap().rank_state(comm.rank(), comm.size())?, own);
         anyhow::Ok(trace)
     });
     Ok(traces?.remove(0))
@@ -139,6 +157,7 @@ fn the_loop_gives_the_same_bits_on_any_layout_and_across_a_resume() -> Result<()
         on_host([4, 1, 2], json!({"stage": 1})),
         on_host([3, 3, 1], json!({"stage": 2})),
         on_host([8, 2, 2], json!({})),
+        Layout { schedule: ScheduleKind::ZeroBubble, ..on_host([4, 2, 2], json!({})) },
         on_host([4, 2, 2], json!({"offload_param": nvme, "offload_optimizer": nvme})),
     ];
     check(folder.path(), &layouts)
@@ -156,7 +175,7 @@ fn the_loop_gives_the_hosts_bits_on_simulated_gpus() {
             ([2, 2, 1], json!({"offload_optimizer": nvme})),
         ];
         let place = |host: Comm| Ok(host.on_cuda(&comm::CudaOptions::new())?);
-        check(folder.path(), &layouts.map(|(ranks, zero)| Layout { ranks, zero, place })).unwrap();
+        check(folder.path(), &layouts.map(|(ranks, zero)| Layout { place, ..on_host(ranks, zero) })).unwrap();
     });
 }
 
@@ -167,9 +186,9 @@ fn stages_cannot_keep_different_edits_of_a_tied_weight() -> Result<()> {
         let batches = share(pipeline.partition().topology(), 0, 2);
         let edit = |pipeline: &mut Pipeline<Toy>, value: Option<f32>| {
             let mut gathered = pipeline.gathered(&[TIED])?;
-            if let Some(value) = value {
-                gathered.get_mut(TIED).unwrap().as_mut_slice::<f32>()?[0] = value;
-            }
+            // As under `modifier_rank`, a rank that changes nothing takes the weight too.
+            let weight = &mut gathered.get_mut(TIED).unwrap().as_mut_slice::<f32>()?[0];
+            *weight = value.unwrap_or(*weight);
             gathered.commit()
         };
         edit(&mut pipeline, (comm.rank() == 1).then_some(2.0))?;
@@ -183,6 +202,7 @@ fn stages_cannot_keep_different_edits_of_a_tied_weight() -> Result<()> {
         edit(&mut pipeline, Some(5.0))?;
         pipeline.backward_batch(&batches)?;
         edit(&mut pipeline, (comm.rank() == 0).then_some(6.0))?;
+        edit(&mut pipeline, None)?;
         pipeline.step()?;
         let weight = pipeline.partition().read_shard(TIED, Content::Weights)?.to_vec::<f32>()?[0];
         assert!(

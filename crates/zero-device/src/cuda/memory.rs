@@ -153,7 +153,6 @@ impl Gpu {
     ///
     /// # Errors
     /// If they are not on this GPU.
-    #[doc(hidden)]
     pub fn span(&self, view: View<'_>) -> Result<Span> {
         let Buffer { memory, dtype, len, .. } = view.buffer;
         let found = match memory {

@@ -180,7 +180,6 @@ impl Gpu {
     ///
     /// # Errors
     /// If `work` or the driver fails.
-    #[doc(hidden)]
     pub fn fork<T, E: From<Error>>(
         self: &Arc<Self>,
         lane: Lane,

@@ -10,6 +10,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use super::manifest::{self, Manifest};
 use crate::files::sync_folder;
 
+const PREFIX: &str = "step-";
 const PARTIAL: &str = ".partial";
 /// A checkpoint that is making way for another of its step.
 const REPLACED: &str = ".replaced";
@@ -29,20 +30,20 @@ impl Retention {
 }
 
 pub(crate) fn committed(folder: &Path, step: u64) -> PathBuf {
-    folder.join(format!("step-{step}"))
+    folder.join(format!("{PREFIX}{step}"))
 }
 
 pub(crate) fn staging(folder: &Path, step: u64) -> PathBuf {
-    folder.join(format!("step-{step}{PARTIAL}"))
+    folder.join(format!("{PREFIX}{step}{PARTIAL}"))
 }
 
 pub(crate) fn is_staging(name: &str) -> bool {
-    name.starts_with("step-") && name.ends_with(PARTIAL)
+    name.starts_with(PREFIX) && name.ends_with(PARTIAL)
 }
 
 /// The step of the checkpoint with this name.
 pub(crate) fn step_of(name: &str) -> Option<u64> {
-    name.strip_prefix("step-")?.parse().ok().filter(|step| name == format!("step-{step}"))
+    name.strip_prefix(PREFIX)?.parse().ok().filter(|step| name == format!("{PREFIX}{step}"))
 }
 
 pub(crate) fn names(folder: &Path) -> io::Result<Vec<String>> {
@@ -84,7 +85,7 @@ pub(crate) fn abandon(folder: &Path) {
 /// Puts back a checkpoint whose replacement was interrupted, and lets go of one whose replacement is there.
 pub(crate) fn recover(folder: &Path) -> io::Result<()> {
     for name in names(folder)? {
-        if let Some(step) = name.strip_suffix(REPLACED).filter(|step| step.starts_with("step-")) {
+        if let Some(step) = name.strip_suffix(REPLACED).filter(|step| step.starts_with(PREFIX)) {
             let to =
                 if folder.join(step).try_exists()? { format!("{name}{PARTIAL}") } else { step.to_owned() };
             fs::rename(folder.join(&name), folder.join(to))?;
@@ -96,7 +97,7 @@ pub(crate) fn recover(folder: &Path) -> io::Result<()> {
 /// Keeps a checkpoint under a name that says `why` it is neither resumed nor counted.
 pub(crate) fn set_aside(folder: &Path, step: u64, why: &str) -> io::Result<()> {
     let taken = names(folder)?;
-    let free = (1u64..).map(|copy| format!("step-{step}.{why}-{copy}")).find(|name| !taken.contains(name));
+    let free = (1u64..).map(|copy| format!("{PREFIX}{step}.{why}-{copy}")).find(|name| !taken.contains(name));
     fs::rename(committed(folder, step), folder.join(free.unwrap_or_default()))
 }
 
@@ -131,7 +132,7 @@ fn publish(folder: &Path, manifest: &Manifest) -> io::Result<()> {
         fs::rename(&staged, &target)?;
     } else if renameat_with(CWD, &staged, CWD, &target, RenameFlags::EXCHANGE).is_err() {
         // Network file systems cannot swap two names.
-        fs::rename(&target, folder.join(format!("step-{}{REPLACED}", manifest.steps)))?;
+        fs::rename(&target, folder.join(format!("{PREFIX}{}{REPLACED}", manifest.steps)))?;
         fs::rename(&staged, &target)?;
     }
     sync_folder(folder)

@@ -2,7 +2,7 @@
 //!
 //! These types are that format. Every later version must go on reading what they write today.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Component, Path};
 
@@ -75,11 +75,14 @@ pub(crate) struct Manifest {
 
 /// What the caller changed during the run.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Overrides {
     /// A group, or `None` for the default one, with its fixed rate, or `None` for the caller's schedule.
     pub rates: Vec<(Option<String>, Option<f64>)>,
     /// Whether a parameter trains, by name, where that differs from its declaration.
     pub trainable: BTreeMap<String, bool>,
+    /// Those that have master weights and optimizer state, but do not train.
+    pub frozen: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

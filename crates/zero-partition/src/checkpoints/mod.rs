@@ -7,9 +7,9 @@
 mod task;
 mod unattended;
 
-use std::fs;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -22,12 +22,12 @@ use crate::agreement::{conclude, share, together};
 use crate::checkpoint::folder::{self, Retention};
 use crate::checkpoint::manifest::{FileEntry, Manifest};
 use crate::checkpoint::{Checkpoint, Item, Sink, write};
-use crate::error::{Error, Result, unreadable, unwritable};
+use crate::error::{Error, Result, unreadable, unwritable, warn};
 use crate::partition::Partition;
 
 /// The folder of a run's checkpoints: saves them in the background, prunes them, and finds the one to resume.
 ///
-/// Every method is collective. Call [`poll`](Self::poll) after each step, and [`wait`](Self::wait) at the end:
+/// Its methods are collective unless they say otherwise. Call [`poll`](Self::poll) after each step, and [`wait`](Self::wait) at the end:
 /// those and the next save commit a save, and report its failure. Dropping it on all ranks finishes a save too, but can
 /// only log a failure.
 ///
@@ -101,6 +101,37 @@ impl Checkpoints {
         }
     }
 
+    /// The paths of the committed checkpoints in `folder`, oldest first: none if it does not exist. It is not
+    /// collective, and opens none of them.
+    ///
+    /// ```
+    /// use zero_partition::Checkpoints;
+    ///
+    /// # let folder = tempfile::tempdir()?;
+    /// # let folder = folder.path();
+    /// for name in ["step-10", "step-9", "step-11.partial"] {
+    ///     std::fs::create_dir(folder.join(name))?;
+    /// }
+    /// assert_eq!(Checkpoints::list(folder)?, [9, 10].map(|step| Checkpoints::path(folder, step)));
+    /// assert!(Checkpoints::list(folder.join("absent"))?.is_empty());
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the folder cannot be read.
+    pub fn list(folder: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
+        let steps = match folder::steps(folder.as_ref()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            steps => steps?,
+        };
+        Ok(steps.into_iter().rev().map(|step| Self::path(&folder, step)).collect())
+    }
+
+    /// Where `folder` has, or would have, the checkpoint of `step`. [`list`](Self::list) has an example.
+    pub fn path(folder: impl AsRef<Path>, step: u64) -> PathBuf {
+        folder::committed(folder.as_ref(), step)
+    }
+
     /// How many checkpoints to keep. Older ones are removed after a newer one has been committed. While gradients
     /// are not finite, or their norm is a hundredfold off its usual size, or updates are very long, all from before
     /// that began are kept too.
@@ -147,7 +178,7 @@ impl Checkpoints {
             self.on_rank_0("set a damaged checkpoint aside", || {
                 passed_over.iter().try_for_each(|(step, problem)| {
                     let path = folder::committed(&self.folder, *step);
-                    tracing::warn!("passing over the damaged checkpoint {}: {problem}", path.display());
+                    warn(&format!("passing over the damaged checkpoint {}: {problem}", path.display()));
                     folder::set_aside(&self.folder, *step, "damaged").map_err(unwritable(&path))
                 })
             })?;
@@ -177,7 +208,7 @@ impl Checkpoints {
             matches!((&self.phase, &self.spare), (Phase::Idle, Task::Done(spare)) if spare.is_empty());
         if has_none && !partition.uses_files() {
             let items = partition.expected_items();
-            self.spare = Task::start(&self.folder, move || items.iter().map_while(resident).collect())?;
+            self.spare = Task::start(&self.folder, move || items.iter().map_while(prefaulted).collect())?;
         }
         Ok(())
     }
@@ -327,7 +358,7 @@ impl Checkpoints {
 }
 
 /// A buffer for `item` with every page in memory.
-fn resident(item: &Item) -> Option<Buffer> {
+fn prefaulted(item: &Item) -> Option<Buffer> {
     const PAGE: usize = 4096;
     let mut buffer = Device::host().zeros(item.dtype, item.len).ok()?;
     buffer.host_mut().ok()?.bytes().iter_mut().step_by(PAGE).for_each(|byte| *byte = 1);
@@ -346,7 +377,7 @@ impl Drop for Checkpoints {
             Phase::Committing(task) => task.finish(),
         };
         if let Err(error) = finished {
-            tracing::warn!("the last checkpoint is not saved: {error}");
+            warn(&format!("the last checkpoint is not saved: {error}"));
         }
     }
 }

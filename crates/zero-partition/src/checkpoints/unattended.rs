@@ -1,7 +1,8 @@
 //! Finishing a save that nobody waited for.
 //!
 //! No collective is safe then: a rank may be on its way out with an error, while the others are in a step. So each
-//! rank leaves a receipt beside its file and then looks for the others'. The last to finish finds them all, and commits.
+//! rank leaves its entry of the manifest beside its file, and then looks for the others'. The last to finish finds
+//! them all, and commits.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -21,18 +22,17 @@ pub(super) fn finish(
     keep: Retention,
 ) -> Result<()> {
     let staging = folder::staging(folder, manifest.steps);
-    let receipt = |rank: usize| staging.join(format!("rank-{rank:05}.json"));
-    let draft = receipt(comm.rank()).with_extension("draft");
-    let leave = || {
-        fs::write(&draft, serde_json::to_vec(mine)?).and_then(|()| fs::rename(&draft, receipt(comm.rank())))
-    };
+    let entry = |rank: usize| staging.join(format!("rank-{rank:05}.json"));
+    let draft = entry(comm.rank()).with_extension("draft");
+    let leave =
+        || fs::write(&draft, serde_json::to_vec(mine)?).and_then(|()| fs::rename(&draft, entry(comm.rank())));
     leave().map_err(unwritable(&staging))?;
 
     let collect = || {
-        let read = |rank| Ok(serde_json::from_slice(&fs::read(receipt(rank))?)?);
+        let read = |rank| Ok(serde_json::from_slice(&fs::read(entry(rank))?)?);
         let all = (0..comm.size()).map(read).collect::<io::Result<Vec<FileEntry>>>()?;
         // Of two ranks that found them all, only one can remove the first.
-        (0..comm.size()).try_for_each(|rank| fs::remove_file(receipt(rank)))?;
+        (0..comm.size()).try_for_each(|rank| fs::remove_file(entry(rank)))?;
         Ok::<_, io::Error>(all)
     };
     let all = match collect() {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::residency::Residency;
 use super::run::Passes;
 use super::{Engine, Model};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::layout::Layout;
-use crate::param::UnitSpec;
+use crate::param::{ParamId, UnitSpec};
 use crate::partition::Partition;
 use crate::setup::Setup;
 use crate::topology::Placement;
@@ -34,9 +34,9 @@ impl Setup<'_> {
             }
             // DeepSpeed never reads the key, so real files carry stale values.
             Some(stages) if self.comm.rank() == 0 => {
-                tracing::warn!(
+                warn(&format!(
                     "`pipeline.stages` has no effect: {stages} stages cannot share {ranks} rank(s)"
-                );
+                ));
             }
             Some(_) => {}
         }
@@ -48,7 +48,6 @@ impl Setup<'_> {
     ///
     /// # Errors
     /// As for [`engine`](Self::engine), and if the placement does not fit the model or the ranks.
-    #[doc(hidden)]
     pub fn stage<M: Model>(self, model: M, placement: Placement) -> Result<Engine<M>> {
         Engine::new(self, model, placement)
     }
@@ -74,6 +73,14 @@ impl<M: Model> Engine<M> {
         let mut partition =
             Partition::new(setup, topology, model.params().to_vec(), model.units(), &placement)?;
         partition.global_batch = Some(batch.global());
+        let mut declared = model.params().iter().enumerate();
+        if let Some((_, spec)) =
+            declared.find(|(id, spec)| !spec.is_trainable() && partition.is_trainable(ParamId(*id)))
+        {
+            return Err(spec.error(
+                "was unfrozen in the checkpoint's run, but this model computes no gradient for it; declare it trainable",
+            ));
+        }
 
         let (specs, stage) = (partition.params(), partition.topology().stage());
         let layout = Layout::new(config, specs, model.units(), &placement, stage)?;
@@ -85,7 +92,7 @@ impl<M: Model> Engine<M> {
             batch,
             half: config.half_dtype(),
             replay_checked: vec![false; units],
-            gradients_checked: partition.updates() > 0,
+            gradients_checked: false,
             loss_shape: Vec::new(),
             forwards: 0,
             backward_ran: false,

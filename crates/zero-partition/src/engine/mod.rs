@@ -22,7 +22,7 @@ pub use resident::Resident;
 pub use run::{Direction, Mode, Outcome, Pass, Run};
 pub(crate) use snapshot::Snapshot;
 pub use trainer::Trainer;
-use units::{Frame, Trail};
+use units::{Activations, Frame};
 use zero_device::{DType, View};
 
 use crate::config::Batch;
@@ -90,7 +90,7 @@ pub struct Engine<M: Model> {
 /// ```
 #[must_use = "pass it to `backward`"]
 pub struct Handle<M: Model> {
-    trail: Trail<M>,
+    activations: Activations<M>,
     engine: Arc<()>,
     version: (u64, u64),
 }
@@ -113,7 +113,7 @@ impl<M: Model> Engine<M> {
 
     /// One optimizer step on this rank's micro-batches of a global batch.
     ///
-    /// The gradient is that of the summed loss over the summed weight, of all ranks. A rank that has run dry
+    /// The gradient is that of the summed loss over the summed weight, of all ranks. A rank that is short of data
     /// passes fewer micro-batches than the config's accumulation, or none.
     ///
     /// # Errors
@@ -181,8 +181,11 @@ impl<M: Model> Engine<M> {
         self.forwards += 1;
         self.residency.expect(units.clone().chain(self.differentiated(units.clone()).rev()));
         let result = inputs.and_then(|inputs| self.forward_units(units, Some((frame, inputs)), false));
-        let (outputs, trail) = self.end_job_on_error(result)?;
-        Ok((outputs, Handle { trail, engine: self.identity.clone(), version: self.partition.version() }))
+        let (outputs, activations) = self.end_job_on_error(result)?;
+        Ok((
+            outputs,
+            Handle { activations, engine: self.identity.clone(), version: self.partition.version() },
+        ))
     }
 
     /// Adds the parameters' gradients of one [`forward`](Self::forward), given those of its outputs.
@@ -202,8 +205,8 @@ impl<M: Model> Engine<M> {
             ));
         }
         self.backward_ran = true;
-        self.residency.expect(handle.trail.units.clone().rev());
-        let result = self.backward_units(handle.trail, gradients, None);
+        self.residency.expect(handle.activations.units.clone().rev());
+        let result = self.backward_units(handle.activations, gradients, None);
         self.end_job_on_error(result).map(drop)
     }
 
@@ -254,11 +257,16 @@ impl<M: Model> Engine<M> {
     /// Gathers parameters to read or edit. The model sees the edits from its next pass on.
     ///
     /// # Errors
-    /// As for [`Partition::gathered`].
+    /// As for [`Partition::gathered`]. In a pipeline, a running statistic is refused between a batch and its step.
     pub fn gathered(&mut self, ids: &[ParamId]) -> Result<Gathered<'_>> {
         let is_statistic =
             |id: &ParamId| self.partition.params().get(id.0).is_some_and(ParamSpec::is_statistic);
         if self.forwards > 0 && ids.iter().any(is_statistic) {
+            if self.partition.topology().stages() > 1 {
+                return Err(Error::Misuse(
+                    "a pipeline's running statistics are shared at the step; gather them after `step`",
+                ));
+            }
             self.share_statistics()?;
         }
         self.residency.forget(|id| ids.contains(&id), &self.partition, &mut self.model)?;
@@ -280,7 +288,7 @@ impl<M: Model> Engine<M> {
 
 impl<M: Model> fmt::Debug for Handle<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Handle(units {:?})", self.trail.units)
+        write!(f, "Handle(units {:?})", self.activations.units)
     }
 }
 

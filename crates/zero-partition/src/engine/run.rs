@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 pub use pass::{Direction, Mode, Pass};
 use zero_device::{Buffer, DType};
 
-use super::units::{Frame, Trail, Unreduced};
+use super::units::{Activations, Frame, Unreduced};
 use super::{Engine, Loss, MicroBatch, Model, Shaped};
 use crate::agreement::share;
 use crate::error::{Error, Result};
@@ -66,7 +66,7 @@ pub struct Run<'a, M: Model> {
     counts: Vec<usize>,
     weight: f64,
     passes: VecDeque<Pass>,
-    trails: HashMap<(usize, usize), Trail<M>>,
+    activations: HashMap<(usize, usize), Activations<M>>,
     /// By chunk and micro-batch, for each planned `Weights` pass: what its backward pass has left, once that has run.
     unreduced: HashMap<(usize, usize), Option<Vec<Unreduced>>>,
     /// The last unit's sums, micro-batch after micro-batch. They stay on the device until the end.
@@ -91,8 +91,8 @@ impl<'a, M: Model> Run<'a, M> {
         counts: Vec<usize>,
         weight: f64,
     ) -> Self {
-        let (passes, trails, unreduced, sums, outputs) = Default::default();
-        Self { engine, mode, batches, inputs, counts, weight, passes, trails, unreduced, sums, outputs }
+        let (passes, activations, unreduced, sums, outputs) = Default::default();
+        Self { engine, mode, batches, inputs, counts, weight, passes, activations, unreduced, sums, outputs }
     }
 
     /// The most micro-batches that any rank has. Every rank must run at least this many; beyond its own, a pass
@@ -174,11 +174,11 @@ impl<'a, M: Model> Run<'a, M> {
             (Frame::new(batch, index, training), inputs)
         });
         let idle = work.is_none();
-        let turns = self.passes.front() == Some(&Pass { direction: Direction::Backward, ..pass });
-        let (outputs, trail) =
-            self.engine.forward_units(self.engine.placement.units(pass.chunk), work, turns)?;
+        let backward_follows = self.passes.front() == Some(&Pass { direction: Direction::Backward, ..pass });
+        let (outputs, activations) =
+            self.engine.forward_units(self.engine.placement.units(pass.chunk), work, backward_follows)?;
         if training {
-            self.trails.insert((pass.chunk, pass.micro), trail);
+            self.activations.insert((pass.chunk, pass.micro), activations);
         }
         match self.mode {
             _ if !self.is_last(pass) => return Ok(outputs.into_iter().map(Some).collect()),
@@ -216,9 +216,9 @@ impl<'a, M: Model> Run<'a, M> {
         pass: Pass,
         mut gradients: Vec<Option<M::Tensor>>,
     ) -> Result<Vec<Option<M::Tensor>>> {
-        let trail = self.trails.remove(&(pass.chunk, pass.micro));
-        let trail =
-            trail.ok_or(Error::Misuse("the plan has a backward pass with no forward pass in training"))?;
+        let activations = self.activations.remove(&(pass.chunk, pass.micro));
+        let activations = activations
+            .ok_or(Error::Misuse("the plan has a backward pass with no forward pass in training"))?;
         if self.is_last(pass) && pass.micro < self.batches.len() {
             let seed = Buffer::from_vec(vec![(self.engine.partition.loss_scale() / self.weight) as f32]);
             gradients =
@@ -229,7 +229,7 @@ impl<'a, M: Model> Run<'a, M> {
             pass.chunk == 0 && self.passes.front() == Some(&Pass { direction: Direction::Weights, ..pass });
         let later = self.unreduced.get_mut(&(pass.chunk, pass.micro)).map(|later| later.insert(Vec::new()));
         let later = later.filter(|_| self.engine.splits_backward() && !is_pointless);
-        let gradients = self.engine.backward_units(trail, gradients, later)?;
+        let gradients = self.engine.backward_units(activations, gradients, later)?;
         Ok(if pass.chunk == 0 { Vec::new() } else { gradients })
     }
 
@@ -264,7 +264,7 @@ impl<'a, M: Model> Run<'a, M> {
     /// # Errors
     /// As for [`Engine::step`], and if passes are left.
     pub fn finish(mut self) -> Result<Outcome<M::Tensor>> {
-        if !(self.passes.is_empty() && self.trails.is_empty() && self.unreduced.is_empty()) {
+        if !(self.passes.is_empty() && self.activations.is_empty() && self.unreduced.is_empty()) {
             let left = Error::Misuse("a batch was finished with passes left to run");
             return self.engine.end_job_on_error(Err(left));
         }

@@ -51,7 +51,7 @@ pub(super) struct Unreduced {
 }
 
 /// A forward pass through some units, awaiting its backward pass.
-pub(super) struct Trail<M: Model> {
+pub(super) struct Activations<M: Model> {
     /// The units that a backward pass visits.
     pub units: Range<usize>,
     /// `None` on a rank that is idle, which only joins the collectives.
@@ -88,21 +88,21 @@ impl<M: Model> Engine<M> {
             .try_fold(inputs, |values, unit| Ok(self.run_unit(unit, &values, &frame, false, false)?.0))
     }
 
-    /// With `turns`, the caller promises that this trail's backward pass comes next.
+    /// With `backward_follows`, the caller promises that the backward pass of these units comes next.
     pub(super) fn forward_units(
         &mut self,
         units: Range<usize>,
         mut work: Option<(Frame<M>, Values<M>)>,
-        turns: bool,
-    ) -> Result<(Values<M>, Trail<M>)> {
+        backward_follows: bool,
+    ) -> Result<(Values<M>, Activations<M>)> {
         let differentiated = self.differentiated(units.clone());
         let mut kept = Vec::new();
         for unit in units.clone() {
             self.residency.enter(unit, &self.partition, &mut self.model)?;
             if let Some((frame, values)) = &mut work {
                 let keeps = frame.training && differentiated.contains(&unit);
-                // The unit at the turn keeps its weights, so recomputing it would save nothing.
-                let recomputes = keeps && self.recomputes() && !(turns && unit + 1 == units.end);
+                // The last unit then keeps its weights, so recomputing it would save nothing.
+                let recomputes = keeps && self.recomputes() && !(backward_follows && unit + 1 == units.end);
                 let statistics = recomputes.then(|| Snapshot::of_unit(&self.model, unit)).transpose()?;
                 let (outputs, tape) = self.run_unit(unit, values, frame, keeps && !recomputes, false)?;
                 let inputs = std::mem::replace(values, outputs);
@@ -122,7 +122,7 @@ impl<M: Model> Engine<M> {
         let (frame, outputs) = work.unzip();
         Ok((
             outputs.unwrap_or_default(),
-            Trail { units: differentiated, work: frame.map(|frame| (frame, kept)) },
+            Activations { units: differentiated, work: frame.map(|frame| (frame, kept)) },
         ))
     }
 
@@ -140,23 +140,23 @@ impl<M: Model> Engine<M> {
         }
     }
 
-    /// Takes the gradients of the trail's outputs, and returns those of its inputs.
+    /// Takes the gradients of the units' outputs, and returns those of their inputs.
     ///
     /// With a list for `later`, the parameters' gradients are left there for [`weight_gradients`](Self::weight_gradients).
     pub(super) fn backward_units(
         &mut self,
-        mut trail: Trail<M>,
+        mut activations: Activations<M>,
         mut gradients: Vec<Option<M::Tensor>>,
         mut later: Option<&mut Vec<Unreduced>>,
     ) -> Result<Vec<Option<M::Tensor>>> {
-        for unit in trail.units.rev() {
+        for unit in activations.units.rev() {
             self.residency.enter(unit, &self.partition, &mut self.model)?;
             if later.is_none() {
                 self.partition.expect_gradients(unit, self.model.units()[unit].params())?;
             }
             let (mut sink, mut deferred) = (GradSink(Vec::new()), None);
             let upstream = std::mem::take(&mut gradients);
-            if let Some((frame, kept)) = &mut trail.work
+            if let Some((frame, kept)) = &mut activations.work
                 && let Some(kept) = kept.pop()
                 && upstream.iter().any(Option::is_some)
             {

@@ -2,10 +2,6 @@
 
 use std::cmp::Reverse;
 
-use super::{Optimizer, muon};
-use crate::config::Config;
-use crate::param::ParamSpec;
-
 /// The most elements that an owner holds at once, unless one parameter has more: enough to hide a message's latency.
 const MOST_ELEMENTS: usize = 1 << 22;
 
@@ -39,27 +35,6 @@ pub(crate) fn assign(shapes: &[&[usize]], ranks: usize, limit: usize) -> Vec<Vec
     }
     buckets.extend((!bucket.is_empty()).then_some(bucket));
     buckets
-}
-
-/// The most device memory that the config's optimizer needs at a step for those of `specs` that it updates whole.
-/// They are `staged` unless they are on one rank and nothing is offloaded.
-#[allow(dead_code, reason = "for the planner")]
-pub(crate) fn working_bytes<'a>(
-    config: &Config,
-    specs: impl Iterator<Item = &'a ParamSpec>,
-    staged: bool,
-) -> usize {
-    let rule = config.optimizer().rule();
-    let (mut total, mut largest, mut iteration) = (0, 0, 0);
-    for spec in specs.filter(|spec| spec.is_trainable() && rule.needs_whole(spec)) {
-        let (rows, cols) = muon::matrix_shape(spec.shape()).unwrap_or_default();
-        // The direction in fp32, two iterates and two Gram matrices in bf16.
-        iteration = iteration.max(4 * (spec.numel() + rows * cols + rows.min(cols).pow(2)));
-        (total, largest) = (total + spec.numel(), largest.max(spec.numel()));
-    }
-    let held = total.min(config.zero().reduce_bucket_size()).min(MOST_ELEMENTS).max(largest);
-    // The gradient, the momentum and the master, as shards and whole.
-    iteration + if staged { 2 * 3 * 4 * held } else { 0 }
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 use zero_comm::{Call, Message, shard_range};
 use zero_device::{Buffer, CopyJob, View};
@@ -25,6 +26,20 @@ pub(crate) struct Changes {
     pub params: BTreeSet<ParamId>,
     pub unfroze: bool,
     pub discarded: bool,
+}
+
+/// What a rank did to a parameter that it took for editing.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Edit {
+    pub digest: u64,
+    /// Whether the values differ from those that it took.
+    pub changed: bool,
+}
+
+/// The ranks and digests of those `edits` that count: one that left the values alone yields to any that changed them.
+pub(super) fn effective(edits: impl Iterator<Item = (usize, Edit)> + Clone) -> Vec<(usize, u64)> {
+    let any_changed = edits.clone().any(|(_, edit)| edit.changed);
+    edits.filter(|(_, edit)| edit.changed == any_changed).map(|(rank, edit)| (rank, edit.digest)).collect()
 }
 
 /// Of a buffer in host memory.
@@ -63,10 +78,11 @@ impl Partition {
     }
 
     /// Follows an edit of the weights on this stage alone.
-    pub(super) fn note_stage_edit(&mut self, id: ParamId, digest: u64) {
+    pub(super) fn note_stage_edit(&mut self, id: ParamId, mut edit: Edit) {
         self.note_change(id);
         if self.is_tied(id) {
-            self.tied_edits.insert(id, digest);
+            edit.changed |= self.tied_edits.get(&id).is_some_and(|pending| pending.changed);
+            self.tied_edits.insert(id, edit);
         }
     }
 
@@ -178,14 +194,15 @@ impl Partition {
         }
         let speaks = self.topology.world.rank() == self.ranks_of(self.topology.stage()).start;
         let mine: Vec<_> =
-            self.tied_edits.iter().filter(|_| speaks).map(|(id, digest)| (id.0, *digest)).collect();
+            self.tied_edits.iter().filter(|_| speaks).map(|(id, edit)| (id.0, *edit)).collect();
         let mut editors = BTreeMap::<usize, Vec<_>>::new();
         for (rank, edits) in
             share(&self.topology.world, "compare edits of tied weights", &mine)?.into_iter().enumerate()
         {
-            edits.into_iter().for_each(|(id, digest)| editors.entry(id).or_default().push((rank, digest)));
+            edits.into_iter().for_each(|(id, edit)| editors.entry(id).or_default().push((rank, edit)));
         }
-        let stages = |(id, editors): (usize, Vec<(usize, u64)>)| {
+        let stages = |(id, edits): (usize, Vec<(usize, Edit)>)| {
+            let editors = effective(edits.into_iter());
             editor(&self.specs[id], &editors)?;
             Ok((ParamId(id), editors.iter().map(|editor| editor.0 / self.topology.stage_ranks()).collect()))
         };

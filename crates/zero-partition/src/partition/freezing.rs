@@ -9,7 +9,7 @@ use super::{Partition, Training};
 use crate::agreement::{agree, together};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::manifest::Overrides;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::param::{self, ParamId, ParamSpec};
 use crate::storage::{Access, Row};
 
@@ -31,7 +31,7 @@ pub(super) fn as_saved(
         let declared = spec.is_trainable();
         let saved = checkpoint.and_then(|checkpoint| checkpoint.param(spec.name()));
         let now = saved.filter(|_| can_train(&spec).is_ok()).map_or(declared, |saved| saved.trainable);
-        let reached = now && checkpoint.is_some_and(|checkpoint| checkpoint.manifest.updates > 0);
+        let reached = now && saved.is_some_and(|saved| saved.updates > 0);
         (Role { declared, now, reached }, spec.with_trainable(now))
     };
     specs.into_iter().map(as_saved).unzip()
@@ -166,33 +166,37 @@ impl Partition {
 
     /// What the caller has changed since the declarations, for a checkpoint.
     pub(super) fn overrides(&self) -> Overrides {
-        let changed = self.specs.iter().zip(&self.roles).filter(|(_, role)| role.now != role.declared);
+        let params = || self.specs.iter().zip(&self.roles);
+        let changed = params().filter(|(_, role)| role.now != role.declared);
+        let frozen = params().filter(|(spec, role)| spec.is_trainable() && !role.now);
         Overrides {
             rates: self.rates.saved(),
             trainable: changed.map(|(spec, role)| (spec.name().to_owned(), role.now)).collect(),
+            frozen: frozen.map(|(spec, _)| spec.name().to_owned()).collect(),
         }
     }
 
     /// Collective: a parameter that the saved run froze or unfroze stays so, and any other follows its declaration.
     pub(super) fn restore_overrides(&mut self, saved: &Overrides) -> Result<()> {
-        self.rates.restore(&saved.rates);
-        for (trainable, verb) in [(false, "frozen"), (true, "trainable")] {
-            let wanted = |id: &ParamId| saved.trainable.get(self.specs[id.0].name()).copied();
-            let ids: Vec<_> = (0..self.specs.len())
-                .map(ParamId)
-                .filter(|id| wanted(id).unwrap_or(self.roles[id.0].declared) == trainable)
-                .filter(|&id| self.is_trainable(id) != trainable)
-                .collect();
-            let redeclared: Vec<_> = ids.iter().copied().filter(|id| wanted(id).is_none()).collect();
-            if let (Some(first), 0) = (redeclared.first(), self.topology.world.rank()) {
-                let (count, name) = (redeclared.len(), self.specs[first.0].name());
-                tracing::warn!(
+        let reports = self.topology.world.rank() == 0;
+        self.rates.restore(&saved.rates, reports);
+        // By whether they are to train.
+        let (mut ids, mut redeclared) = ([Vec::new(), Vec::new()], [Vec::new(), Vec::new()]);
+        for (id, (spec, role)) in self.specs.iter().zip(&self.roles).enumerate() {
+            let trained = role.now && !saved.frozen.contains(spec.name());
+            let trains = saved.trainable.get(spec.name()).copied().unwrap_or(role.declared);
+            ids[usize::from(trains)].extend((trains != role.now).then_some(ParamId(id)));
+            redeclared[usize::from(trains)].extend((trains != trained).then(|| spec.name()));
+        }
+        for (names, verb) in redeclared.iter().zip(["frozen", "trainable"]).filter(|_| reports) {
+            if let (count, Some(name)) = (names.len(), names.first()) {
+                warn(&format!(
                     "{count} parameter(s), the first `{name}`, are now {verb}, unlike in the checkpoint"
-                );
+                ));
             }
-            if !ids.is_empty() {
-                self.set_trainable(&ids, trainable)?;
-            }
+        }
+        for (ids, trainable) in ids.iter().zip([false, true]).filter(|(ids, _)| !ids.is_empty()) {
+            self.set_trainable(ids, trainable)?;
         }
         Ok(())
     }

@@ -181,9 +181,9 @@ impl Partition {
 
     /// Collective: forgets the gradients since the last step.
     ///
-    /// Go on with another batch as if this one had not been, or call `step` to count it as a skipped one. Either way
-    /// the weights, the optimizer's state and the schedule stay. If the gradients had overflowed, a dynamic loss scale
-    /// still falls, so that a loop which discards large gradients finds its scale.
+    /// Go on with another batch, or call `step` to count this one as skipped. Either way the weights, the optimizer's
+    /// state and the schedule stay; running statistics keep what the forward passes gave them. Gradients that are not
+    /// finite count as they would in a step: a dynamic loss scale falls, and ten in a row are a divergence.
     ///
     /// ```
     /// # use zero_partition::{Buffer, Config, DType, Job, ParamId, ParamSpec, Setup};
@@ -198,20 +198,21 @@ impl Partition {
     /// ```
     ///
     /// # Errors
-    /// If the gradients overflowed at the minimum loss scale, or only some ranks call it.
+    /// If the run has diverged, as for [`step`](Self::step), or only some ranks call it.
     #[doc(alias = "zero_grad")]
     pub fn discard_gradients(&mut self) -> Result<()> {
         const CALL: &str = "discard the gradients";
-        let mut scaled = Ok(());
-        if !self.scaler.is_dynamic() || self.gradients.is_spent() {
+        let mut judged = Ok(());
+        if self.gradients.is_spent() {
             self.topology.world.barrier(CALL)?;
         } else if self.verdict(CALL, 0, &[])?.norm.is_none() {
-            scaled = self.move_scale(true);
+            let explained = self.scaler.is_dynamic();
+            judged = self.move_scale(true).and_then(|()| self.note_overflow(self.steps + 1, explained));
         }
         self.gradients.spend(self.scaler.scale());
         let cleared = self.gradients.open(&self.specs).and_then(Sums::clear);
         self.changes.discarded = true;
-        self.end_job_on_error(cleared).and(scaled)
+        self.end_job_on_error(cleared).and(judged)
     }
 
     /// Whether the gradients are still to be used by a step.

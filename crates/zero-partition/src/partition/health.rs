@@ -66,7 +66,10 @@ impl Partition {
     pub fn check_progress(&self) -> Result<()> {
         self.check_weights()?;
         // A fixed scale may overflow now and then.
-        self.check_streak(if self.scaler.is_dynamic() || self.scaler.scale() == 1.0 { 1 } else { 2 })?;
+        self.check_streak(
+            if self.scaler.is_dynamic() || self.scaler.scale() == 1.0 { 1 } else { 2 },
+            self.steps,
+        )?;
         if self.steps > 0 && self.updates == 0 {
             Err(Error::NoProgress { steps: self.steps })
         } else {
@@ -94,13 +97,14 @@ impl Partition {
         Ok(())
     }
 
-    /// Collective: follows a step whose gradients were not finite. With `explained`, the loss scale may be the cause.
-    pub(super) fn note_overflow(&mut self, explained: bool) -> Result<()> {
+    /// Collective: follows gradients for `step` that were not finite. With `explained`, the loss scale may be
+    /// the cause.
+    pub(super) fn note_overflow(&mut self, step: u64, explained: bool) -> Result<()> {
         let mut streak = match self.health.trouble.streak.take() {
             Some(streak) => streak,
             None => {
                 self.check_weights()?;
-                Streak { after: self.steps - 1, unexplained: 0, param: String::new() }
+                Streak { after: step - 1, unexplained: 0, param: String::new() }
             }
         };
         if !explained {
@@ -111,13 +115,13 @@ impl Partition {
         }
         self.health.trouble.streak = Some(streak);
         // A dynamic scale ends the job itself, at its minimum.
-        if self.scaler.is_dynamic() { Ok(()) } else { self.check_streak(PATIENCE) }
+        if self.scaler.is_dynamic() { Ok(()) } else { self.check_streak(PATIENCE, step) }
     }
 
-    fn check_streak(&self, patience: u64) -> Result<()> {
+    fn check_streak(&self, patience: u64, last: u64) -> Result<()> {
         match &self.health.trouble.streak {
             Some(Streak { after, unexplained, param }) if *unexplained >= patience => {
-                Err(Error::Diverged { param: param.clone(), first: after + 1, last: self.steps })
+                Err(Error::Diverged { param: param.clone(), first: after + 1, last: last.max(after + 1) })
             }
             _ => Ok(()),
         }

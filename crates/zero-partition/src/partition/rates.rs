@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Partition;
 use crate::agreement::agree;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::optimizer::Group;
 
 /// A group's name, or `None` for the default group.
@@ -53,11 +53,10 @@ impl Rates {
         self.last.of(group).expect("a step starts by finding every group's rate")
     }
 
-    /// Whether a group has a rate of its own, and does not just take the default group's.
+    /// Whether a group was defined with a rate of its own. Setting one does not change that, so that a rate which is
+    /// read and set again means the same.
     pub fn is_own(&self, group: Option<&str>) -> bool {
-        group.is_some_and(|name| {
-            self.groups[name].lr.is_some() || self.set.contains_key(&Some(name.to_owned()))
-        })
+        group.is_some_and(|name| self.groups[name].lr.is_some())
     }
 
     pub fn largest(&self) -> f64 {
@@ -70,10 +69,16 @@ impl Rates {
         self.set.iter().map(|(group, rate)| (group.clone(), fixed(rate))).collect()
     }
 
-    pub fn restore(&mut self, saved: &[(Name, Option<f64>)]) {
+    /// Undoes [`saved`](Self::saved). One rank `reports` the groups that are no longer defined.
+    pub fn restore(&mut self, saved: &[(Name, Option<f64>)], reports: bool) {
         for (group, lr) in saved {
-            if let Ok(group) = self.name(group.as_deref()) {
-                self.set.insert(group, lr.map_or(Rate::Awaited, Rate::Fixed));
+            if self.name(group.as_deref()).is_ok() {
+                self.set.insert(group.clone(), lr.map_or(Rate::Awaited, Rate::Fixed));
+            } else if reports {
+                warn(&format!(
+                    "the checkpoint's rate for {} is dropped, since no such group is defined",
+                    describe(group)
+                ));
             }
         }
     }
@@ -169,7 +174,8 @@ impl Partition {
     }
 
     /// The learning rate that a group had in this job's last step, or will have in its first.
-    /// [`set_lr`](Self::set_lr) has an example.
+    /// [`set_lr`](Self::set_lr) has an example. Under Muon, `muon_lr` and `adam_lr` keep their ratios to it, unless the
+    /// group was defined with a [rate of its own](crate::Group::lr).
     ///
     /// # Errors
     /// If no such group is defined.

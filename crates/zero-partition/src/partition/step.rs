@@ -79,7 +79,7 @@ impl Partition {
         Ok(self.step_sharing(&[], false)?.0)
     }
 
-    /// A step that also returns every rank's `scalars`, which ride in its one read and its one exchange.
+    /// A step that also returns every rank's `scalars`, which share its one read and its one exchange.
     /// With `strict`, a parameter that has never had a gradient is an error, unless it is optional.
     pub(crate) fn step_sharing(
         &mut self,
@@ -124,7 +124,7 @@ impl Partition {
         } else if any_used {
             // No loss scale mends a forward pass.
             let forward_is_finite = scalars.iter().flatten().all(|scalar| scalar.is_finite());
-            self.note_overflow(self.scaler.is_dynamic() && forward_is_finite)?;
+            self.note_overflow(self.steps, self.scaler.is_dynamic() && forward_is_finite)?;
         }
         Ok((StepReport { step: self.steps, grad_norm, lr, loss_scale, skipped: applied.is_none() }, scalars))
     }

@@ -9,7 +9,7 @@ use crate::toy::{Toy, config, masters, micro_batch, share, tensor};
 
 pub type Trace = (Vec<(Loss, StepReport)>, Vec<f32>);
 
-/// Full batches, then ones that leave ranks dry.
+/// Full batches, then ones that leave ranks idle.
 pub fn train(ranks: usize, changes: Value, choose: impl Fn(Setup<'_>) -> Setup<'_> + Sync) -> Result<Trace> {
     let config = config(changes);
     let mut traces = job().threads(ranks, |comm| {
@@ -194,7 +194,7 @@ fn residency(zero: Value, frozen: usize) -> Result<(usize, usize)> {
 
 #[test]
 fn weights_stay_gathered_as_far_as_the_budgets_allow() -> Result<()> {
-    // Of 32 visits, the three at a turn find their unit still there.
+    // Of 32 visits, the three at a change of direction find their unit still there.
     assert_eq!(residency(json!({}), 0)?, (10, 29));
     assert_eq!(residency(json!({"max_reuse_distance": 1e9}), 0)?, (80, 8));
     assert_eq!(residency(json!({"max_reuse_distance": 20}), 0)?, (20, 26));

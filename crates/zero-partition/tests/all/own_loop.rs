@@ -113,6 +113,35 @@ fn a_discarded_gradient_leaves_no_trace_but_an_overflow_lowers_the_scale() -> Re
     Ok(())
 }
 
+#[test]
+fn discarding_gradients_that_are_not_finite_hides_no_divergence() -> Result<()> {
+    let config = sgd(json!({}));
+    for steps_too in [false, true] {
+        let folder = tempdir()?;
+        job().threads(2, |comm| {
+            let mut partition = Setup::new(&comm, &config).partition(specs())?;
+            give(&mut partition, [1.0, 1.0], 1.0)?;
+            partition.step()?;
+            for _ in 0..9 {
+                give(&mut partition, [1.0, 1.0], f32::NAN)?;
+                partition.discard_gradients()?;
+                assert!(!steps_too || partition.step()?.skipped());
+            }
+            assert!(matches!(partition.check_progress(), Err(Error::Diverged { first: 2, .. })));
+
+            let checkpoint = saved(&partition, folder.path())?;
+            let mut partition = Setup::new(&comm, &config).resume(&checkpoint).partition(specs())?;
+            give(&mut partition, [1.0, 1.0], f32::NAN)?;
+            let Err(Error::Diverged { param, first, last, .. }) = partition.discard_gradients() else {
+                panic!("the tenth must end the run");
+            };
+            assert_eq!((param.as_str(), first, last), ("b", 2, if steps_too { 11 } else { 2 }));
+            anyhow::Ok(())
+        })?;
+    }
+    Ok(())
+}
+
 fn saved(partition: &Partition, folder: &std::path::Path) -> Result<Checkpoint> {
     let mut checkpoints = Checkpoints::open(partition.topology().world(), folder)?;
     checkpoints.save(partition, Value::Null)?;
@@ -284,6 +313,24 @@ fn an_engine_names_every_parameter_that_no_gradient_reaches() -> Result<()> {
     );
     engine.with_partition(|partition| partition.set_trainable(&ids[2..3], true))?;
     assert_refused(engine.train_batch(&batch), "`late` is trainable, but got no gradient");
+    Ok(())
+}
+
+#[test]
+fn a_weight_that_never_trained_is_still_checked_after_a_resume() -> Result<()> {
+    let (comm, config, batch) = (job().join()?, toy::config(json!({})), [micro_batch(0, 0)]);
+    let model =
+        || Toy::new(["used", "late"].map(|name| ParamSpec::new(name, [2], DType::F32)).into(), &[&[0]]);
+    for unfreezes_before_the_save in [false, true] {
+        let (folder, mut engine) = (tempdir()?, Setup::new(&comm, &config).engine(model())?);
+        engine.with_partition(|partition| partition.set_trainable(&[B], false))?;
+        engine.train_batch(&batch)?;
+        engine.with_partition(|partition| partition.set_trainable(&[B], unfreezes_before_the_save))?;
+        let checkpoint = saved(engine.partition(), folder.path())?;
+        let mut engine = Setup::new(&comm, &config).resume(&checkpoint).engine(model())?;
+        engine.with_partition(|partition| partition.set_trainable(&[B], true))?;
+        assert_refused(engine.train_batch(&batch), "`late` is trainable, but got no gradient");
+    }
     Ok(())
 }
 

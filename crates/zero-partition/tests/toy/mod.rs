@@ -110,7 +110,7 @@ impl Toy {
     }
 }
 
-/// Micro-batch `index` of a step. Its length differs from its neighbours', and integers and flags ride along.
+/// Micro-batch `index` of a step. Its length differs from its neighbours', and integers and flags pass through.
 pub fn micro_batch(step: usize, index: usize) -> MicroBatch<Tensor> {
     let mut rng = fastrand::Rng::with_seed((step * 1000 + index) as u64);
     let len = 14 + (step + 3 * index) % 11;

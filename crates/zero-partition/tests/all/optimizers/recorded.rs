@@ -147,6 +147,28 @@ fn a_groups_rate_wins_over_muon_lr_and_adam_lr_which_win_over_lr() -> Result<()>
 }
 
 #[test]
+fn setting_the_rate_that_a_group_has_changes_no_bit() -> Result<()> {
+    let (comm, config) = (job().join()?, Config::from_json(json!({"optimizer": {"type": "Muon"}}))?);
+    let moved = |sets: bool| {
+        let specs = [("hidden", "plain"), ("embed", "plain"), ("lm_head", "own")];
+        let specs = specs.map(|(name, group)| ParamSpec::new(name, [1, 1], DType::F32).group(group));
+        let setup =
+            Setup::new(&comm, &config).group("plain", Group::new()).group("own", Group::new().lr(0.125));
+        let mut partition = setup.partition(specs.into())?;
+        for group in [None, Some("plain"), Some("own")].into_iter().filter(|_| sets) {
+            partition.set_lr(group, partition.last_lr(group)?)?;
+        }
+        partition.reduce_scatter(
+            (0..3).map(|id| (ParamId::new(id), Some(Buffer::from_vec(vec![0.5f32])))).collect(),
+        )?;
+        partition.step()?;
+        masters(&partition)
+    };
+    assert_eq!(moved(true)?, moved(false)?);
+    Ok(())
+}
+
+#[test]
 fn a_matrix_of_many_pieces_is_updated_whole_through_files() -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let moved = |ranks, zero: &Value| stepped(ranks, [9, 120_001], json!({}), zero);
