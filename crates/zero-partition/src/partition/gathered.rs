@@ -3,7 +3,7 @@
 use zero_comm::Call;
 use zero_device::Buffer;
 
-use super::edits::{digest, editor};
+use super::edits::{Edit, digest, editor, effective};
 use super::{Content, Partition};
 use crate::agreement::share;
 use crate::error::{Error, Result};
@@ -57,9 +57,6 @@ struct Whole {
     original: Option<u64>,
 }
 
-/// What a rank did to a parameter that it took for editing: the digest of its values, and whether they changed.
-type Edit = (u64, bool);
-
 impl Partition {
     /// Collective: gathers `ids` to read or edit.
     ///
@@ -84,7 +81,7 @@ impl Partition {
             }
             self.check_editable(*id)?;
             let digest = digest(values);
-            Ok((at, (digest, digest != original)))
+            Ok((at, Edit { digest, changed: digest != original }))
         });
         let mine = mine.collect::<Result<Vec<_>>>();
         // One rank may hold the weights for any time, as to write them to a file.
@@ -104,21 +101,18 @@ impl Partition {
         let mut accepted = Vec::new();
         for (at, whole) in params.iter().enumerate() {
             let edits = ranks.clone().zip(&all).filter_map(|(rank, edits)| {
-                edits.iter().find(|edit| edit.0 == at).map(|&(_, (digest, changed))| (rank, digest, changed))
+                edits.iter().find(|edit| edit.0 == at).map(|&(_, edit)| (rank, edit))
             });
-            // A rank that took the values and left them alone has no say against one that changed them.
-            let any_changed = edits.clone().any(|edit| edit.2);
-            let editors: Vec<_> =
-                edits.filter(|edit| edit.2 == any_changed).map(|edit| (edit.0, edit.1)).collect();
+            let (changed, editors) = (edits.clone().any(|(_, edit)| edit.changed), effective(edits));
             if let Some((root, digest)) = editor(&self.specs[whole.id.0], &editors)? {
                 let takers = ranks.clone().filter(|rank| editors.binary_search(&(*rank, digest)).is_err());
-                accepted.push((whole, root, digest, takers.collect::<Vec<_>>()));
+                accepted.push((whole, root, Edit { digest, changed }, takers.collect::<Vec<_>>()));
             }
         }
-        for (whole, root, digest, takers) in accepted {
+        for (whole, root, edit, takers) in accepted {
             let spread = self.spread(whole.id, Content::Weights, Some(&whole.values), root, &takers);
             self.end_job_on_error(spread)?;
-            self.note_stage_edit(whole.id, digest);
+            self.note_stage_edit(whole.id, edit);
         }
         Ok(())
     }

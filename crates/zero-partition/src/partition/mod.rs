@@ -76,8 +76,8 @@ pub struct Partition {
     updates: u64,
     edits: u64,
     changes: Changes,
-    /// The digests of this stage's [tied edits](edits).
-    tied_edits: BTreeMap<ParamId, u64>,
+    /// This stage's [tied edits](edits).
+    tied_edits: BTreeMap<ParamId, edits::Edit>,
     seed: u64,
     /// Set by an engine, for its checkpoints.
     pub(crate) global_batch: Option<usize>,
