@@ -92,6 +92,7 @@ fn the_planned_traffic_is_what_a_run_has_in_its_trace() {
         ("--ranks 2 --lora 2 --recompute --accumulation 2", budgets(1e9, 4e4, 1e3)),
         ("--ranks 2 --lora 2 --accumulation 2", budgets(6e4, 1e9, 1e9)),
         ("--ranks 2 --lora 2", budgets(1e9, 1e9, 1e9)),
+        ("--ranks 2 --lora 2 --quantize nf4", budgets(1e9, 0.0, 3e4)),
         ("--ranks 2 --precision bf16 --accumulation 2 --reduction local", json!({"stage": 1})),
         ("--ranks 4 --shard-ranks 2 --reduction local", json!({"stage": 2})),
         (ORDERED_HYBRID, json!({"stage": 2})),
@@ -200,6 +201,19 @@ fn nccls_reductions_are_counted_in_the_dtype_that_they_travel_in() {
         let remote = number(&plan, "/parameters") / ranks * (ranks - 1);
         assert_eq!(number(&plan, "/stages/0/traffic/reductions"), size * remote);
     }
+
+    // ZeRO++ sends int8 weights between machines once, and int4 gradients: 1 + 0.5 bytes in place of 2 + 2 + 4.
+    let network = |section| {
+        let plan = plan(&model, Some(&zero(&scratch, section)), "--device cuda --ranks 64 --precision bf16");
+        number(&plan, "/network_bytes_per_rank") as f64
+    };
+    let exact = json!({"stage": 3, "max_reuse_distance": 0});
+    let lossy = json!({
+        "stage": 3, "max_reuse_distance": 0,
+        "zero_quantized_weights": true, "zero_quantized_gradients": true, "zero_hpz_partition_size": 8,
+    });
+    let share = network(lossy) / network(exact);
+    assert!((0.18..0.21).contains(&share), "{share}");
 }
 
 #[test]
@@ -232,10 +246,49 @@ fn the_time_model_follows_the_rates_and_the_prefetch() {
         )
     };
     assert!(bubble("zero-bubble") < 0.7 * bubble("1f1b"));
+    // Tiles keep the backward pass whole.
+    assert!(bubble("zero-bubble --mlp-tile 8192") >= 0.99 * bubble("1f1b"));
 
     assert!(plan(&model, None, "")["modelled_time"].is_null());
     let table = String::from_utf8(run(&model, None, "--tflops 1 --ranks 2").stdout).unwrap();
     assert!(table.contains("a model, at 1 TFLOP/s") && table.contains("exposed communication"), "{table}");
+}
+
+#[test]
+fn llama_3_on_h100s_exposes_at_most_a_twentieth_of_a_step() {
+    let scratch = Scratch::new();
+    for (billions, flags) in [(8, "--ranks 8"), (8, "--ranks 128"), (70, "--ranks 1024 --recompute")] {
+        let flags = format!("{flags} --seq-len 8192 --gpu-memory 80");
+        let plan = plan(&llama_3(&scratch, billions), None, &flags);
+        assert!(plan["fits"] == true && seconds(&plan, "exposed") <= 0.05 * seconds(&plan, "step"), "{plan}");
+    }
+}
+
+#[test]
+fn qlora_fits_70_billion_on_four_small_gpus_and_on_two_with_offload() {
+    let scratch = Scratch::new();
+    let model = llama_3(&scratch, 70);
+    let with = |config: Option<&Path>, flags| {
+        plan(&model, config, &format!("--lora 16 --seq-len 2048 --recompute --gpu-memory 24 {flags}"))
+    };
+    let [plain, four, two] =
+        ["--ranks 4", "--ranks 4 --quantize nf4", "--ranks 2 --quantize nf4"].map(|flags| with(None, flags));
+    assert!(plain["fits"] == false && four["fits"] == true && two["fits"] == false, "{four}");
+    // The blocks' linears shrink from 16 bits an element to 4.5.
+    let linears = 80 * 8192 * (2 * (8192 + 1024) + 3 * 28672);
+    let weights = |plan| number(plan, "/stages/0/memory/weights");
+    assert_eq!(weights(&plain) - weights(&four), linears * 23 / 16 / 4);
+
+    let offload = &two["remedy"]["config"];
+    assert!(two["remedy"]["flags"] == json!([]) && offload["zero_optimization"]["offload_param"].is_object());
+    let config = scratch.file("offload.json", offload.to_string());
+    let offloaded = with(Some(&config), "--ranks 2 --quantize nf4");
+    assert!(offloaded["fits"] == true && offloaded["dtype"] == "bf16", "{offloaded}");
+
+    // A model that is stored quantised needs no flag.
+    let settings = json!({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"});
+    edit_json(&model.join("config.json"), json!({"quantization_config": settings}));
+    assert_eq!(with(None, "--ranks 4"), four);
 }
 
 #[test]
@@ -319,10 +372,13 @@ fn a_job_that_cannot_run_is_refused() {
         (json!({"num_attention_heads": huge, "head_dim": huge, "hidden_size": huge}), "", "at most"),
         (json!({}), "--ranks 3 --stages 2", "stages"),
         (json!({}), "--ranks 64 --stages 64", "cannot be cut"),
-        (json!({}), "--ranks 4 --shard-ranks 3", "--shard-ranks"),
+        (json!({}), "--ranks 4 --shard-ranks 3", "a divisor of 4"),
         (json!({}), "--ranks 2 --stages 2 --schedule interleaved --accumulation 101", "101"),
         (json!({}), "--ranks 3 --batch-size 4", "batch"),
         (json!({}), "--lora 2 --lora-targets lm_head", "lm_head"),
+        (json!({}), "--quantize nf4", "--lora"),
+        (json!({"quantization_config": {"quant_method": "fp8"}}), "", "cannot train"),
+        (json!({"quantization_config": {"quant_method": "fp8"}}), "--lora 2 --quantize nf4", "fp8 already"),
         (json!({}), "--ranks 0", "--ranks"),
         (json!({}), "--ranks 4 --sequence-ranks 3", "--sequence-ranks"),
         (json!({}), "--gpu-memory 24 --device cpu", "--device cuda"),

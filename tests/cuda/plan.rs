@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use zero_partition::comm::CudaOptions;
 use zero_partition::plan::{Planner, UnitCost};
 use zero_partition::{
-    Buffer, Comm, Config, Context, DType, Device, GradSink, MicroBatch, Model, ParamId, ParamSpec, Reduction,
-    Setup, Shaped, Trainer, UnitSpec,
+    Buffer, Comm, Config, Context, DType, Device, Encoding, GradSink, MicroBatch, Model, ParamId, ParamSpec,
+    Reduction, Setup, Shaped, Trainer, UnitSpec,
 };
-use zero_pipe::{Pipeline, Stages};
+use zero_pipe::{Pipeline, ScheduleKind, Stages};
 use zero_simulator::{Counts, Simulator};
 
 use crate::job;
@@ -29,17 +29,20 @@ struct Blank {
 }
 
 impl Blank {
-    /// With every size divided by `shrink`.
-    fn new(shrink: usize, device: &Device) -> Self {
+    /// With every size divided by `shrink`. A `quantised` one trains only the blocks' last parameters.
+    fn new(shrink: usize, quantised: bool, device: &Device) -> Self {
         let (mut params, mut units) = (Vec::new(), Vec::new());
         for unit in 0..UNITS {
             let (first, is_block) = (params.len(), (1..UNITS - 1).contains(&unit));
-            for &len in if is_block { &[3000, 1000, 2001, 64][..] } else { &[12_000] } {
-                params.push(ParamSpec::new(
-                    format!("w{}", params.len()),
-                    [usize::div_ceil(len, shrink)],
-                    DType::BF16,
-                ));
+            for shape in if is_block { &[[60, 50], [20, 50], [69, 29], [8, 8]][..] } else { &[[240, 50]] } {
+                let name = format!("w{}", params.len());
+                let spec = ParamSpec::new(name, shape.map(|len| usize::div_ceil(len, shrink)), DType::BF16);
+                params.push(match shape {
+                    _ if !quantised => spec,
+                    [8, 8] => spec,
+                    _ if is_block => spec.frozen().encoded(Encoding::NF4),
+                    _ => spec.frozen(),
+                });
             }
             units.push(UnitSpec::new(format!("u{unit}"), (first..params.len()).map(ParamId::new)));
         }
@@ -90,7 +93,7 @@ impl Model for Blank {
         upstream: Vec<Option<Rc<Buffer>>>,
         sink: &mut GradSink,
     ) -> Result<Vec<Option<Rc<Buffer>>>> {
-        for &id in self.units[tape.0].params() {
+        for &id in self.units[tape.0].params().iter().filter(|id| self.params[id.index()].is_trainable()) {
             sink.put(id, self.device.zeros(DType::BF16, self.params[id.index()].numel())?);
         }
         Ok(upstream)
@@ -111,12 +114,7 @@ impl Model for Blank {
 
 #[track_caller]
 fn assert_within_a_tenth(planned: u64, measured: u64, case: &str) {
-    std::io::Write::write_all(
-        &mut std::fs::OpenOptions::new().append(true).create(true).open("/tmp/plan_peaks").unwrap(),
-        format!("{planned} {measured} {case}\n").as_bytes(),
-    )
-    .unwrap(); // DEBUG
-    assert!(planned.abs_diff(measured) * 1 <= measured, "{case}: planned {planned}, measured {measured}");
+    assert!(planned.abs_diff(measured) * 10 <= measured, "{case}: planned {planned}, measured {measured}");
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -126,10 +124,13 @@ struct Layout {
     shard_ranks: usize,
     reduction: Reduction,
     recompute: bool,
+    quantised: bool,
+    schedule: ScheduleKind,
+    optimizer: &'static str,
 }
 
 fn compare(layout: Layout, zero: Value) -> Result<()> {
-    let Layout { ranks, stages, shard_ranks, reduction, recompute } = layout;
+    let Layout { ranks, stages, shard_ranks, reduction, recompute, quantised, schedule, optimizer } = layout;
     let mut section = json!({
         "stage": 3, "param_persistence_threshold": 100, "max_reuse_distance": 0, "prefetch_bucket_size": "auto",
         "reduce_bucket_size": 12_000, "allgather_bucket_size": 12_000,
@@ -138,12 +139,13 @@ fn compare(layout: Layout, zero: Value) -> Result<()> {
     let config = Config::from_json(json!({
         "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2, "zero_optimization": section,
     }))?;
-    let config = config.fill(&zero_partition::config::Fill::new().hidden_size(16))?;
+    let config = config.fill(&zero_partition::config::Fill::new().hidden_size(16).optimizer(optimizer))?;
+    let stages = || Stages::new(stages).schedule(schedule);
     let train = |host: Comm, shrink| {
         let comm = host.on_cuda(&CudaOptions::new())?;
         let setup =
             Setup::new(&comm, &config).shard_ranks(shard_ranks).reduction(reduction).recompute(recompute);
-        let mut pipeline = Pipeline::new(setup, Blank::new(shrink, comm.device()), Stages::new(stages))?;
+        let mut pipeline = Pipeline::new(setup, Blank::new(shrink, quantised, comm.device()), stages())?;
         let loss = Rc::new(comm.device().upload(Buffer::from_vec(vec![0.25f32]))?);
         let batches = [(); 2].map(|()| MicroBatch::new(1.0).exact_input("loss", loss.clone()));
         (0..2).try_for_each(|_| Trainer::train_batch(&mut pipeline, &batches).map(drop))?;
@@ -154,18 +156,27 @@ fn compare(layout: Layout, zero: Value) -> Result<()> {
     let fixed = peak(TAPE)?;
     let measured = peak(1)? - fixed;
 
-    let model = Blank::new(1, &Device::host());
+    let model = Blank::new(1, quantised, &Device::host());
     let planner = Planner::new(&config, &model.params, &model.units, ranks).on_gpus(true).overhead(0);
     let planner = planner.shard_ranks(shard_ranks).reduction(reduction).recompute(recompute);
     let planner = planner.costs(|_| vec![UnitCost::new(4.0).tape(TAPE as f64); UNITS]);
-    let planned = Stages::new(stages).plan(planner)?.plan()?.peak_bytes();
+    let planned = stages().plan(planner)?.plan()?.peak_bytes();
     assert_within_a_tenth(planned, measured, &format!("{layout:?} {zero}"));
     Ok(())
 }
 
 #[test]
 fn the_runtimes_peak_is_within_a_tenth_of_the_plans() {
-    let two = Layout { ranks: 2, stages: 1, shard_ranks: 2, reduction: Reduction::Local, recompute: false };
+    let two = Layout {
+        ranks: 2,
+        stages: 1,
+        shard_ranks: 2,
+        reduction: Reduction::Local,
+        recompute: false,
+        quantised: false,
+        schedule: ScheduleKind::OneFOneB,
+        optimizer: "AdamW",
+    };
     let cpu = json!({"device": "cpu"});
     for (layout, zero) in [
         (two, json!({"stage": 0})),
@@ -180,7 +191,17 @@ fn the_runtimes_peak_is_within_a_tenth_of_the_plans() {
         ),
         (Layout { ranks: 4, ..two }, json!({})),
         (Layout { ranks: 4, stages: 2, ..two }, json!({})),
+        (Layout { stages: 2, shard_ranks: 1, schedule: ScheduleKind::ZeroBubbleV, ..two }, json!({})),
         (two, json!({"offload_optimizer": cpu, "offload_param": cpu})),
+        (two, json!({"offload_optimizer": cpu, "stage": 1})),
+        (two, json!({"offload_param": cpu})),
+        (Layout { quantised: true, ..two }, json!({})),
+        (Layout { quantised: true, recompute: true, ..two }, json!({"offload_param": cpu})),
+        (
+            Layout { ranks: 4, shard_ranks: 4, ..two },
+            json!({"zero_quantized_weights": true, "zero_hpz_partition_size": 2}),
+        ),
+        (Layout { optimizer: "Muon", ..two }, json!({})),
     ] {
         Simulator::new().run(|| compare(layout, zero).unwrap());
     }

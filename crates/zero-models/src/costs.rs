@@ -9,8 +9,7 @@ use zero_partition::plan::{Planner, UnitCost, Work};
 use zero_partition::{Config, Model, ParamSpec};
 
 use crate::LlamaConfig;
-use crate::family::Family;
-use crate::names::{LORA_A, is_factor};
+use crate::names::{EMBEDDING, HEAD, LORA_A, is_factor};
 
 const FP32: f64 = 4.0;
 /// The most logits that the fused loss holds at once on a GPU.
@@ -18,7 +17,65 @@ const GPU_LOGITS: f64 = (1 << 27) as f64;
 /// The MLP tile that a remedy offers: enough rows for a GPU's matrix products to run at full speed.
 const TILE: usize = 4096;
 
+/// The pairs of a query and a key in causal attention over `len` tokens.
+fn pairs(len: f64, window: Option<usize>) -> f64 {
+    let reach = window.map_or(len, |window| len.min(window as f64));
+    reach * (reach + 1.0) / 2.0 + (len - reach) * reach
+}
+
 impl LlamaConfig {
+    /// The multiply-adds of a forward pass over one sample of `len` tokens, by which packed rows are balanced.
+    ///
+    /// ```
+    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/families/mistral");
+    /// let config = zero_models::LlamaConfig::read(folder)?;
+    /// assert!(config.work(20) > 2 * config.work(10));
+    /// // Past the sliding window, every token costs the same.
+    /// assert_eq!(config.work(300) - config.work(200), config.work(200) - config.work(100));
+    /// # Ok::<(), zero_models::Error>(())
+    /// ```
+    pub fn work(&self, len: usize) -> u64 {
+        // The last token is not run.
+        let tokens = len.saturating_sub(1) as f64;
+        let block = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate_size;
+        let weights = self.hidden_size as f64 * (self.layers as f64 * block as f64 + self.vocab_size as f64);
+        (tokens * weights + self.attention_work(tokens)) as u64
+    }
+
+    /// The part of that in attention's two products.
+    fn attention_work(&self, tokens: f64) -> f64 {
+        let all: f64 = self.windows.iter().map(|&window| pairs(tokens, window)).sum();
+        2.0 * (self.heads * self.head_dim) as f64 * all
+    }
+
+    /// The floating-point operations of training `params` on a sample, for its length. They are those that a share of a
+    /// device's peak (MFU) counts: no padding, and nothing that is computed again.
+    ///
+    /// ```
+    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/families/mistral");
+    /// let model = zero_models::LlamaConfig::read(folder)?;
+    /// let chain = model.chain(None, candle_core::DType::F32, &candle_core::Device::Cpu)?;
+    /// // When everything trains, the backward pass is twice the forward pass.
+    /// assert_eq!(model.flops(zero_partition::Model::params(&chain))(100), 6.0 * model.work(100) as f64);
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn flops(&self, params: &[ParamSpec]) -> impl Fn(usize) -> f64 + use<> {
+        // The embedding is looked up, and multiplies nothing unless it is the head too.
+        let has_head = params.iter().any(|spec| spec.name() == HEAD);
+        let multiplies =
+            |spec: &&ParamSpec| spec.shape().len() == 2 && !(has_head && spec.name() == EMBEDDING);
+        // `work` has the base's products, but not an adapter's.
+        let products =
+            |spec: &ParamSpec| 2 * usize::from(is_factor(spec.name())) + usize::from(spec.is_trainable());
+        let extra: f64 =
+            params.iter().filter(multiplies).map(|spec| (products(spec) * spec.numel()) as f64).sum();
+        let model = self.clone();
+        move |len| {
+            let tokens = len.saturating_sub(1) as f64;
+            2.0 * (2.0 * model.work(len) as f64 + model.attention_work(tokens) + tokens * extra)
+        }
+    }
+
     /// A planner for training [`chain`](Self::chain) on samples of `seq_len` tokens, with MLPs that take `mlp_tile`
     /// tokens at a time.
     ///
@@ -109,11 +166,13 @@ impl<'a> Costs<'a> {
         let attention = samples * len * 2.0 * (own_queries + own_keys) * size;
         let exchanged = if ranks > 1 { attention } else { 0.0 };
 
-        let head_norms = if model.family == Family::Qwen3 { queries + keys } else { 0.0 };
+        // What a token keeps outside attention and the MLP.
+        let around =
+            (model.block_activations() - 3 * model.intermediate_size) as f64 - 2.0 * (queries + keys);
         let attended = if ranks > 1 { queries } else { 0.0 };
         let factors = self.matrices(unit).filter(|spec| spec.name().ends_with(LORA_A));
         let narrow = FP32 * factors.map(|spec| spec.shape()[0] as f64).sum::<f64>();
-        let outside = 4.0 * hidden + attention + tokens * (size * (head_norms + attended) + narrow);
+        let outside = attention + tokens * (size * (around + attended) + narrow);
         let mlp = |tokens: f64| tokens * size * (model.hidden_size + 3 * model.intermediate_size) as f64;
         let is_mlp = |spec: &ParamSpec| spec.name().contains(".mlp.");
         // A backward pass holds gradients of about as many activations as its tape. Tiles are run again for it, and
@@ -126,14 +185,14 @@ impl<'a> Costs<'a> {
             }
         };
 
-        let reach = model.windows[layer].map_or(len, |window| len.min(window as f64));
-        let scores = samples * 4.0 * own_queries * (reach * (reach + 1.0) / 2.0 + (len - reach) * reach);
+        let scores = samples * 4.0 * own_queries * pairs(len, model.windows[layer]);
         let products = |elements: f64| 2.0 * tokens * elements;
         let all = self.elements(unit, |_| true);
         UnitCost::new(hidden)
             .tape(tape)
             .scratch(exchanged, scratch + exchanged)
             .exchanged(exchanged * (1.0 - 1.0 / ranks as f64))
+            .whole_backward(self.tile.is_some())
             // Attention's backward pass makes the scores again.
             .flops(
                 products(all) + scores,

@@ -12,7 +12,6 @@ use clap::builder::ArgPredicate;
 use clap::value_parser;
 use zero_pipe::ScheduleKind;
 
-use self::print::Report;
 use self::workload::Workload;
 use crate::ranks::Device;
 use crate::settings::Settings;
@@ -94,9 +93,7 @@ fn positive(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let workload = Workload::read(args)?;
-    let report = Report::new(args, &workload)?;
-    let text = if args.json { format!("{:#}\n", report.json()) } else { report.to_string() };
+    let text = print::report(args, &Workload::read(args)?)?;
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot print the plan"),

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use zero_candle::{Chain, compute_dtype};
-use zero_models::{LlamaConfig, Lora};
+use zero_models::{LlamaConfig, Lora, Quantize};
+use zero_partition::Config;
 use zero_partition::config::Batch;
 use zero_partition::plan::{Planner, Rates};
-use zero_partition::{Config, Model, ParamSpec};
-use zero_pipe::{ScheduleKind, Stages};
+use zero_pipe::Stages;
 
 use super::Args;
 use crate::hub::{self, Repository};
@@ -18,7 +18,6 @@ use crate::train::{Reduction, seq_len};
 
 /// Far above any real model. With no weights to check it against, a config could ask for any number.
 const MOST_LAYERS: usize = 1024;
-const MOST_PARAMETERS: f64 = 1e15;
 
 /// Code and libraries, which the ranks of a machine share, and what each has to itself.
 const SHARED_PROGRAM: usize = 12 << 20;
@@ -28,10 +27,11 @@ const TOKENIZER: usize = 256;
 
 pub struct Workload {
     shape: LlamaConfig,
-    pub chain: Chain,
+    chain: Chain,
+    quantize: Option<Quantize>,
     pub config: Config,
     /// The samples in a micro-batch, and the micro-batches of a rank in a step.
-    pub batch: (usize, usize),
+    batch: (usize, usize),
     pub seq_len: usize,
 }
 
@@ -55,15 +55,17 @@ impl Workload {
         let chain = shape
             .chain(lora.as_ref(), compute_dtype(&config), &candle_core::Device::Cpu)
             .map_err(bad_input)?;
-        let elements = |spec: &ParamSpec| spec.shape().iter().map(|&len| len as f64).product::<f64>();
-        let parameters: f64 = chain.params().iter().map(elements).sum();
-        if parameters > MOST_PARAMETERS {
-            refuse!(
-                "the model has {parameters:.1e} parameters, but a plan covers at most {MOST_PARAMETERS:e}"
-            );
-        }
+        let quantize = match (args.adapter.quantize(lora.is_some())?, shape.quantize()) {
+            (_, Some(stored)) if lora.is_none() => {
+                refuse!("the model's weights are {stored}, which cannot train; add --lora")
+            }
+            (Some(wanted), Some(stored)) if wanted != stored => {
+                refuse!("the model's weights are {stored} already; drop --quantize")
+            }
+            (wanted, stored) => wanted.or(stored),
+        };
         let seq_len = seq_len(args.seq_len, &shape, true)?;
-        Ok(Self { batch: rows(args, &config, batch, seq_len), seq_len, shape, chain, config })
+        Ok(Self { batch: rows(args, &config, batch, seq_len), seq_len, shape, chain, quantize, config })
     }
 
     pub fn planner(&self, args: &Args) -> Result<Planner<'_>> {
@@ -72,6 +74,7 @@ impl Workload {
         let rates = args.tflops.into_iter().fold(rates, Rates::tflops);
         let planner =
             (self.shape.planner(&self.chain, &self.config, ranks, self.seq_len, args.sequences.mlp_tile))
+                .declare(|spec| self.quantize.into_iter().fold(spec, |spec, quantize| quantize.declare(spec)))
                 .on_gpus(on_gpus)
                 .batch(self.batch.0, self.batch.1)
                 .recompute(args.recompute || self.config.recompute())
@@ -99,8 +102,8 @@ fn rows(args: &Args, config: &Config, batch: Batch, seq_len: usize) -> (usize, u
     }
     let rows = args.sequences.batch_tokens.map_or(batch.global(), |tokens| tokens.get().div_ceil(seq_len));
     let stages = config.pipeline_stages().unwrap_or(1);
-    let round = if matches!(args.schedule, ScheduleKind::Interleaved(_)) { stages } else { 1 };
-    (1, rows.div_ceil(batch.ranks()).max(stages).next_multiple_of(round))
+    let fewest = if stages > 1 { batch.accumulation() } else { 1 };
+    (1, rows.div_ceil(batch.ranks()).max(fewest).next_multiple_of(stages))
 }
 
 fn lora(args: &Args) -> Result<Option<Lora>> {

@@ -66,6 +66,11 @@ pub(crate) fn defers(config: &Config, reduction: Reduction, shard_ranks: usize) 
     reduction != Reduction::Ordered && config.zero().stage() < 2 && shard_ranks > 1
 }
 
+/// The first unit with a parameter that `trains`, or else the number of units. Those before it have no backward pass.
+pub(crate) fn first_trainable(units: &[UnitSpec], trains: impl Fn(ParamId) -> bool) -> usize {
+    units.iter().position(|unit| unit.params().iter().any(|&id| trains(id))).unwrap_or(units.len())
+}
+
 fn sites(params: usize, units: &[UnitSpec], placement: &Placement) -> Result<Vec<Vec<Site>>> {
     let mut sites = vec![Vec::new(); params];
     for (unit, spec) in units.iter().enumerate() {

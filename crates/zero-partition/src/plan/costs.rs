@@ -1,5 +1,7 @@
 //! What a planner is told of the model's compute and of the hardware.
 
+use std::fmt;
+
 use crate::error::{Error, Result};
 
 /// The micro-batch that [costs](super::Planner::costs) are asked for, as in the [module's example](super).
@@ -46,6 +48,7 @@ pub struct UnitCost {
     pub(super) forward: f64,
     pub(super) inputs: f64,
     pub(super) weights: f64,
+    pub(super) whole_backward: bool,
 }
 
 impl UnitCost {
@@ -74,6 +77,12 @@ impl UnitCost {
         Self { exchanged: bytes, ..self }
     }
 
+    /// Whether it keeps the model from [splitting](crate::Model::splits_backward) its backward passes, as zero-bubble
+    /// schedules would.
+    pub fn whole_backward(self, whole_backward: bool) -> Self {
+        Self { whole_backward, ..self }
+    }
+
     /// The floating-point operations of its forward pass, of its inputs' gradients, and of its weights' gradients.
     pub fn flops(self, forward: f64, inputs: f64, weights: f64) -> Self {
         Self { forward, inputs, weights, ..self }
@@ -90,12 +99,13 @@ impl UnitCost {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Rates {
-    tflops: f64,
+    tflops: Option<f64>,
     link_gbits: f64,
     machine_gbits: f64,
     pub(super) machine_ranks: Option<usize>,
 }
 
+const H100_TFLOPS: f64 = 400.0;
 /// What each rank of a ring adds to a collective, in seconds.
 pub(super) const HOP: f64 = 2e-6;
 /// Bytes a second that a rank moves in its GPU's memory, in or to host memory, and to or from disk.
@@ -105,14 +115,15 @@ pub(super) const DISK: f64 = 3e9;
 
 impl Default for Rates {
     fn default() -> Self {
-        Self { tflops: 400.0, link_gbits: 400.0, machine_gbits: 3600.0, machine_ranks: None }
+        Self { tflops: None, link_gbits: 400.0, machine_gbits: 3600.0, machine_ranks: None }
     }
 }
 
 impl Rates {
-    /// What a rank sustains while it computes, in 10¹² floating-point operations a second.
+    /// What a rank sustains while it computes, in 10¹² floating-point operations a second. A plan of CPU ranks
+    /// reports its times only if this is stated.
     pub fn tflops(self, tflops: f64) -> Self {
-        Self { tflops, ..self }
+        Self { tflops: Some(tflops), ..self }
     }
 
     /// Each rank's link to other machines, in Gbit/s each way.
@@ -131,21 +142,40 @@ impl Rates {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let rates = [self.tflops, self.link_gbits, self.machine_gbits];
+        let rates = [self.sustained(), self.link_gbits, self.machine_gbits];
         match rates.iter().all(|rate| rate.is_finite() && *rate > 0.0) && self.machine_ranks != Some(0) {
             true => Ok(()),
-            false => {
-                Err(Error::Layout(format!("a plan's rates must be finite and above 0, but are {self:?}")))
-            }
+            false => Err(Error::Layout(format!(
+                "a plan's rates must be finite and above 0, and its machines not empty, but they are {self:?}"
+            ))),
         }
     }
 
+    pub(super) fn states_compute(&self) -> bool {
+        self.tflops.is_some()
+    }
+
+    fn sustained(&self) -> f64 {
+        self.tflops.unwrap_or(H100_TFLOPS)
+    }
+
     pub(super) fn compute(&self, flops: f64) -> f64 {
-        flops / (self.tflops * 1e12)
+        flops / (self.sustained() * 1e12)
     }
 
     /// The seconds of a transfer that uses both links at once.
     pub(super) fn transfer(&self, within: f64, between: f64) -> f64 {
         8e-9 * (within / self.machine_gbits).max(between / self.link_gbits)
+    }
+}
+
+impl fmt::Display for Rates {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { link_gbits, machine_gbits, .. } = self;
+        write!(
+            f,
+            "{} TFLOP/s, {link_gbits} Gbit/s between machines and {machine_gbits} within",
+            self.sustained()
+        )
     }
 }

@@ -43,7 +43,7 @@ impl Replay<'_> {
                 seconds += if ids.is_empty() { 0.0 } else { taken };
                 buffers
             });
-        // An offloaded shard is read ahead, so the slower of its two journeys counts.
+        // An offloaded shard is read ahead, so the slower of its fetch and its gather counts.
         let fetch = weight_tier.seconds(far.iter().map(|id| self.work.shard_bytes(&specs[id.0])).sum());
         self.events.push(Event::Gather(fetch.max(seconds)));
         self.gathering.push_back(buffers);

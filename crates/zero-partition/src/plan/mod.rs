@@ -27,11 +27,13 @@
 mod costs;
 mod gathering;
 mod pool;
+mod reducing;
 mod remedy;
 mod replay;
 mod report;
 mod state;
 mod step;
+mod tables;
 mod time;
 mod workload;
 
@@ -41,6 +43,7 @@ use std::rc::Rc;
 pub use costs::{Rates, UnitCost, Work};
 pub use remedy::Remedy;
 pub use report::Plan;
+pub use tables::Bytes;
 use workload::Workload;
 use zero_comm::Reduction;
 
@@ -58,7 +61,7 @@ type Passes<'a> = Rc<dyn Fn(usize) -> Result<Vec<Vec<Pass>>> + 'a>;
 #[must_use]
 pub struct Planner<'a> {
     config: Config,
-    specs: &'a [ParamSpec],
+    specs: Rc<[ParamSpec]>,
     units: &'a [UnitSpec],
     ranks: usize,
     on_gpus: bool,
@@ -79,10 +82,10 @@ pub struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     /// A [`Model`](crate::Model) with these parameters and units, on `ranks` CPU ranks.
-    pub fn new(config: &Config, params: &'a [ParamSpec], units: &'a [UnitSpec], ranks: usize) -> Self {
+    pub fn new(config: &Config, params: &[ParamSpec], units: &'a [UnitSpec], ranks: usize) -> Self {
         Self {
             config: config.clone(),
-            specs: params,
+            specs: params.into(),
             units,
             ranks,
             on_gpus: false,
@@ -98,6 +101,11 @@ impl<'a> Planner<'a> {
             rates: Rates::default(),
             overhead: None,
         }
+    }
+
+    /// Changes each parameter's declaration, to plan the model frozen or [encoded](ParamSpec::encoded).
+    pub fn declare(self, change: impl Fn(ParamSpec) -> ParamSpec) -> Self {
+        Self { specs: self.specs.iter().cloned().map(change).collect(), ..self }
     }
 
     /// Whether each rank has a GPU, and they talk over NCCL.

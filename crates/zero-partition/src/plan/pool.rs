@@ -20,7 +20,7 @@ pub(super) struct Pool {
     pub weights: usize,
 }
 
-fn size((dtype, len): Key) -> usize {
+pub(super) fn size((dtype, len): Key) -> usize {
     dtype.size() * len
 }
 

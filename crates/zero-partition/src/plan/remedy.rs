@@ -1,6 +1,7 @@
 //! The search for the cheapest change that makes a job fit.
 
 use serde_json::{Value, json};
+use zero_device::DType;
 
 use super::workload::{Tier, Workload};
 use super::{Plan, Planner, Work};
@@ -222,9 +223,13 @@ impl Planner<'_> {
         if has_freed || changes.contains(&Change::FreeWeights) {
             (section["stage"], section["stage3_max_reuse_distance"]) = (json!(3), json!(0));
         }
+        let mut keys = (!section.is_null()).then(|| json!({"zero_optimization": section}))?;
         if has_freed && self.config.prefetches_whole_units() {
-            section["stage3_prefetch_bucket_size"] = json!("auto");
+            keys["zero_optimization"]["stage3_prefetch_bucket_size"] = json!("auto");
+            if let Some(half) = self.config.half_dtype() {
+                keys[if half == DType::BF16 { "bf16" } else { "fp16" }] = json!({"enabled": true});
+            }
         }
-        (!section.is_null()).then(|| json!({"zero_optimization": section}))
+        Some(keys)
     }
 }

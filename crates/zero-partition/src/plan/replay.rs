@@ -2,11 +2,11 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use zero_comm::Reduction;
 use zero_device::DType;
 
 use super::costs::HOP;
 use super::pool::{Key, Pool};
+use super::reducing::Reductions;
 use super::report::{Figures, Row};
 use super::time::{Event, Timeline};
 use super::workload::{Group, Tier, Traffic, Workload, bytes};
@@ -16,12 +16,12 @@ use crate::param::{ParamId, ParamSpec};
 
 /// Bytes that are not in the pool, and not state.
 #[derive(Clone, Copy, Default)]
-struct Live {
+pub(super) struct Live {
     activations: f64,
     /// Activations in host memory.
     offloaded: f64,
     /// Whole gradients, until their reduction ends.
-    gradients: f64,
+    pub gradients: f64,
     scratch: f64,
 }
 
@@ -36,11 +36,10 @@ pub(super) struct Replay<'a> {
     pub gathering: VecDeque<[Key; 2]>,
     /// The parameters whose secondary shards are up to date.
     pub nearby: HashSet<ParamId>,
-    /// The reduction in flight: its buffers, and its gradients' bytes.
-    reducing: Option<(Key, f64)>,
+    pub reductions: Reductions,
     /// The units and micro-batches that have a tape. Others have kept their inputs.
     taped: HashSet<(usize, usize)>,
-    live: Live,
+    pub live: Live,
     /// The most that each part has been, that the pool has held for weights, and that all have been together.
     most: Live,
     most_gathered: usize,
@@ -59,7 +58,7 @@ impl<'a> Replay<'a> {
             gathers: Gathers::new(&work.planner.config, &work.specs, work.planner.units, layout),
             gathering: VecDeque::new(),
             nearby: HashSet::new(),
-            reducing: None,
+            reductions: Reductions::default(),
             taped: HashSet::new(),
             live: Live::default(),
             most: Live::default(),
@@ -79,7 +78,9 @@ impl<'a> Replay<'a> {
     fn step(&mut self, passes: &[Pass]) -> Timeline {
         let work = self.work;
         let units = |pass: Pass| pass.units(&work.placement, work.first_trainable).into_iter();
-        let splits = !work.recomputes && passes.iter().any(|pass| pass.direction == Direction::Weights);
+        let splits = !work.recomputes
+            && !work.costs.iter().any(|cost| cost.whole_backward)
+            && passes.iter().any(|pass| pass.direction == Direction::Weights);
         self.gathers.expect(passes.iter().flat_map(|&pass| units(pass)));
         for (at, &pass) in passes.iter().enumerate() {
             let backward = Pass { direction: Direction::Backward, ..pass };
@@ -87,8 +88,8 @@ impl<'a> Replay<'a> {
             match pass.direction {
                 Direction::Forward => {
                     let last = work.placement.units(pass.chunk).end - 1;
-                    let turn = (passes.get(at + 1) == Some(&backward)).then_some(last);
-                    units(pass).for_each(|unit| self.forward(unit, pass.micro, turn == Some(unit)));
+                    let kept = (passes.get(at + 1) == Some(&backward)).then_some(last);
+                    units(pass).for_each(|unit| self.forward(unit, pass.micro, kept == Some(unit)));
                 }
                 Direction::Backward => units(pass).for_each(|unit| self.backward(unit, pass.micro, splits)),
                 Direction::Weights if splits => units(backward).for_each(|unit| self.weight_gradients(unit)),
@@ -99,6 +100,7 @@ impl<'a> Replay<'a> {
         self.gathers.forget(|id| work.specs[id.0].is_trainable());
         self.act();
         self.settle();
+        self.reductions.begun.clear();
         let gradients = std::mem::take(&mut self.events);
         self.update();
         self.nearby.retain(|id| work.specs[id.0].is_constant());
@@ -152,10 +154,10 @@ impl<'a> Replay<'a> {
         self.note(self.work.costs[unit].scratch[0]);
     }
 
-    fn forward(&mut self, unit: usize, micro: usize, is_turn: bool) {
+    fn forward(&mut self, unit: usize, micro: usize, backward_is_next: bool) {
         let (cost, keeps) = (self.work.costs[unit], unit >= self.work.first_trainable);
         self.enter(unit);
-        if keeps && (!self.work.recomputes || is_turn) {
+        if keeps && (!self.work.recomputes || backward_is_next) {
             self.taped.insert((unit, micro));
             self.record(unit);
         } else {
@@ -171,6 +173,9 @@ impl<'a> Replay<'a> {
     fn backward(&mut self, unit: usize, micro: usize, splits: bool) {
         let cost = self.work.costs[unit];
         self.enter(unit);
+        if !splits {
+            self.expect_gradients(unit);
+        }
         if !self.taped.remove(&(unit, micro)) {
             self.keep_inputs(unit, -1.0);
             self.record(unit);
@@ -188,6 +193,7 @@ impl<'a> Replay<'a> {
     }
 
     fn weight_gradients(&mut self, unit: usize) {
+        self.expect_gradients(unit);
         let gradients = self.differentiate(unit);
         self.reduce_unit(unit, gradients);
     }
@@ -217,37 +223,6 @@ impl<'a> Replay<'a> {
     fn leave(&mut self, unit: usize) {
         self.gathers.leave(unit, |id| self.work.specs[id.0].is_trainable());
         self.act();
-    }
-
-    fn reduce_unit(&mut self, unit: usize, gradients: f64) {
-        let tensors: Vec<_> = self.work.trainable(unit).map(key).collect();
-        if self.work.defers || tensors.is_empty() {
-            self.live.gradients -= gradients;
-        } else {
-            self.reduce(self.work.reducers, self.work.reduction, &tensors, gradients);
-        }
-    }
-
-    /// Waits for the last reduction, and starts one that frees `gradients` bytes when it ends.
-    pub fn reduce(&mut self, group: Group, order: Reduction, tensors: &[Key], gradients: f64) {
-        self.land();
-        let (seconds, buffers) = self.collective(Row::Reductions, group, group.reduction(tensors, order));
-        // An offloaded sum is fetched and stored again.
-        let sums: usize =
-            tensors.iter().map(|tensor| DType::F32.size() * tensor.1.div_ceil(group.ranks)).sum();
-        self.events.push(Event::Reduce(seconds.max(self.work.optimizer_tier.seconds(2.0 * sums as f64))));
-        self.reducing = Some((buffers, gradients));
-        if group.ranks == 1 {
-            self.land();
-        }
-    }
-
-    pub fn land(&mut self) {
-        if let Some((buffers, gradients)) = self.reducing.take() {
-            self.pool.put(buffers, false);
-            self.live.gradients -= gradients;
-            self.events.push(Event::AwaitReduce);
-        }
     }
 
     /// Counts a collective's bytes in `row`. Returns its seconds, and the buffers that it has taken from the pool.

@@ -4,6 +4,8 @@ use std::ops::{Index, IndexMut};
 
 use serde_json::{Value, json};
 
+use super::Rates;
+
 /// Bytes of one rank.
 #[derive(Clone, Copy)]
 pub(super) enum Row {
@@ -30,22 +32,25 @@ pub(super) enum Row {
     Checkpoint,
 }
 
-const MEMORY: &[(&str, Row)] = &[
-    ("weights", Row::Weights),
-    ("gathered_weights", Row::Gathered),
-    ("gradients", Row::Gradients),
-    ("optimizer", Row::Optimizer),
-    ("activations", Row::Activations),
-    ("buffers", Row::Buffers),
-    ("runtime", Row::Runtime),
+/// Rows, each with its key in JSON and its name in print.
+pub(super) type Table = &'static [(Row, &'static str, &'static str)];
+
+pub(super) const MEMORY: Table = &[
+    (Row::Weights, "weights", "weight shards"),
+    (Row::Gathered, "gathered_weights", "gathered weights"),
+    (Row::Gradients, "gradients", "gradients"),
+    (Row::Optimizer, "optimizer", "optimizer"),
+    (Row::Activations, "activations", "activations"),
+    (Row::Buffers, "buffers", "working buffers"),
+    (Row::Runtime, "runtime", "the program"),
 ];
-const OFFLOADED: &[(&str, Row)] = &[("host", Row::Host), ("disk", Row::Disk)];
-const TRAFFIC: &[(&str, Row)] = &[
-    ("gathers", Row::Gathers),
-    ("reductions", Row::Reductions),
-    ("pipeline", Row::Pipeline),
-    ("sequence", Row::Sequence),
-    ("optimizer", Row::Update),
+pub(super) const OFFLOADED: Table = &[(Row::Host, "host", "in host memory"), (Row::Disk, "disk", "on disk")];
+pub(super) const TRAFFIC: Table = &[
+    (Row::Gathers, "gathers", "gathers"),
+    (Row::Reductions, "reductions", "reductions"),
+    (Row::Pipeline, "pipeline", "between stages"),
+    (Row::Sequence, "sequence", "within a sequence"),
+    (Row::Update, "optimizer", "whole matrices"),
 ];
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -66,15 +71,29 @@ impl IndexMut<Row> for Figures {
 }
 
 impl Figures {
-    fn total(&self, rows: &[(&str, Row)]) -> u64 {
-        rows.iter().map(|&(_, row)| self[row] as u64).fold(0, u64::saturating_add)
+    pub fn total(&self, table: Table) -> u64 {
+        table.iter().map(|&(row, ..)| self[row] as u64).fold(0, u64::saturating_add)
     }
 }
 
-/// What a step costs once the run has settled. The [module's example](super) makes one.
+/// The job, as it was resolved.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Summary {
+    pub parameters: usize,
+    pub trainable: usize,
+    pub on_gpus: bool,
+    pub ranks: usize,
+    pub zero_stage: u8,
+    pub micro: usize,
+    pub accumulation: usize,
+    /// `None` if they are no guide to these ranks.
+    pub rates: Option<Rates>,
+}
+
+/// What a step costs once the run has settled. It prints as tables. The [module's example](super) makes one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
-    pub(super) on_gpus: bool,
+    pub(super) summary: Summary,
     /// A rank of each pipeline stage.
     pub(super) stages: Vec<Figures>,
     /// Seconds: of a step, of one whose transfers take no time, and of the busiest stage's compute.
@@ -88,7 +107,7 @@ impl Plan {
     /// so their mean does.
     pub fn peak_bytes(&self) -> u64 {
         let peaks = self.stages.iter().map(|rank| rank.total(MEMORY));
-        match self.on_gpus {
+        match self.summary.on_gpus {
             true => peaks.max().unwrap_or(0),
             false => peaks.fold(0, u64::saturating_add) / self.stages.len() as u64,
         }
@@ -104,29 +123,46 @@ impl Plan {
         (self.step - self.without_traffic).max(0.0)
     }
 
+    /// The parts of a step and then all of it: each one's key in JSON, its name in print, and its seconds.
+    pub(super) fn times(&self) -> [(&'static str, &'static str, f64); 4] {
+        [
+            ("compute_seconds", "compute", self.compute),
+            ("bubble_seconds", "pipeline bubble", (self.without_traffic - self.compute).max(0.0)),
+            ("exposed_seconds", "exposed communication", self.exposed_seconds()),
+            ("step_seconds", "total", self.step),
+        ]
+    }
+
+    /// The most that any stage has in a row.
+    pub(super) fn most(&self, row: Row) -> u64 {
+        self.stages.iter().map(|rank| rank[row] as u64).max().unwrap_or(0)
+    }
+
     /// Every figure, with the rows of each stage, under the keys that `zero plan --json` documents.
     pub fn to_json(&self) -> Value {
         let stage = |rank: &Figures| {
-            let [memory, offloaded, traffic] = [MEMORY, OFFLOADED, TRAFFIC].map(|rows| {
-                let parts = rows.iter().map(|&(key, row)| (key, rank[row] as u64));
-                parts.chain([("total", rank.total(rows))]).collect::<Value>()
+            let [memory, offloaded, traffic] = [MEMORY, OFFLOADED, TRAFFIC].map(|table| {
+                let parts = table.iter().map(|&(row, key, _)| (key, rank[row] as u64));
+                parts.chain([("total", rank.total(table))]).collect::<Value>()
             });
             json!({"memory": memory, "offloaded": offloaded, "traffic": traffic})
         };
-        let most = |row| self.stages.iter().map(|rank| rank[row] as u64).max();
+        let (job, times) = (&self.summary, self.times().map(|(key, _, seconds)| (key, seconds)));
         json!({
+            "parameters": job.parameters,
+            "trainable_parameters": job.trainable,
+            "device": if job.on_gpus { "cuda" } else { "cpu" },
+            "ranks": job.ranks,
+            "zero_stage": job.zero_stage,
+            "micro_batch": job.micro,
+            "accumulation": job.accumulation,
             "peak_bytes_per_rank": self.peak_bytes(),
-            "checkpoint_bytes_per_rank": most(Row::Checkpoint),
-            "host_bytes_per_rank": most(Row::Host),
+            "checkpoint_bytes_per_rank": self.most(Row::Checkpoint),
+            "host_bytes_per_rank": self.most(Row::Host),
             "traffic_bytes_per_rank": self.stages.iter().map(|rank| rank.total(TRAFFIC)).max(),
-            "network_bytes_per_rank": most(Row::BetweenMachines),
+            "network_bytes_per_rank": self.most(Row::BetweenMachines),
             "stages": self.stages.iter().map(stage).collect::<Value>(),
-            "modelled_time": {
-                "step_seconds": self.step,
-                "compute_seconds": self.compute,
-                "bubble_seconds": (self.without_traffic - self.compute).max(0.0),
-                "exposed_seconds": self.exposed_seconds(),
-            },
+            "modelled_time": job.rates.map(|_| Value::from_iter(times)),
         })
     }
 
@@ -135,7 +171,7 @@ impl Plan {
         let grow = |value: &mut f64, next: f64| *value += rounds * (next - *value);
         for (rank, next) in self.stages.iter_mut().zip(&next.stages) {
             let growing = [Row::Activations, Row::Host, Row::BetweenMachines].into_iter();
-            growing.chain(TRAFFIC.iter().map(|row| row.1)).for_each(|row| grow(&mut rank[row], next[row]));
+            growing.chain(TRAFFIC.iter().map(|row| row.0)).for_each(|row| grow(&mut rank[row], next[row]));
         }
         grow(&mut self.step, next.step);
         grow(&mut self.without_traffic, next.without_traffic);

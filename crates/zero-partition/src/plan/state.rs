@@ -85,7 +85,7 @@ fn in_transit(work: &Workload<'_>, layout: &Layout) -> f64 {
         let copies = if planner.on_gpus || work.shards.ranks == 1 { 1.0 } else { 2.0 };
         buffers += copies * (largest + ahead.min(all));
     }
-    if work.optimizer_tier != Tier::Device {
+    if work.optimizer_tier == Tier::Disk {
         // One sum is written back while the next is added to.
         buffers += 2.0 * (sums + typical_sums) / work.shards.ranks as f64;
     }

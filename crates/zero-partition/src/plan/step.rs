@@ -1,8 +1,8 @@
 //! The end of a step in a replay: the reductions that wait for it, and the update.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
-use zero_comm::{Reduction, shard_len};
+use zero_comm::shard_len;
 use zero_device::DType;
 
 use super::costs::HOST_MEMORY;
@@ -14,6 +14,7 @@ use super::workload::{Tier, Workload};
 use crate::buckets::buckets;
 use crate::optimizer::{Optimizer, owners};
 use crate::param::ParamSpec;
+use crate::storage::PIECE;
 
 const FP32: usize = DType::F32.size();
 
@@ -38,9 +39,9 @@ impl<'a> Replay<'a> {
         let Workload { shards, replicas, reducers, reduction, stage_ranks, planner, .. } = *self.work;
         let bucket = planner.config.zero().reduce_bucket_size();
         for tensors in buckets(self.deferred(), bucket, |tensor| tensor.1) {
-            self.reduce(reducers, reduction, &tensors, 0.0);
+            self.reduce(reducers, reduction, &tensors);
         }
-        self.land();
+        self.await_reduction();
 
         let tied = |(spec, here, all): (&ParamSpec, usize, usize)| {
             FP32 * shard_len(spec.numel(), reducers.ranks) * (all - here)
@@ -57,8 +58,8 @@ impl<'a> Replay<'a> {
             self.events.push(Event::Transfer(seconds));
         } else if replicas.ranks > 1 {
             for tensors in buckets(totals, bucket, |total| total.1) {
-                self.reduce(replicas, Reduction::Local, &tensors, 0.0);
-                self.land();
+                self.reduce(replicas, reduction, &tensors);
+                self.await_reduction();
                 let (seconds, buffers) =
                     self.collective(Row::Reductions, replicas, replicas.gather(&tensors));
                 self.note(tensors.iter().map(|total| FP32 * total.1).sum::<usize>() as f64);
@@ -77,6 +78,11 @@ impl<'a> Replay<'a> {
             state += (2 * FP32 * (2 + work.state_arrays(spec)) * shard_len(spec.numel(), work.shards.ranks))
                 as f64;
             weights += work.shard_bytes(spec);
+            if (work.optimizer_tier, work.weight_tier) == (Tier::Device, Tier::Host) {
+                let piece = (spec.dtype(), shard_len(spec.numel(), work.shards.ranks).min(PIECE));
+                self.pool.take(piece, false);
+                self.write_behind(piece, true);
+            }
         }
         let rate = if work.optimizer_tier == Tier::Device { work.memory_rate() } else { HOST_MEMORY };
         self.events.push(Event::Compute((state + weights) / rate));
@@ -88,27 +94,43 @@ impl<'a> Replay<'a> {
 
     /// Muon's matrices go whole to their owners, a bucket at a time, for five Newton-Schulz iterations.
     fn update_whole(&mut self) {
-        let Workload { planner, shards, optimizer_tier, .. } = *self.work;
+        let Workload { planner, shards, .. } = *self.work;
         let rule = planner.config.optimizer().rule();
         let matrices = self.trained().map(|param| param.0).filter(|spec| rule.needs_whole(spec));
         let shapes: Vec<_> = matrices.map(ParamSpec::shape).collect();
+        let numel = |index: usize| shapes[index].iter().product::<usize>();
+        let side = |index: usize| shapes[index][0].min(numel(index) / shapes[index][0].max(1));
         for bucket in owners::assign(&shapes, shards.ranks, planner.config.zero().reduce_bucket_size()) {
-            let (mut by_owner, mut iterates) = (HashMap::<usize, (usize, f64)>::new(), 0);
-            for (index, owner) in bucket {
-                let (numel, rows) = (shapes[index].iter().product::<usize>(), shapes[index][0].max(1));
-                let (side, (elements, flops)) = (rows.min(numel / rows), by_owner.entry(owner).or_default());
-                *elements += numel;
-                *flops += 5.0 * side as f64 * (4 * numel + 2 * side * side) as f64;
-                iterates = iterates.max(3 * FP32 * numel + 2 * FP32 * side * side);
-            }
-            let elements = by_owner.values().map(|owned| owned.0).max().unwrap_or(0);
+            let mut by_owner = BTreeMap::<usize, Vec<usize>>::new();
+            bucket.iter().for_each(|&(index, owner)| by_owner.entry(owner).or_default().push(index));
+            let elements = |owned: &[usize]| owned.iter().map(|&index| numel(index)).sum::<usize>();
+            let owned = by_owner.values().max_by_key(|owned| elements(owned)).expect("a bucket is not empty");
+
             // The gradient, the momentum and the master arrive in pieces, which are joined. The last two go back.
-            let staged =
-                if shards.ranks > 1 || optimizer_tier != Tier::Device { 6 * FP32 * elements } else { 0 };
-            self.hold((staged + iterates) as f64);
-            let travelling = (5 * FP32 * elements) as f64 * (1.0 - 1.0 / shards.ranks as f64);
-            let transfer = self.message(Row::Update, travelling, shards.ranks);
-            let flops = by_owner.values().map(|owned| owned.1).fold(0.0, f64::max);
+            let arrays = |len| [(DType::F32, len); 3];
+            let pieces = |index| arrays(shard_len(numel(index), shards.ranks));
+            let sent =
+                || bucket.iter().filter(|entry| !owned.contains(&entry.0)).flat_map(|entry| pieces(entry.0));
+            let kept = || owned.iter().flat_map(|&index| pieces(index));
+            let joined = || owned.iter().flat_map(|&index| arrays(numel(index)));
+            let remote = (FP32 * elements(owned)) as f64 * (1.0 - 1.0 / shards.ranks as f64);
+            kept().chain(sent()).for_each(|piece| self.pool.take(piece, false));
+            sent().for_each(|piece| self.pool.put(piece, false));
+            joined().for_each(|array| self.pool.take(array, false));
+            for &index in owned {
+                let (iterate, gram) = ((DType::BF16, numel(index)), (DType::BF16, side(index).pow(2)));
+                let working = [(DType::F32, numel(index)), iterate, iterate, gram, gram];
+                working.iter().for_each(|&buffer| self.pool.take(buffer, false));
+                self.hold(3.0 * remote);
+                working.iter().for_each(|&buffer| self.pool.put(buffer, false));
+            }
+            kept().chain(joined()).for_each(|array| self.pool.put(array, false));
+
+            let transfer = self.message(Row::Update, 5.0 * remote, shards.ranks);
+            let flops = |&index: &usize| {
+                5.0 * side(index) as f64 * (4 * numel(index) + 2 * side(index).pow(2)) as f64
+            };
+            let flops = by_owner.values().map(|owned| owned.iter().map(flops).sum()).fold(0.0, f64::max);
             self.events.extend([Event::Transfer(transfer), Event::Compute(planner.rates.compute(flops))]);
         }
     }

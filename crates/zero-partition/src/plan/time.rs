@@ -1,4 +1,4 @@
-//! A step's time: each stage computes in order, and its collectives take turns on its links behind the compute.
+//! A step's time: each stage computes in order, and its collectives queue for its links behind the compute.
 
 use std::collections::{HashMap, VecDeque};
 

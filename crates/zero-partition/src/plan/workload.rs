@@ -1,12 +1,11 @@
 //! A planner's job with every default resolved, and the plan of all its stages.
 
 use zero_comm::{Fabric, Reduction, Volume};
-use zero_device::DType;
 
 use super::costs::{DISK, GPU_MEMORY, HOST_MEMORY, UnitCost, Work};
 use super::pool::Key;
 use super::replay::Replay;
-use super::report::{Plan, Row};
+use super::report::{Plan, Row, Summary};
 use super::{Planner, state, time};
 use crate::config::{Config, Offload};
 use crate::engine::{Direction, Pass};
@@ -14,7 +13,10 @@ use crate::error::{Error, Result};
 use crate::layout::{self, Layout};
 use crate::optimizer::Optimizer;
 use crate::param::{self, ParamId, ParamSpec};
-use crate::topology::{Placement, data_ranks};
+use crate::topology::{GroupSizes, Placement};
+
+/// Far above any real model, and low enough that no count of bytes overflows.
+const MOST_PARAMETERS: f64 = 1e15;
 
 /// Where state is kept between uses.
 #[derive(Clone, Copy, PartialEq)]
@@ -99,27 +101,35 @@ impl<'a> Workload<'a> {
     pub fn new(planner: &'a Planner<'a>) -> Result<Self> {
         let Planner { config, units, ranks, on_gpus, sequence_ranks, .. } = planner;
         planner.rates.check()?;
-        param::check(planner.specs)?;
+        let elements = |spec: &ParamSpec| spec.shape().iter().map(|&len| len as f64).product::<f64>();
+        let parameters: f64 = planner.specs.iter().map(elements).sum();
+        if parameters > MOST_PARAMETERS {
+            return Err(Error::Layout(format!(
+                "the model has {parameters:.1e} parameters, but a plan covers at most {MOST_PARAMETERS:e}"
+            )));
+        }
+        param::check(&planner.specs)?;
         let placement = match &planner.pipeline {
             Some((placement, _)) => placement.clone(),
             None => Placement::new(vec![0, units.len()], 1)?,
         };
-        let stage_ranks = data_ranks(*ranks, placement.stages(), *sequence_ranks)? * sequence_ranks;
-        let shard_ranks = planner.shard_ranks.unwrap_or(stage_ranks);
-        if shard_ranks == 0 || !stage_ranks.is_multiple_of(shard_ranks) {
-            return Err(Error::Layout(format!(
-                "a stage's {stage_ranks} rank(s) cannot be divided into groups of {shard_ranks} that shard the model; \
-                 make --shard-ranks a divisor of {stage_ranks}"
-            )));
+        if *ranks == 0 {
+            return Err(Error::Misuse("a plan needs at least one rank"));
         }
+        let machine_ranks = planner.rates.machine_ranks.unwrap_or(if *on_gpus { 8 } else { *ranks });
+        let is_local = *on_gpus || *ranks > machine_ranks;
+        let default = if is_local { Reduction::Local } else { Reduction::Ordered };
+        let reduction = layout::reduction(config, planner.reduction.unwrap_or(default));
+        let GroupSizes { stage: stage_ranks, shards: shard_ranks, reducers } =
+            GroupSizes::new(*ranks, placement.stages(), *sequence_ranks, planner.shard_ranks, reduction)?;
         let (micro, accumulation) = match planner.batch {
             Some(batch) => batch,
             None => config
                 .batch(stage_ranks / sequence_ranks)
                 .map(|batch| (batch.micro(), batch.accumulation()))?,
         };
-        if micro == 0 || accumulation == 0 || *ranks == 0 {
-            return Err(Error::Misuse("a plan needs at least one rank, one sample and one micro-batch"));
+        if micro == 0 || accumulation == 0 {
+            return Err(Error::Misuse("a plan needs at least one sample and one micro-batch"));
         }
         let costs =
             (planner.costs)(Work { samples: micro, sequence_ranks: *sequence_ranks, on_gpus: *on_gpus });
@@ -127,31 +137,24 @@ impl<'a> Workload<'a> {
             return Err(Error::Misuse("a plan's costs and its placement must cover each unit of the model"));
         }
 
-        let machine_ranks = planner.rates.machine_ranks.unwrap_or(if *on_gpus { 8 } else { *ranks });
         let fabric = if *on_gpus { Fabric::nccl } else { Fabric::host };
         let group = |ranks, stride: usize| Group {
             ranks,
             fabric: fabric(ranks, machine_ranks / stride),
             pads: *on_gpus,
         };
-        let is_local = *on_gpus || *ranks > machine_ranks;
-        let reduction =
-            planner.reduction.unwrap_or(if is_local { Reduction::Local } else { Reduction::Ordered });
         let tier = |offload| match offload {
             Offload::Cpu if *on_gpus => Tier::Host,
             Offload::None | Offload::Cpu => Tier::Device,
             Offload::Nvme { .. } => Tier::Disk,
         };
-        let trains = |id: &ParamId| planner.specs.get(id.0).is_some_and(ParamSpec::is_trainable);
+        let trains = |id: ParamId| planner.specs.get(id.0).is_some_and(ParamSpec::is_trainable);
         Ok(Self {
             specs: planner.specs.iter().map(|spec| spec.clone().under(config)).collect(),
-            first_trainable: units
-                .iter()
-                .position(|unit| unit.params().iter().any(trains))
-                .unwrap_or(units.len()),
+            first_trainable: layout::first_trainable(units, trains),
             shards: group(shard_ranks, 1),
             replicas: group(stage_ranks / shard_ranks, shard_ranks),
-            reducers: group(if reduction == Reduction::Ordered { stage_ranks } else { shard_ranks }, 1),
+            reducers: group(reducers, 1),
             secondary: secondary_ranks(config, shard_ranks, machine_ranks).map(|ranks| group(ranks, 1)),
             defers: layout::defers(config, reduction, shard_ranks),
             recomputes: planner.recompute || planner.offload_inputs,
@@ -193,12 +196,26 @@ impl<'a> Workload<'a> {
         }
         let [step, without_traffic] = [1.0, 0.0].map(|scale| time::step(&timelines, scale));
         Ok(Plan {
-            on_gpus: *on_gpus,
+            summary: self.summary(),
             stages,
             step: step?,
             without_traffic: without_traffic?,
             compute: timelines.iter().map(time::Timeline::compute).fold(0.0, f64::max),
         })
+    }
+
+    fn summary(&self) -> Summary {
+        let Planner { config, ranks, on_gpus, rates, .. } = self.planner;
+        Summary {
+            parameters: self.specs.iter().map(ParamSpec::numel).sum(),
+            trainable: self.specs.iter().filter(|spec| spec.is_trainable()).map(ParamSpec::numel).sum(),
+            on_gpus: *on_gpus,
+            ranks: *ranks,
+            zero_stage: config.zero().stage(),
+            micro: self.micro,
+            accumulation: self.accumulation,
+            rates: Some(*rates).filter(|rates| *on_gpus || rates.states_compute()),
+        }
     }
 
     /// Each stage's.
@@ -240,11 +257,7 @@ impl<'a> Workload<'a> {
 
     /// The dtype and length in which a whole parameter is gathered.
     pub fn travelling(&self, spec: &ParamSpec) -> Key {
-        let (config, ranks) = (&self.planner.config, self.shards.ranks);
-        match spec.codec_in_transit(config, ranks) {
-            Some(_) => (DType::U8, spec.sent_bytes(config, ranks) * ranks),
-            None => spec.padded(ranks),
-        }
+        spec.travelling(&self.planner.config, self.shards.ranks)
     }
 
     pub fn has_secondary(&self, layout: &Layout, id: ParamId) -> bool {
