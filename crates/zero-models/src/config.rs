@@ -145,29 +145,6 @@ impl LlamaConfig {
         self.rotary.dynamic_from()
     }
 
-    /// The multiply-adds of a forward pass over one sample of `len` tokens, by which packed rows are balanced.
-    ///
-    /// ```
-    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/families/mistral");
-    /// let config = zero_models::LlamaConfig::read(folder)?;
-    /// assert!(config.work(20) > 2 * config.work(10));
-    /// // Past the sliding window, every token costs the same.
-    /// assert_eq!(config.work(300) - config.work(200), config.work(200) - config.work(100));
-    /// # Ok::<(), zero_models::Error>(())
-    /// ```
-    pub fn work(&self, len: usize) -> u64 {
-        let (queries, keys) = ((self.heads * self.head_dim) as f64, (self.kv_heads * self.head_dim) as f64);
-        // The last token is not run.
-        let (tokens, hidden) = (len.saturating_sub(1) as f64, self.hidden_size as f64);
-        let block = |window: &Option<usize>| {
-            let reach = window.map_or(tokens, |window| tokens.min(window as f64));
-            let pairs = reach * (reach + 1.0) / 2.0 + (tokens - reach) * reach;
-            tokens * hidden * (2.0 * (queries + keys) + 3.0 * self.intermediate_size as f64)
-                + 2.0 * queries * pairs
-        };
-        (self.windows.iter().map(block).sum::<f64>() + tokens * hidden * self.vocab_size as f64) as u64
-    }
-
     /// Keys that are set and look as if they changed the model, but that transformers does not read for this
     /// architecture. They have no effect here either.
     pub fn unread_keys(&self) -> &[String] {

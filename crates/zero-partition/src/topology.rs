@@ -137,6 +137,33 @@ pub(crate) fn data_ranks(ranks: usize, stages: usize, sequence_ranks: usize) -> 
     Ok(stage_ranks / sequence_ranks)
 }
 
+/// The ranks in each of a [`Topology`]'s groups.
+pub(crate) struct GroupSizes {
+    pub stage: usize,
+    pub shards: usize,
+    pub reducers: usize,
+}
+
+impl GroupSizes {
+    pub fn new(
+        ranks: usize,
+        stages: usize,
+        sequence_ranks: usize,
+        shard_ranks: Option<usize>,
+        reduction: Reduction,
+    ) -> Result<Self> {
+        let stage = data_ranks(ranks, stages, sequence_ranks)? * sequence_ranks;
+        let shards = shard_ranks.unwrap_or(stage);
+        if !stage.is_multiple_of(shards) {
+            return Err(Error::Layout(format!(
+                "{stage} data-parallel rank(s) cannot be divided into groups of {shards} that shard the model; use \
+                 a divisor of {stage} as the shard ranks"
+            )));
+        }
+        Ok(Self { stage, shards, reducers: if reduction == Reduction::Ordered { stage } else { shards } })
+    }
+}
+
 /// A rank's place in the job.
 ///
 /// As in DeepSpeed, rank = (stage × data ranks + data rank) × sequence ranks + sequence rank. All ranks with one data
@@ -166,20 +193,15 @@ impl Topology {
         reduction: Reduction,
     ) -> Result<Self> {
         let (rank, stages) = (world.rank(), placement.stages);
-        let stage_ranks = data_ranks(world.size(), stages, sequence_ranks)? * sequence_ranks;
-        let shard_ranks = shard_ranks.unwrap_or(stage_ranks);
-        if !stage_ranks.is_multiple_of(shard_ranks) {
-            return Err(Error::Layout(format!(
-                "{stage_ranks} data-parallel rank(s) cannot be divided into groups of {shard_ranks} that shard \
-                 the model; use a divisor of {stage_ranks}"
-            )));
-        }
+        let GroupSizes { stage: stage_ranks, shards: shard_ranks, reducers } =
+            GroupSizes::new(world.size(), stages, sequence_ranks, shard_ranks, reduction)?;
         let shards = world.split("shard groups", rank / shard_ranks)?;
         let replicas =
             world.split("replica groups", rank / stage_ranks * shard_ranks + rank % shard_ranks)?;
-        let reducers = match reduction {
-            Reduction::Ordered if replicas.size() > 1 => world.split("stage groups", rank / stage_ranks)?,
-            _ => shards.clone(),
+        let reducers = if reducers > shard_ranks {
+            world.split("stage groups", rank / reducers)?
+        } else {
+            shards.clone()
         };
         let sequence = (sequence_ranks > 1).then(|| world.split("sequence groups", rank / sequence_ranks));
         Ok(Self { world: world.clone(), shards, replicas, reducers, sequence: sequence.transpose()?, stages })

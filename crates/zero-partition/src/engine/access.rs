@@ -2,7 +2,6 @@
 
 use super::{Engine, Model};
 use crate::error::{Error, Result};
-use crate::param::UnitSpec;
 use crate::partition::Partition;
 
 impl<M: Model> Engine<M> {
@@ -74,8 +73,7 @@ impl<M: Model> Engine<M> {
                 model.set_trainable(id, trainable).map_err(Error::callback(|| format!("{verb} `{name}`")))
             })
         });
-        let trains = |unit: &UnitSpec| unit.params().iter().any(|&id| partition.is_trainable(id));
-        self.first_trainable = model.units().iter().position(trains).unwrap_or(model.units().len());
+        self.first_trainable = crate::layout::first_trainable(model.units(), |id| partition.is_trainable(id));
         self.end_job_on_error(followed)
     }
 }

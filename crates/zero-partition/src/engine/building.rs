@@ -6,8 +6,8 @@ use super::residency::Residency;
 use super::run::Passes;
 use super::{Engine, Model};
 use crate::error::{Error, Result, warn};
-use crate::layout::Layout;
-use crate::param::{ParamId, UnitSpec};
+use crate::layout::{self, Layout};
+use crate::param::ParamId;
 use crate::partition::Partition;
 use crate::setup::Setup;
 use crate::topology::Placement;
@@ -86,9 +86,10 @@ impl<M: Model> Engine<M> {
         let layout = Layout::new(config, specs, model.units(), &placement, stage)?;
         let mut residency = Residency::new(config, specs, model.units(), layout);
         residency.restore_persistent(&partition, &mut model)?;
-        let trains = |unit: &UnitSpec| unit.params().iter().any(|id| partition.params()[id.0].is_trainable());
         Ok(Self {
-            first_trainable: model.units().iter().position(trains).unwrap_or(units),
+            first_trainable: layout::first_trainable(model.units(), |id| {
+                partition.params()[id.0].is_trainable()
+            }),
             batch,
             half: config.half_dtype(),
             replay_checked: vec![false; units],

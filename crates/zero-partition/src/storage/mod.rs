@@ -43,7 +43,7 @@ impl<T> Default for Behind<T> {
 
 impl<T> Behind<T> {
     /// Adds a write, and ends older ones with `finish` until the rest are within the limit.
-    fn push(&mut self, write: T, bytes: usize, mut finish: impl FnMut(T) -> Result<()>) -> Result<()> {
+    pub fn push(&mut self, write: T, bytes: usize, mut finish: impl FnMut(T) -> Result<()>) -> Result<()> {
         self.0.push_back((write, bytes));
         let mut total: usize = self.0.iter().map(|write| write.1).sum();
         while (total > WRITE_BEHIND || self.0.len() > 256) && self.0.len() > 1 {
