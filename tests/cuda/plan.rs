@@ -214,16 +214,26 @@ fn the_peak_of_zero_train_is_within_a_tenth_of_zero_plans() {
 
     use crate::support::*;
 
+    /// One for each of the streams that compute, gather and reduce. The plan's GiB for the context covers them.
+    const LAUNCH_TABLES: u64 = 3 * (64 << 10);
+
     let scratch = Scratch::new();
     let data = scratch.data(&vec![json!({"input_ids": vec![7; 33]}); 16]);
-    for flags in ["--ranks 2", "--ranks 2 --lora 4 --recompute"] {
-        let (flags, peaks) = (format!("{flags} --precision bf16 --seq-len 33"), scratch.fresh("peaks"));
+    let cases = [
+        "",
+        "--lora 4",
+        "--lora 4 --recompute --quantize nf4",
+        "--sequence-ranks 2 --recompute --mlp-tile 8",
+    ];
+    let peaks = cases.map(|flags| {
+        let (flags, peaks) =
+            (format!("{flags} --ranks 2 --precision bf16 --seq-len 33"), scratch.fresh("peaks"));
         let train = scratch.train().set("--data", &data).with(&flags).with("--steps 2");
         let mut command = train.command();
         command.env("ZERO_SIM_PEAKS", &peaks);
         crate::train::on_gpus(Simulator::new(), &train, command).succeeded();
         let peaks = std::fs::read_to_string(peaks).unwrap();
-        let measured = peaks.lines().map(|line| line.parse().unwrap()).max().unwrap();
+        let measured: u64 = peaks.lines().map(|line| line.parse().unwrap()).max().unwrap();
 
         let mut plan = Command::new(env!("CARGO_BIN_EXE_zero"));
         plan.args(["plan", "--device", "cuda", "--json", "--model"])
@@ -234,6 +244,9 @@ fn the_peak_of_zero_train_is_within_a_tenth_of_zero_plans() {
         // The simulator has no context to pay for.
         let [total, context] =
             ["total", "runtime"].map(|row| plan["stages"][0]["memory"][row].as_u64().unwrap());
-        assert_within_a_tenth(total - context, measured, &flags);
+        (total - context, measured - LAUNCH_TABLES)
+    });
+    for (flags, (planned, measured)) in cases.iter().zip(peaks) {
+        assert_within_a_tenth(planned, measured, &format!("{flags}, of {peaks:?}"));
     }
 }
