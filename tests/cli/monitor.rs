@@ -225,3 +225,46 @@ fn a_path_that_cannot_take_a_record_is_refused_and_nothing_is_lost() {
     fs::create_dir_all(train.out().join("loss.svg")).unwrap();
     assert_eq!(train.succeeds().log.matches("training goes on without it").count(), 1);
 }
+
+#[test]
+fn the_share_of_the_peak_counts_each_sample_once_and_no_padding() {
+    let (scratch, lines) = (Scratch::new(), uneven_lines(8));
+    let train = || {
+        scratch
+            .train()
+            .set("--data", scratch.data(&lines))
+            .with("--no-shuffle --batch-size 4 --micro-batch 2")
+    };
+    let unknown = train().succeeds();
+    assert!(read_lines(unknown.out.join("metrics.jsonl"))[0].get("peak_share").is_none());
+    assert!(!unknown.log.contains("peak"), "{}", unknown.log);
+
+    // Six operations for each multiply-add of the forward pass, which leaves out a sample's last token.
+    let (matrices, queries) = (3 * 35 * (2 * 280 + 2 * 56 + 3 * 59) + 259 * 35, 280);
+    let operations = |line: &Value| {
+        let tokens = line["input_ids"].as_array().unwrap().len() - 1;
+        (6 * (tokens * matrices + 3 * queries * tokens * (tokens + 1))) as f64
+    };
+    let wanted: Vec<f64> = lines.chunks(4).map(|step| step.iter().map(operations).sum()).collect();
+    for layout in ["--ranks 2", "--ranks 2 --stages 2 --recompute", "--ranks 2 --sequence-ranks 2 --pack"] {
+        let run = train().with("--peak-tflops 0.004").with(layout).succeeds();
+        let (shares, seconds) = (run.column("peak_share"), run.column("seconds"));
+        let counted: Vec<_> =
+            shares.iter().zip(&seconds).map(|(share, seconds)| share * seconds * 8e9).collect();
+        assert_close(&counted, &wanted, |operations| 1e-9 * operations, layout);
+        let percent = 100.0 * wanted.iter().sum::<f64>() / seconds.iter().sum::<f64>() / 8e9;
+        let summary = format!("the steps reached {percent:.1}% of the devices' peak of 0.008 TFLOP/s");
+        assert!(run.log.contains(&summary), "{summary} in {}", run.log);
+    }
+}
+
+#[test]
+fn steps_that_are_filled_by_tokens_count_their_mean_samples() {
+    let scratch = Scratch::new();
+    let (logs, lines) = (scratch.fresh("logs"), vec![json!({"input_ids": [1, 2, 3, 4]}); 10]);
+    let train =
+        scratch.train().set("--data", scratch.data(&lines)).set("--config", monitored(&scratch, &logs));
+    train.with("--pack --seq-len 8 --batch-tokens 20").succeeds();
+    let (_, rows) = table(logs.join("job/Train_Samples_train_loss.csv"));
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.0)), [5, 10]);
+}

@@ -307,3 +307,17 @@ fn ranks_that_see_different_folders_are_refused() {
     Run { out: train.out(), status, log: fs::read_to_string(log).unwrap() }
         .failed(2, &["rank 1 does not see"]);
 }
+
+#[test]
+fn a_layout_that_changes_the_order_of_sums_over_tokens_is_warned_of() {
+    for (flags, layout, change) in [
+        ("--pack", "--ranks 2", "the number of ranks that --pack fills rows for was 1 and is now 2"),
+        ("--pack", "--ranks 2 --stages 2", "--stages, under --pack, was 1 and is now 2"),
+        ("", "--ranks 2 --sequence-ranks 2", "--sequence-ranks was 1 and is now 2"),
+    ] {
+        let scratch = Scratch::new();
+        let train = scratch.train().with("--batch-size 2 --steps 1 --resume").with(flags);
+        train.succeeds();
+        train.with("--steps 2").with(layout).succeeds().said(change);
+    }
+}

@@ -1,16 +1,16 @@
 //! `zero config`: what a `ds_config.json` resolves to, and what it ignores.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::value_parser;
 use serde_json::Value;
 use zero_partition::Config;
 use zero_partition::config::Notice;
 
+use crate::report;
 use crate::settings::Settings;
 use crate::status::bad_input;
 
@@ -40,11 +40,7 @@ pub fn run(args: &Args) -> Result<()> {
     let in_force = config.to_json(data_ranks).map_err(bad_input)?;
     remark(&config);
     let text = if args.json { as_json(&config, in_force) } else { as_table(&config, &in_force) };
-    match writeln!(io::stdout(), "{text}") {
-        // A reader such as `head` has all that it wants.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
-    }
+    report::print(&(text + "\n"))
 }
 
 /// Logs what a run should say of its config. The keys that have no effect take one line.

@@ -7,21 +7,24 @@ mod doctor;
 mod export;
 mod hub;
 mod import;
-mod kernels;
-mod metrics;
-mod monitor;
+mod layout;
 mod plan;
 mod ranks;
 mod report;
+mod sequences;
 mod settings;
+mod state;
 mod status;
-mod stop;
 mod train;
 
 use std::env;
 use std::process::ExitCode;
 
 use clap::Parser;
+use zero_run::limits;
+
+#[global_allocator]
+static ALLOCATOR: limits::Allocator = limits::Allocator;
 
 /// Fine-tunes language models under ZeRO-3 and pipeline parallelism.
 #[derive(Parser)]
@@ -44,7 +47,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    ranks::limits::report_breaches();
+    limits::report_breaches("allow more, or see with `zero plan` what needs less");
     zero_candle::ops::keep_freed_memory();
     let mut words: Vec<_> = env::args_os().collect();
     let mut inert = Vec::new();

@@ -1,8 +1,5 @@
 //! Starting a command's ranks, or joining the job that a launcher started, and ending it with one message.
 
-pub mod limits;
-pub mod restart;
-
 use std::num::NonZeroUsize;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
@@ -11,11 +8,10 @@ use std::{env, thread};
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use zero_partition::comm::{self, Comm, CudaOptions, CudaTransport, HostTransport, Job};
+use zero_run::{limits, restart};
 
-use self::restart::{Restarts, Starts};
 use crate::report;
 use crate::status::{self, bad_input, refuse};
-use crate::stop::{self, Stopped};
 
 /// The flags that say where a command runs.
 #[derive(Clone, Debug, clap::Args)]
@@ -62,19 +58,19 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl Ranks {
     /// Runs `rank` on every rank. Only the first error of the job is printed, and it decides the exit status.
     pub fn run(&self, rank: impl FnOnce(&Comm) -> Result<()>) -> ExitCode {
-        self.run_restarting(&Restarts::default(), rank)
+        self.run_restarting(0, rank)
     }
 
-    /// The same, for a command that [listens](stop::listen) for signals and can go on after losing a rank.
-    pub fn run_restarting(&self, restarts: &Restarts, rank: impl FnOnce(&Comm) -> Result<()>) -> ExitCode {
+    /// The same, for a command that listens for signals and can go on after losing a rank.
+    pub fn run_restarting(&self, restarts: u32, rank: impl FnOnce(&Comm) -> Result<()>) -> ExitCode {
         let outcome = self.job().and_then(|job| match self.ranks.map_or(1, NonZeroUsize::get) {
-            ranks if (ranks > 1 || restarts.most > 0) && !Job::is_launched() => self.launch(ranks, restarts),
+            ranks if (ranks > 1 || restarts > 0) && !Job::is_launched() => self.launch(ranks, restarts),
             _ => {
                 let comm = job.join().map_err(unusable)?;
                 let _membership = limits::Membership::of(&comm);
-                match self.prepare(&comm, restarts).and_then(|comm| rank(&comm)) {
+                match self.prepare(&comm, restarts).and_then(|comm| rank(&comm)).map_err(status::explain) {
                     Ok(()) => Ok(0),
-                    Err(error) if error.is::<Stopped>() => {
+                    Err(error) if status::of(&error) == Job::STOPPED => {
                         (comm.rank() == 0).then(|| tracing::info!("{error}"));
                         Ok(Job::STOPPED)
                     }
@@ -102,7 +98,7 @@ impl Ranks {
     }
 
     /// Runs this same command line `ranks` times.
-    fn launch(&self, ranks: usize, restarts: &Restarts) -> Result<u8> {
+    fn launch(&self, ranks: usize, restarts: u32) -> Result<u8> {
         if self.transport == Some(Transport::Mpi) {
             refuse!(
                 "--transport mpi needs ranks that mpirun or srun started; use `mpirun -n {ranks}` in place of --ranks"
@@ -110,29 +106,26 @@ impl Ranks {
         }
         let program = env::current_exe().context("cannot find this program's file")?;
         let threads = self.threads(ranks).to_string();
-        let mut starts = Starts::of(ranks)?;
         let command = || {
             let mut command = Command::new(&program);
             command
                 .args(env::args_os().skip(1))
                 .env("RAYON_NUM_THREADS", &threads)
                 .env("CANDLE_NUM_THREADS", &threads);
-            starts.inform(&mut command);
             command
         };
-        match stop::flag() {
-            Some(stop) => Job::launch_restarting(ranks, restarts.most, command, stop),
-            None => Job::launch(ranks, command),
-        }
-        .map_err(unusable)
+        restart::launch(ranks, restarts, command).map_err(|error| match error {
+            zero_run::Error::Partition(zero_partition::Error::Comm(error)) => unusable(error),
+            _ => error.into(),
+        })
     }
 
     /// Collective: starts the rank's threads, and moves it to its device.
-    fn prepare(&self, comm: &Comm, restarts: &Restarts) -> Result<Comm> {
+    fn prepare(&self, comm: &Comm, restarts: u32) -> Result<Comm> {
         if let Some(ranks) = self.ranks.filter(|ranks| ranks.get() != comm.size()) {
             refuse!("--ranks is {ranks}, but the launcher started {} ranks; leave --ranks out", comm.size());
         }
-        if restarts.most > 0 && !restart::is_possible() {
+        if restarts > 0 && !restart::is_possible() {
             refuse!(
                 "--restarts cannot replace ranks that mpirun or srun started; leave it out, and run the launcher in \
                  a loop with --resume, as docs/launching.md shows"

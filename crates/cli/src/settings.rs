@@ -108,6 +108,10 @@ impl From<Precision> for DType {
     }
 }
 
+pub fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| (1e-9..=1e9).contains(number)).ok_or("give a number from 1e-9 to 1e9")
+}
+
 fn pair(text: &str) -> Result<(f64, f64), &'static str> {
     let parse = |(first, second): (&str, &str)| first.trim().parse().ok().zip(second.trim().parse().ok());
     text.split_once(',').and_then(parse).ok_or("give two numbers with a comma between them")

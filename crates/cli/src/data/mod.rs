@@ -4,4 +4,4 @@ mod show;
 mod sources;
 
 pub use self::show::{Args, run};
-pub use self::sources::{Data, Sources, change};
+pub use self::sources::{Data, Sources, change, seq_len};

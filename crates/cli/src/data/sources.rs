@@ -6,8 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xxhash_rust::xxh3::xxh3_64;
 use zero_data::{Additions, Dataset, Encoder, Options};
+use zero_models::LlamaConfig;
 
 use crate::status::{bad_input, refuse};
+
+/// Longer samples are rare in fine-tuning data, and one of them can exhaust the memory that all others fit in.
+const LONGEST_DEFAULT_SEQUENCE: usize = 2048;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("evaluation").args(["eval_data", "eval_fraction"]))]
@@ -182,6 +186,18 @@ pub fn change(saved: &BTreeMap<String, String>, now: &BTreeMap<String, String>) 
     let name =
         saved.keys().chain(now.keys()).filter(is_compared).find(|name| saved.get(*name) != now.get(*name))?;
     Some(format!("{name} has changed, so the run would not go on with the same samples"))
+}
+
+/// The length to which samples are cut, if `--seq-len` is as `given`.
+pub fn seq_len(given: Option<u32>, model: &LlamaConfig, warns: bool) -> usize {
+    let positions = model.max_positions();
+    let Some(len) = given.map(|len| len as usize) else {
+        return positions.clamp(2, LONGEST_DEFAULT_SEQUENCE);
+    };
+    if len > positions && warns {
+        tracing::warn!("--seq-len is {len}, but the model was made for {positions} tokens");
+    }
+    len
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {

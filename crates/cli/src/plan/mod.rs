@@ -3,19 +3,19 @@
 mod print;
 mod workload;
 
-use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::builder::ArgPredicate;
 use clap::value_parser;
-use zero_pipe::ScheduleKind;
 
 use self::workload::Workload;
+use crate::layout::Layout;
 use crate::ranks::Device;
-use crate::settings::Settings;
-use crate::train::{Reduction, Sequences};
+use crate::report;
+use crate::sequences::Sequences;
+use crate::settings::{Settings, positive};
 
 // A flag means what it does in `zero train`.
 #[derive(Clone, Debug, clap::Args)]
@@ -46,25 +46,8 @@ pub struct Args {
     #[arg(long, value_enum, default_value = "cpu", hide_default_value = true, help_heading = "Layout")]
     #[arg(default_value_if("gpu_memory", ArgPredicate::IsPresent, "cuda"))]
     device: Device,
-    /// Pipeline stages; the ranks are shared out evenly among them [default: 1]
-    #[arg(long, value_name = "N", help_heading = "Layout")]
-    stages: Option<NonZeroUsize>,
-    /// The order in which a pipeline runs its micro-batches: 1f1b, gpipe, interleaved, interleaved:CHUNKS, zero-bubble
-    /// or zero-bubble-v
-    #[arg(long, value_name = "NAME", default_value = "1f1b", help_heading = "Layout")]
-    schedule: ScheduleKind,
-    /// Shard within groups of this many ranks, and replicate across the groups [default: all of a stage's ranks]
-    #[arg(long, value_name = "N", help_heading = "Layout")]
-    shard_ranks: Option<NonZeroUsize>,
-    /// How gradients are summed over ranks [default: ordered on one machine's CPU, otherwise local]
-    #[arg(long, value_enum, help_heading = "Layout")]
-    reduction: Option<Reduction>,
-    /// Recompute each block's activations in the backward pass, to save memory
-    #[arg(long, help_heading = "Layout")]
-    recompute: bool,
-    /// Recompute, and keep each block's inputs in host memory until its backward pass
-    #[arg(long, help_heading = "Layout")]
-    offload_inputs: bool,
+    #[command(flatten)]
+    layout: Layout,
 
     /// Say whether the job fits GPUs of this size and, if not, the cheapest change that would
     #[arg(long, value_name = "GIB", value_parser = positive, help_heading = "Hardware")]
@@ -88,14 +71,6 @@ pub struct Args {
     settings: Settings,
 }
 
-fn positive(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|number| (1e-9..=1e9).contains(number)).ok_or("give a number from 1e-9 to 1e9")
-}
-
 pub fn run(args: &Args) -> Result<()> {
-    let text = print::report(args, &Workload::read(args)?)?;
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot print the plan"),
-    }
+    report::print(&print::report(args, &Workload::read(args)?)?)
 }

@@ -1,7 +1,5 @@
 //! From flags to the run that `zero train` would start, with no weights behind its model.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use zero_candle::{Chain, compute_dtype};
 use zero_models::{LlamaConfig, Lora, Quantize};
@@ -11,10 +9,10 @@ use zero_partition::plan::{Planner, Rates};
 use zero_pipe::Stages;
 
 use super::Args;
-use crate::hub::{self, Repository};
+use crate::data::seq_len;
+use crate::hub::{self, Part};
 use crate::ranks::Device;
 use crate::status::{bad_input, refuse};
-use crate::train::{Reduction, seq_len};
 
 /// Far above any real model. With no weights to check it against, a config could ask for any number.
 const MOST_LAYERS: usize = 1024;
@@ -41,11 +39,17 @@ impl Workload {
             refuse!("--gpu-memory is for a job on GPUs; drop it, or pass --device cuda");
         }
         let lora = lora(args)?;
-        let (config, batch) =
-            args.settings.read(args.config.as_deref(), args.stages, lora.is_some(), args.ranks.get())?;
+        let (config, batch) = args.settings.read(
+            args.config.as_deref(),
+            args.layout.stages,
+            lora.is_some(),
+            args.ranks.get(),
+        )?;
         crate::config::note(&config);
 
-        let shape = LlamaConfig::read(&find_config(args)?).map_err(bad_input)?;
+        let shape =
+            LlamaConfig::read(&hub::folder_with(Part::Config, &args.model, args.revision.as_deref())?)
+                .map_err(bad_input)?;
         if shape.layers() > MOST_LAYERS {
             refuse!("`num_hidden_layers` is {}, but a plan covers at most {MOST_LAYERS}", shape.layers());
         }
@@ -64,7 +68,7 @@ impl Workload {
             }
             (wanted, stored) => wanted.or(stored),
         };
-        let seq_len = seq_len(args.seq_len, &shape, true)?;
+        let seq_len = seq_len(args.seq_len, &shape, true);
         Ok(Self { batch: rows(args, &config, batch, seq_len), seq_len, shape, chain, quantize, config })
     }
 
@@ -77,20 +81,17 @@ impl Workload {
                 .declare(|spec| self.quantize.into_iter().fold(spec, |spec, quantize| quantize.declare(spec)))
                 .on_gpus(on_gpus)
                 .batch(self.batch.0, self.batch.1)
-                .recompute(args.recompute || self.config.recompute())
-                .offload_inputs(args.offload_inputs)
+                .recompute(args.layout.recompute || self.config.recompute())
+                .offload_inputs(args.layout.offload_inputs)
                 .rates(args.machine_ranks.map(usize::from).into_iter().fold(rates, Rates::machine_ranks));
-        let planner = args.shard_ranks.map(usize::from).into_iter().fold(planner, Planner::shard_ranks);
-        let planner = match args.reduction {
-            Some(Reduction::Ordered) => planner.reduction(zero_partition::Reduction::Ordered),
-            Some(Reduction::Local) => planner.reduction(zero_partition::Reduction::Local),
-            None => planner,
-        };
+        let planner =
+            args.layout.shard_ranks.map(usize::from).into_iter().fold(planner, Planner::shard_ranks);
+        let planner = args.layout.reduction().into_iter().fold(planner, Planner::reduction);
         let program = OWN_PROGRAM + SHARED_PROGRAM / ranks + TOKENIZER * self.shape.vocab_size();
         let planner = if on_gpus { planner } else { planner.overhead(program as u64) };
         Ok(match self.config.pipeline_stages() {
             None | Some(1) => planner,
-            Some(stages) => Stages::new(stages).schedule(args.schedule).plan(planner)?,
+            Some(stages) => Stages::new(stages).schedule(args.layout.schedule).plan(planner)?,
         })
     }
 }
@@ -110,13 +111,5 @@ fn lora(args: &Args) -> Result<Option<Lora>> {
     match args.adapter.folder() {
         Some(folder) => Lora::read(folder.join("adapter_config.json")).map(Some).map_err(bad_input),
         None => args.adapter.lora(),
-    }
-}
-
-/// The folder that holds the model's `config.json`.
-fn find_config(args: &Args) -> Result<PathBuf> {
-    match hub::id_of(&args.model, args.revision.as_deref())? {
-        Some(id) => Repository::new(&id).fetch_config(args.revision.as_deref().unwrap_or("main")),
-        None => Ok(args.model.clone()),
     }
 }

@@ -7,16 +7,14 @@ use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ValueEnum, value_parser};
-use serde::{Deserialize, Serialize};
-use zero_pipe::ScheduleKind;
+use zero_run::Start;
 
-use super::result::may_exist;
-use super::{IMPORTED_CONFIG, Sequences, State};
 use crate::data::Sources;
-use crate::kernels::KernelArgs;
+use crate::layout::Layout;
 use crate::ranks::Ranks;
-use crate::ranks::restart::Restarts;
-use crate::settings::Settings;
+use crate::sequences::Sequences;
+use crate::settings::{Settings, positive};
+use crate::state::{IMPORTED_CONFIG, Inherited, State};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(
@@ -61,7 +59,7 @@ pub struct Args {
     /// Exempt from weight decay the parameters whose names contain one of these [alone: bias,norm]
     #[arg(long, value_name = "WORDS", value_delimiter = ',', num_args = 0.., value_parser = NonEmptyStringValueParser::new(), help_heading = "Training")]
     pub no_decay: Option<Vec<String>>,
-    /// Cut longer samples to this many tokens [default: the model's limit, at most 2048]
+    /// Cut longer samples to this many tokens [default: the model's limit, at most 2048, or the resumed run's]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..), help_heading = "Training")]
     pub seq_len: Option<u32>,
     /// Take the samples in the file's order
@@ -75,25 +73,8 @@ pub struct Args {
     #[command(flatten)]
     pub sequences: Sequences,
 
-    /// Pipeline stages; the ranks are shared out evenly among them [default: the config's, or 1]
-    #[arg(long, value_name = "N", help_heading = "Layout")]
-    pub stages: Option<NonZeroUsize>,
-    /// The order in which a pipeline runs its micro-batches: 1f1b, gpipe, interleaved, interleaved:CHUNKS, zero-bubble
-    /// or zero-bubble-v
-    #[arg(long, value_name = "NAME", default_value = "1f1b", help_heading = "Layout")]
-    pub schedule: ScheduleKind,
-    /// Shard within groups of this many ranks, and replicate across the groups [default: all of a stage's ranks]
-    #[arg(long, value_name = "N", help_heading = "Layout")]
-    pub shard_ranks: Option<NonZeroUsize>,
-    /// How gradients are summed over ranks [default: ordered on one machine's CPU, else local]
-    #[arg(long, value_enum, help_heading = "Layout")]
-    pub reduction: Option<Reduction>,
-    /// Recompute each block's activations in the backward pass, to save memory
-    #[arg(long, help_heading = "Layout")]
-    pub recompute: bool,
-    /// Recompute, and keep each block's inputs in host memory until its backward pass
-    #[arg(long, help_heading = "Layout")]
-    pub offload_inputs: bool,
+    #[command(flatten)]
+    pub layout: Layout,
 
     /// Save a checkpoint every N steps, or after each epoch
     #[arg(long, value_name = "N|epoch", help_heading = "Checkpoints")]
@@ -113,20 +94,15 @@ pub struct Args {
 
     #[command(flatten)]
     pub ranks: Ranks,
-    #[command(flatten)]
-    pub restarts: Restarts,
-    #[command(flatten)]
-    pub kernels: KernelArgs,
-}
-
-/// What a resumed run takes from its checkpoint where the flags and the config leave it open.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Inherited {
-    pub global_batch: usize,
-    pub micro_batch: usize,
-    pub seed: u64,
-    #[serde(default)]
-    pub keep_best: bool,
+    /// When a rank is killed, start the job again from its newest checkpoint, up to this many times
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Ranks")]
+    pub restarts: u32,
+    /// What computes the layers
+    #[arg(long, value_enum, default_value = "fused", value_name = "KIND", help_heading = "Ranks")]
+    pub kernels: Kernels,
+    /// The peak of one rank's device, to report the run's share of [default: known for A100, L40S, H100 and H200]
+    #[arg(long, value_name = "RATE", value_parser = positive, help_heading = "Ranks")]
+    pub peak_tflops: Option<f64>,
 }
 
 /// How often something is done.
@@ -161,6 +137,14 @@ impl Args {
         self.seed.unwrap_or(0)
     }
 
+    pub fn start(&self) -> Start {
+        match (self.resume, self.overwrite) {
+            (true, _) => Start::Resume,
+            (_, true) => Start::Overwrite,
+            _ => Start::New,
+        }
+    }
+
     /// The run's last step.
     pub fn last_step(&self, steps_per_epoch: u64) -> u64 {
         // Less a hair, because 0.07 × 100 comes out just above 7.
@@ -171,10 +155,11 @@ impl Args {
     /// These flags for a run that goes on from a checkpoint.
     pub fn resuming(&self, saved: &State) -> Self {
         let Inherited { global_batch, micro_batch, seed, keep_best } = saved.inherited;
-        let imported = saved.imported.as_ref().map(|_| self.out.join(IMPORTED_CONFIG));
         Self {
-            config: self.config.clone().or(imported.filter(|path| may_exist(path))),
+            config: self.config.clone().or(saved.imported_file(&self.out, IMPORTED_CONFIG)),
             seed: self.seed.or(Some(seed)),
+            // An import has none yet.
+            seq_len: self.seq_len.or(u32::try_from(saved.seq_len).ok().filter(|&len| len > 0)),
             keep_best: self.keep_best || keep_best,
             settings: self.settings.resuming(global_batch, micro_batch),
             sequences: self.sequences.resuming(saved.sequences),
@@ -194,13 +179,15 @@ fn time(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds
         .or_else(|| humantime::parse_duration(text).ok())
+        // Over a century, and still a time that the clock can name.
+        .map(|time| time.min(Duration::from_secs(u32::MAX.into())))
         .ok_or("give seconds, or a time such as 90m or \"3h 50m\"")
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Reduction {
-    /// In micro-batch order: the same bits on any number of ranks
-    Ordered,
-    /// Within each rank and machine first: less traffic
-    Local,
+pub enum Kernels {
+    /// Our own kernels
+    Fused,
+    /// Plain candle ops: several times slower, to rule the fused kernels out as a fault's cause
+    Portable,
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use zero_models::Llama;
 use zero_partition::{Group, ParamSpec};
 
-use super::state::ParamGroup;
+use crate::state::ParamGroup;
 
 /// The words of a bare `--no-decay`. They pick what Hugging Face's Trainer exempts.
 const USUALLY_EXEMPT: [&str; 2] = ["bias", "norm"];

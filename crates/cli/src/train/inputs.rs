@@ -2,25 +2,22 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use serde_json::json;
 use zero_data::Dealer;
+use zero_models::Llama;
 use zero_models::files::{self, ADAPTER_WEIGHTS};
-use zero_models::{Llama, LlamaConfig};
 use zero_partition::config::Batch;
 use zero_partition::{Checkpoint, Comm, Config, Group, ParamSpec, agree};
+use zero_run::{RunFolder, fingerprint, untimed};
 
-use super::fingerprints::same_files;
-use super::result::{FINAL, may_exist};
-use super::sequences::Dealing;
-use super::start::{gather, off_the_clock};
-use super::state::{IMPORTED_ADAPTER, Imported};
-use super::{Args, groups};
-use crate::data::Data;
-use crate::hub::{self, Repository};
+use super::args::Args;
+use super::groups;
+use crate::data::{Data, seq_len};
+use crate::hub;
+use crate::sequences::Dealing;
+use crate::state::{IMPORTED_ADAPTER, Inherited, State};
 use crate::status::{bad_input, refuse};
-
-/// Longer samples are rare in fine-tuning data, and one of them can exhaust the memory that all others fit in.
-const LONGEST_DEFAULT_SEQUENCE: usize = 2048;
 
 pub struct Inputs {
     pub llama: Llama,
@@ -40,23 +37,26 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    /// Collective. The quick checks come first, so that a slip is not found only after a download. `imported` is
-    /// for a run that began in DeepSpeed, with the checkpoint that it goes on from.
-    pub fn read(args: &Args, comm: &Comm, imported: Option<(&Imported, &Checkpoint)>) -> Result<Self> {
+    /// Collective. The quick checks come first, so that a slip is not found only after a download. `resumed` is
+    /// the checkpoint that the run goes on from, with its state.
+    pub fn read(args: &Args, comm: &Comm, resumed: Option<(&State, &Checkpoint)>) -> Result<Self> {
         let leads = comm.rank() == 0;
-        let imported_adapter = Some(args.out.join(IMPORTED_ADAPTER))
-            .filter(|folder| imported.is_some() && !args.adapter.adapts() && may_exist(folder));
+        let imported = resumed.and_then(|(saved, checkpoint)| Some((saved.imported.as_ref()?, checkpoint)));
+        let imported_adapter = resumed
+            .filter(|_| !args.adapter.adapts())
+            .and_then(|(saved, _)| saved.imported_file(&args.out, IMPORTED_ADAPTER));
         let adapts = args.adapter.adapts() || imported_adapter.is_some();
-        let (config, batch) = args.settings.read(args.config.as_deref(), args.stages, adapts, comm.size())?;
+        let (config, batch) =
+            args.settings.read(args.config.as_deref(), args.layout.stages, adapts, comm.size())?;
         args.adapter.lora()?;
         let quantize = args.adapter.quantize(adapts)?;
         args.data.check()?;
 
-        let (folder, model_name) = find_model(args, comm)?;
+        let (folder, model_name) = hub::shared_folder(comm, &args.model, args.revision.as_deref())?;
         if adapts
-            && folder
-                .canonicalize()
-                .is_ok_and(|model| args.out.join(FINAL).canonicalize().is_ok_and(|result| model == result))
+            && folder.canonicalize().is_ok_and(|model| {
+                args.out.join(RunFolder::FINAL).canonicalize().is_ok_and(|result| model == result)
+            })
         {
             refuse!(
                 "the adapter would replace its own base model, {}; choose another --out",
@@ -83,11 +83,10 @@ impl Inputs {
         let (llama, groups) = groups::assign(llama, &no_decay, imported.map_or(&[], |(run, _)| &run.groups));
 
         let shape = llama.config();
-        let seq_len = seq_len(args.seq_len, shape, leads)?;
+        let seq_len = seq_len(args.seq_len, shape, leads);
         agree(comm, args.data.flags())?;
         let (sources, vocab_size) = (args.data.clone(), shape.vocab_size());
-        let data =
-            off_the_clock(comm, "checking the data", move || sources.open(&folder, vocab_size, seq_len))?;
+        let data = untimed(comm, "checking the data", move || sources.open(&folder, vocab_size, seq_len))?;
         let seed = (!args.no_shuffle).then_some(args.seed());
         let dealing = Dealing { comm, model: shape, config: &config, batch, seq_len };
         let dealer = args.sequences.dealer(&dealing, &data.train, seed)?;
@@ -116,10 +115,8 @@ impl Inputs {
             data.warn();
             args.sequences.note(seq_len);
         }
-        same_files(
-            comm,
-            vec![("the model", llama.paths().map(Path::to_owned).collect()), ("the data", data.paths())],
-        )?;
+        fingerprint::check_copies(comm, "the model", llama.paths().map(Path::to_owned).collect())?;
+        fingerprint::check_copies(comm, "the data", data.paths())?;
         Ok(Self {
             llama,
             model_name,
@@ -135,40 +132,51 @@ impl Inputs {
             seq_len,
         })
     }
-}
 
-pub fn seq_len(given: Option<u32>, model: &LlamaConfig, warns: bool) -> Result<usize> {
-    let positions = model.max_positions();
-    let Some(len) = given.map(|len| len as usize) else {
-        return Ok(positions.clamp(2, LONGEST_DEFAULT_SEQUENCE));
-    };
-    if len > positions && warns {
-        tracing::warn!("--seq-len is {len}, but the model was made for {positions} tokens");
+    /// On average, where steps are filled by tokens.
+    pub fn samples_a_step(&self, args: &Args) -> usize {
+        let mean = self.data.train.len().div_ceil(self.dealer.steps_per_epoch() as usize);
+        args.sequences.batch_tokens.map_or(self.batch.global(), |_| mean)
     }
-    Ok(len)
-}
 
-/// Collective: the model's folder on this machine, and its name for others.
-fn find_model(args: &Args, comm: &Comm) -> Result<(PathBuf, String)> {
-    let given = &args.model;
-    let id = hub::id_of(given, args.revision.as_deref())?;
-    agree(comm, vec![("the model".to_owned(), id.clone().unwrap_or_else(|| "a folder".to_owned()))])?;
-    let Some(id) = id else {
-        let name = given.canonicalize().with_context(|| format!("cannot read {}", given.display()))?;
-        return Ok((given.clone(), name.display().to_string()));
-    };
-
-    // Only rank 0 asks what the revision names, so that a push to the Hub meanwhile cannot split the job.
-    let (mut repository, asks) = (Repository::new(&id), comm.rank() == 0);
-    let revision = args.revision.clone().unwrap_or_else(|| "main".to_owned());
-    let pinned = off_the_clock(comm, "downloading the model", move || {
-        asks.then(|| repository.pin(&revision)).transpose()
-    })?;
-    let snapshot = gather(comm, "sharing the model's revision", &pinned)?
-        .swap_remove(0)
-        .context("rank 0 pinned no revision")?;
-    let mut repository = Repository::new(&id);
-    Ok((off_the_clock(comm, "downloading the model", move || repository.fetch(&snapshot))?, id))
+    /// Collective: the state of a run before its first step.
+    pub fn state(&self, args: &Args, comm: &Comm) -> Result<State> {
+        let batch = self.batch;
+        let inherited = Inherited {
+            global_batch: batch.global(),
+            micro_batch: batch.micro(),
+            seed: args.seed(),
+            keep_best: args.keep_best,
+        };
+        let mut token_layout = vec![("--sequence-ranks", self.config.sequence_ranks())];
+        if args.sequences.pack {
+            token_layout.push(("the number of ranks that --pack fills rows for", batch.ranks()));
+            token_layout.push(("--stages, under --pack,", self.config.pipeline_stages().unwrap_or(1)));
+        }
+        Ok(State {
+            token_layout: Some(
+                token_layout.iter().map(|&(name, value)| (name.into(), value.to_string())).collect(),
+            ),
+            files: self.data.fingerprints(),
+            shuffled: !args.no_shuffle,
+            seq_len: self.seq_len,
+            sequences: args.sequences,
+            first_weights: Some(fingerprint::of_files(comm, self.first_weights.clone())?),
+            no_decay: self.no_decay.clone(),
+            additions: self.data.additions(),
+            settings: json!({
+                "version": env!("CARGO_PKG_VERSION"),
+                "revision": args.revision,
+                "files": Vec::from_iter(self.data.paths().iter().map(|path| path.to_string_lossy())),
+                "data": self.data.fingerprints(),
+                "samples": self.data.train.len(),
+                "last_step": self.steps,
+                "ranks": comm.size(),
+                "config": self.config.to_json(batch.ranks())?,
+            }),
+            ..State::of_model(&self.llama, &self.model_name, inherited)?
+        })
+    }
 }
 
 fn open_model(args: &Args, folder: &Path, imported_adapter: Option<&Path>) -> Result<Llama> {

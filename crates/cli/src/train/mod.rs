@@ -1,18 +1,9 @@
 //! `zero train`: what each rank does.
 
 mod args;
-mod evaluate;
-mod feed;
-mod fingerprints;
 mod groups;
 mod inputs;
-mod output;
-mod result;
 mod resume;
-mod saving;
-mod sequences;
-mod start;
-mod state;
 mod steps;
 mod trainer;
 
@@ -23,44 +14,35 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use candle_core::Device;
 use indicatif::HumanCount;
-use zero_candle::{Chain, compute_device, compute_dtype};
+use zero_candle::{Chain, compute_device, compute_dtype, ops};
 use zero_data::TokenizerFiles;
+use zero_monitor::{Trace, peak_flops};
 use zero_partition::comm::Call;
-use zero_partition::{Checkpoint, Comm, DType, ParamSpec, Partition, Setup};
+use zero_partition::{Checkpoint, Comm, DType, ParamSpec, Partition, Setup, share};
 use zero_pipe::{Pipeline, Stages};
+use zero_run::{Error, Reporter, RunFolder, Saver, restart, stop};
 
-pub use self::args::{Args, Reduction};
-use self::evaluate::Evaluator;
-use self::feed::Fed;
+pub use self::args::Args;
+use self::args::Kernels;
 use self::inputs::Inputs;
-pub use self::inputs::seq_len;
-use self::output::Output;
-pub use self::output::{CHECKPOINTS, holds_a_run, list_checkpoints};
-use self::result::{FINAL, SUSPECT, Staged};
-pub use self::resume::changes;
-use self::saving::Saver;
-pub use self::sequences::Sequences;
-pub use self::state::{IMPORTED_ADAPTER, IMPORTED_CONFIG, Imported, ParamGroup, State};
 use self::steps::Steps;
 pub use self::trainer::translate;
-pub use crate::metrics::METRICS;
-use crate::monitor::{self, Monitor, Trace};
-use crate::ranks::restart;
 use crate::report;
+use crate::state::State;
 use crate::status::bad_input;
-use crate::stop::{self, Stopped};
+
+/// Where the result goes when the run's last step casts doubt on it.
+const SUSPECT: &str = "suspect";
 
 /// `inert` is the flags that [`translate`] dropped.
 pub fn main(args: &Args, inert: &[String]) -> ExitCode {
     if let Err(error) = stop::listen() {
-        return report::exit(Err(error));
+        return report::exit(Err(error.into()));
     }
     let began = restart::began();
     let mut args = args.clone();
-    if restart::resumes() {
-        (args.resume, args.overwrite) = (true, false);
-    }
-    args.ranks.run_restarting(&args.restarts, |comm| {
+    args.resume |= restart::resumes();
+    args.ranks.run_restarting(args.restarts, |comm| {
         if comm.rank() == 0 && !inert.is_empty() {
             tracing::info!("no effect from {}", inert.join(", "));
         }
@@ -71,16 +53,14 @@ pub fn main(args: &Args, inert: &[String]) -> ExitCode {
 fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
     let leads = comm.rank() == 0;
     if leads {
-        output::check(args)?;
-        args.trace.as_deref().map_or(Ok(()), Trace::check)?;
+        RunFolder::check(&args.out, args.start())?;
+        args.trace.as_deref().map_or(Ok(()), Trace::check).map_err(Error::from)?;
     }
-    let (mut saver, checkpoint) = Saver::open(args, comm, began)?;
+    let (saver, checkpoint) = Saver::open(comm, &args.out, args.start())?;
     let saved = checkpoint.as_ref().map(State::of).transpose()?;
     let args = &saved.as_ref().map_or_else(|| args.clone(), |saved| args.resuming(saved));
-    saver.keeps_best = args.keep_best;
-    let imported = saved.as_ref().and_then(|saved| saved.imported.as_ref());
-    let inputs = Inputs::read(args, comm, imported.zip(checkpoint.as_ref()))?;
-    let mut state = State::new(args, comm, &inputs)?;
+    let inputs = Inputs::read(args, comm, saved.as_ref().zip(checkpoint.as_ref()))?;
+    let mut state = inputs.state(args, comm)?;
     let warnings = match checkpoint.as_ref().zip(saved) {
         Some((checkpoint, saved)) => state.take_up(saved, checkpoint, &inputs)?,
         None => Vec::new(),
@@ -92,22 +72,23 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
     if leads && device.is_cpu() && !comm.device().is_host() {
         tracing::warn!("the layers compute on the CPU, which is slow; rebuild with `--features candle-cuda`");
     }
-    args.kernels.start(&device, compute_dtype(&inputs.config)).map_err(bad_input)?;
+    ops::set_kernels(match args.kernels {
+        Kernels::Fused => ops::Kernels::Fused,
+        Kernels::Portable => ops::Kernels::Portable,
+    });
+    ops::check_kernels(&device, compute_dtype(&inputs.config)).map_err(bad_input)?;
     let mut pipeline = load(args, comm, &inputs, checkpoint.as_ref(), &device)?;
     // Some ranks may still be loading, and may yet find that the input is bad. It is also the last moment at which
     // Ctrl-C spares a run that --overwrite would replace.
-    if start::gather(comm, "finishing the load", &stop::is_asked())?.contains(&true) {
-        return Err(Stopped::BeforeTraining.into());
+    if share(comm, "finishing the load", &stop::is_asked())?.contains(&true) {
+        return Err(Error::StoppedBeforeTraining.into());
     }
 
-    let mut monitor = Monitor::open(args.trace.as_deref(), &inputs.config, pipeline.partition().topology())?;
-    if args.resume {
-        monitor.recall(&args.out);
-    }
-    let done = pipeline.partition().steps();
-    let output = leads.then(|| Output::claim(args, done)).transpose()?;
-    if let Some(output) = &output {
-        restart::mark_claimed()?;
+    let (topology, done) = (pipeline.partition().topology(), pipeline.partition().steps());
+    let mut reporter =
+        Reporter::open(topology, &inputs.config, &args.out, args.start(), args.trace.as_deref())?;
+    let folder = leads.then(|| RunFolder::claim(&args.out, args.start(), done)).transpose()?;
+    if let Some(recorded) = folder.as_ref().map(RunFolder::last_recorded) {
         describe(&inputs, pipeline.partition());
         match &checkpoint {
             Some(checkpoint) => tracing::info!("resuming from {}", checkpoint.path().display()),
@@ -115,8 +96,8 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
             None => {}
         }
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        if output.recorded < done && (output.recorded > 0 || state.imported.is_none()) {
-            let (path, first) = (args.out.join(METRICS), output.recorded + 1);
+        if recorded < done && (recorded > 0 || state.imported.is_none()) {
+            let (path, first) = (args.out.join(RunFolder::METRICS), recorded + 1);
             tracing::warn!(
                 "{} lacks steps {first} to {done}, which the checkpoint has taken",
                 path.display()
@@ -124,31 +105,27 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
         }
     }
     comm.barrier(Call::new("claiming the output folder").patient())?;
-    monitor.begin(&monitor::Run {
-        out: &args.out,
-        title: &inputs.model_name,
-        config: &inputs.config,
-        global_batch: inputs.batch.global() as u64,
-        done,
-        steps: inputs.steps,
-    });
-    saver.reserve(pipeline.partition())?;
+    reporter.begin(&inputs.model_name, inputs.samples_a_step(args), done, inputs.steps);
+    let listed =
+        peak_flops(comm, inputs.config.half_dtype().unwrap_or(DType::F32))?.filter(|_| !device.is_cpu());
     let steps = Steps {
+        args,
         inputs: &inputs,
         pipeline: &mut pipeline,
         device: &device,
         state: &mut state,
-        saver,
-        evaluator: Evaluator::new(args, &inputs, leads),
-        monitor,
-        output: output.as_ref(),
+        saver: configured(saver, args, &inputs, began),
+        reporter,
+        folder: folder.as_ref(),
+        peak: args.peak_tflops.map(|tflops| tflops * 1e12 * comm.size() as f64).or(listed),
+        has_evaluated: false,
     };
     steps.run()?;
     if leads {
         sum_up(&inputs, &state);
     }
 
-    let (partition, lead) = (pipeline.partition(), output.as_ref().zip(tokenizer.as_ref()));
+    let (partition, lead) = (pipeline.partition(), folder.as_ref().zip(tokenizer.as_ref()));
     if state.is_suspect && partition.updates() > 0 {
         // It may be one bad sample and not a divergence, so hours of training are not thrown away.
         publish(&args.out, SUSPECT, &inputs, partition, &state, lead)?;
@@ -161,9 +138,15 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
         "the loss or the gradient is not finite at the run's end, or the gradient has vanished, so it may have \
          diverged; lower --lr"
     );
-    publish(&args.out, FINAL, &inputs, partition, &state, lead)?;
-    leads.then(|| tracing::info!("saved {}", args.out.join(FINAL).display()));
+    publish(&args.out, RunFolder::FINAL, &inputs, partition, &state, lead)?;
+    leads.then(|| tracing::info!("saved {}", args.out.join(RunFolder::FINAL).display()));
     Ok(())
+}
+
+fn configured(saver: Saver, args: &Args, inputs: &Inputs, began: Instant) -> Saver {
+    let every = args.save_every.map(|every| every.steps(inputs.dealer.steps_per_epoch()));
+    let saver = every.into_iter().fold(saver.keep(args.keep).keep_best(args.keep_best), Saver::every);
+    args.max_time.map(|time| began + time).into_iter().fold(saver, Saver::deadline)
 }
 
 /// Collective: writes the weights and what goes with them to `out/name`. Rank 0 is the `lead`.
@@ -173,10 +156,10 @@ fn publish(
     inputs: &Inputs,
     partition: &Partition,
     state: &State,
-    lead: Option<(&Output, &TokenizerFiles)>,
+    lead: Option<(&RunFolder, &TokenizerFiles)>,
 ) -> Result<()> {
-    let (world, staging) = (partition.topology().world(), result::staging(out));
-    let staged = lead.map(|(output, _)| Staged::create(output)).transpose()?;
+    let (world, staging) = (partition.topology().world(), RunFolder::staging(out));
+    let staged = lead.map(|(folder, _)| folder.stage()).transpose()?;
     world.barrier(Call::new("making room for the result").patient())?;
     inputs.llama.save_weights(partition, &staging, &inputs.model_name)?;
     if let Some((staged, (_, tokenizer))) = staged.zip(lead) {
@@ -201,21 +184,18 @@ fn load(
         .weights(llama)
         .frozen_source(&inputs.model_name)
         .seed(args.seed())
-        .offload_inputs(args.offload_inputs)
+        .offload_inputs(args.layout.offload_inputs)
         .uneven_batches(args.sequences.pack)
-        .recompute(args.recompute || config.recompute());
+        .recompute(args.layout.recompute || config.recompute());
     let setup = inputs.groups.iter().fold(setup, |setup, (name, group)| setup.group(name, *group));
     let setup = checkpoint.into_iter().fold(setup, Setup::resume);
-    let setup = args.shard_ranks.into_iter().fold(setup, |setup, ranks| setup.shard_ranks(ranks.get()));
-    let setup = setup.reduction(match args.reduction {
-        Some(Reduction::Ordered) => zero_partition::Reduction::Ordered,
-        Some(Reduction::Local) => zero_partition::Reduction::Local,
-        None => comm.default_reduction(),
-    });
+    let setup =
+        args.layout.shard_ranks.into_iter().fold(setup, |setup, ranks| setup.shard_ranks(ranks.get()));
+    let setup = setup.reduction(args.layout.reduction().unwrap_or(comm.default_reduction()));
     Ok(Pipeline::new(
         setup,
         chain,
-        Stages::new(config.pipeline_stages().unwrap_or(1)).schedule(args.schedule),
+        Stages::new(config.pipeline_stages().unwrap_or(1)).schedule(args.layout.schedule),
     )?)
 }
 
@@ -246,7 +226,7 @@ fn describe(inputs: &Inputs, partition: &Partition) {
 
 fn sum_up(inputs: &Inputs, state: &State) {
     inputs.data.warn_if_changed();
-    state.fed.warn_of_cuts("samples", inputs.seq_len);
+    steps::warn_of_cuts(state.fed, "samples", inputs.seq_len);
     if state.skipped > 0 {
         tracing::warn!(
             "{} of {} steps changed nothing: their gradients were not finite, or they had no labels",

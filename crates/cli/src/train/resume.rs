@@ -1,12 +1,13 @@
 //! How a resumed run is compared with the one that was saved.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use zero_partition::Checkpoint;
 
-use super::{Inputs, State};
+use super::inputs::Inputs;
 use crate::data;
+use crate::state::{State, changes};
 use crate::status::refuse;
 
 /// Config keys that change what the remaining steps do.
@@ -34,6 +35,15 @@ impl State {
         if !saved.is_new_import() {
             before.extend(saved.flags());
             now.extend(self.flags());
+        }
+        if let Some(layout) = &saved.token_layout {
+            // Without --pack on both sides, that flag's own warning is enough.
+            for (name, value) in
+                self.token_layout.iter().flatten().filter(|(name, _)| layout.contains_key(*name))
+            {
+                before.insert(name.clone(), layout[name].clone());
+                now.insert(name.clone(), value.clone());
+            }
         }
         let mut changes = changes(&before, &now);
         let is_first_release = saved.is_first_release();
@@ -144,13 +154,4 @@ fn named<const N: usize>(settings: [(&str, String); N]) -> BTreeMap<String, Stri
 fn training_keys(config: impl IntoIterator<Item = (String, String)>) -> BTreeMap<String, String> {
     let keys = config.into_iter().filter(|(key, _)| TRAINING_KEYS.iter().any(|start| key.starts_with(start)));
     keys.map(|(key, value)| (format!("`{key}`"), value)).collect()
-}
-
-/// The settings that differ, in words.
-pub fn changes(before: &BTreeMap<String, String>, now: &BTreeMap<String, String>) -> Vec<String> {
-    let change = |name: &String| {
-        let [before, now] = [before, now].map(|all| all.get(name).map_or("not set", String::as_str));
-        (before != now).then(|| format!("{name} was {before} and is now {now}"))
-    };
-    before.keys().chain(now.keys()).collect::<BTreeSet<_>>().into_iter().filter_map(change).collect()
 }

@@ -94,7 +94,7 @@ const LIMITED: &[(&str, &[&str], &str)] = &[
     ("fsdp", &[], "leave it out: ZeRO-3, the default, shards as FSDP does"),
     ("fsdp-config", &[], "use --config with a DeepSpeed config"),
     ("greater-is-better", &["false"], "--keep-best follows the lowest evaluation loss"),
-    ("group-by-length", &["false"], "samples are shuffled, or in the file's order with --no-shuffle"),
+    ("group-by-length", &["false"], "--pack spares the padding, and keeps the shuffle"),
     ("ignore-data-skip", &["false"], "a resumed run always goes on at its place in the data, at no cost"),
     ("label-smoothing-factor", &["0", "0.0"], "the loss is plain cross-entropy"),
     ("load-best-model-at-end", &["false"], "use --keep-best, and then `zero export OUT/best --out DIR`"),
@@ -272,7 +272,7 @@ mod tests {
     use clap::Args as _;
 
     use super::*;
-    use crate::train::Args;
+    use crate::train::args::Args;
 
     fn translated(line: &str) -> Result<String> {
         let words = translate(&line.split(' ').map(OsString::from).collect::<Vec<_>>())?.words;
@@ -321,7 +321,7 @@ mod tests {
         for ours in RENAMED.iter().map(|row| row.1).chain(switched) {
             assert!(is_ours(ours), "{ours}");
         }
-        let manual = include_str!("../../../../docs/training.md");
+        let manual = include_str!("../../../../docs/trainer.md");
         let renamed = RENAMED.iter().chain(SWITCHES).map(|row| row.0).filter(|name| *name != "eval-on-start");
         for theirs in renamed.chain(INERT.iter().copied()).chain(LIMITED.iter().map(|row| row.0)) {
             assert!(!is_ours(theirs), "{theirs}");
