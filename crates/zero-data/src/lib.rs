@@ -32,6 +32,7 @@ mod model;
 mod options;
 mod read;
 mod sample;
+mod summary;
 
 pub use self::dataset::Dataset;
 pub use self::deal::{Dealer, Loader, Packing, Size};
@@ -40,3 +41,4 @@ pub use self::error::{Error, Result};
 pub use self::model::files::{Additions, TokenizerFiles};
 pub use self::options::Options;
 pub use self::sample::{IGNORED_LABEL, Sample};
+pub use self::summary::Counts;

@@ -35,6 +35,9 @@ mod family;
 // For `zero train`'s downloads and tokenizer. It is not part of the API.
 #[doc(hidden)]
 pub mod files;
+#[cfg(feature = "hub")]
+pub mod hub;
+mod import;
 mod json;
 mod llama;
 mod lora;
@@ -50,6 +53,7 @@ pub use batch::{Sample, micro_batch};
 pub use config::LlamaConfig;
 pub use error::{Error, Result};
 pub use export::{Export, Staging};
+pub use import::Import;
 pub use llama::Llama;
 pub use lora::Lora;
 pub use quantize::Quantize;

@@ -2,7 +2,7 @@
 //! [`Config`](zero_partition::Config).
 //!
 //! A [`Monitor`] honours the config's `tensorboard` and `csv_monitor` sections, and can draw the loss. A [`Trace`]
-//! collects every rank's spans into one timeline.
+//! collects every rank's spans into one timeline. [`Progress`] shows a run on the terminal.
 //!
 //! ```
 //! use serde_json::json;
@@ -31,14 +31,20 @@
 mod csv;
 mod curve;
 mod error;
+mod gauge;
 mod monitor;
+mod peak;
+mod progress;
 mod scalars;
 mod spans;
 mod tensorboard;
 mod trace;
 
 pub use error::{Error, Result};
+pub use gauge::MemoryGauge;
 pub use monitor::{Monitor, Run};
+pub use peak::peak_flops;
+pub use progress::{AboveProgress, Progress};
 pub use scalars::Scalars;
 pub use spans::layer;
 pub use trace::Trace;

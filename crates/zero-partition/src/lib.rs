@@ -67,7 +67,7 @@ pub use engine::{
     Context, Deferred, Engine, GradSink, Handle, Loss, MicroBatch, Model, Resident, Shaped, Trainer, stage,
 };
 pub use error::{Error, Result};
-pub use files::{Safetensors, sync_folder};
+pub use files::{Safetensors, sync_folder, sync_tree};
 pub use optimizer::{Group, Optimizer, Update};
 pub use param::{Encoding, Init, ParamSpec, Scales, UnitSpec};
 pub use param_id::ParamId;

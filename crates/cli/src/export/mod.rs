@@ -10,12 +10,13 @@ use signal_hook::iterator::Signals;
 use zero_data::TokenizerFiles;
 use zero_models::files::{self, ADAPTER_CONFIG, exists, is_folder};
 use zero_models::{Export, Llama, Staging};
-use zero_partition::Checkpoint;
+use zero_partition::{Checkpoint, Checkpoints};
+use zero_run::RunFolder;
 
 use crate::hub;
 use crate::settings::Precision;
+use crate::state::{State, changes};
 use crate::status::{bad_input, refuse};
-use crate::train::{self, State};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -63,10 +64,10 @@ fn find(path: &Path, merges: bool) -> Result<PathBuf> {
         refuse!("{} is not a folder; name a run, a checkpoint or an adapter", path.display());
     }
     let list = |folder: &Path| {
-        train::list_checkpoints(folder).with_context(|| format!("cannot list {}", folder.display()))
+        Checkpoints::list(folder).with_context(|| format!("cannot list {}", folder.display()))
     };
-    let newest = list(&path.join(train::CHECKPOINTS))?.pop().or(list(path)?.pop());
-    if newest.is_some() || !exists(&path.join(train::METRICS))? {
+    let newest = list(&path.join(RunFolder::CHECKPOINTS))?.pop().or(list(path)?.pop());
+    if newest.is_some() || !exists(&path.join(RunFolder::METRICS))? {
         return Ok(newest.unwrap_or_else(|| path.to_owned()));
     }
     let (run, result) = (path.display(), path.join("final"));
@@ -216,7 +217,7 @@ fn find_base(args: &Args, state: &State, needs_weights: bool) -> Result<Option<P
 
 fn open_base(folder: &Path, state: &State) -> Result<Llama> {
     let base = Llama::open(folder).map_err(bad_input)?;
-    if let Some(change) = train::changes(&state.recipe.base().settings(), &base.recipe().settings()).first() {
+    if let Some(change) = changes(&state.recipe.base().settings(), &base.recipe().settings()).first() {
         refuse!(
             "{} is not the run's base model: {change}; name the right folder with --model",
             folder.display()

@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use zero_partition::sync_folder;
+use zero_partition::{sync_folder, sync_tree};
 
 use crate::files::{ADAPTER_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
 use crate::{Error, Result};
@@ -119,11 +119,4 @@ fn empty(folder: &Path) -> io::Result<()> {
     let remove =
         |path: &PathBuf| if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
     entries(folder)?.iter().try_for_each(remove)
-}
-
-fn sync_tree(folder: &Path) -> io::Result<()> {
-    for path in entries(folder)? {
-        if path.is_dir() { sync_tree(&path)? } else { File::open(path)?.sync_all()? }
-    }
-    sync_folder(folder)
 }

@@ -121,7 +121,9 @@ impl Checkpoints {
     /// If the folder cannot be read.
     pub fn list(folder: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
         let steps = match folder::steps(folder.as_ref()) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+                Vec::new()
+            }
             steps => steps?,
         };
         Ok(steps.into_iter().rev().map(|step| Self::path(&folder, step)).collect())

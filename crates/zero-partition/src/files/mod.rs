@@ -7,7 +7,7 @@ mod write;
 
 pub use read::Safetensors;
 use safetensors::Dtype;
-pub use sync::sync_folder;
+pub use sync::{sync_folder, sync_tree};
 pub(crate) use write::{Writer, widest_first};
 use zero_device::DType;
 

@@ -1,6 +1,6 @@
 //! Making a folder's entries durable.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
@@ -18,6 +18,18 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
         Some(Errno::INVAL | Errno::OPNOTSUPP | Errno::NOSYS | Errno::BADF | Errno::ISDIR) => Ok(()),
         _ => Err(error),
     })
+}
+
+/// Makes `folder` and all that it holds survive a power cut.
+///
+/// # Errors
+/// As [`sync_folder`], for any file or folder in it.
+pub fn sync_tree(folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() { sync_tree(&path)? } else { File::open(path)?.sync_all()? }
+    }
+    sync_folder(folder)
 }
 
 #[cfg(test)]

@@ -3,14 +3,12 @@
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
-use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
-use zero_data::{Dataset, Dealer, Packing, Size};
+use zero_data::{Dataset, Dealer, Packing};
 use zero_models::{Llama, LlamaConfig};
 use zero_partition::config::Batch;
 use zero_partition::{Comm, Config, agree};
 
-use super::start::{gather, off_the_clock};
 use crate::status::{bad_input, refuse};
 
 #[derive(Clone, Copy, Debug, Default, clap::Args, Serialize, Deserialize)]
@@ -28,7 +26,7 @@ pub struct Sequences {
 }
 
 /// What decides how samples are dealt, besides the flags.
-pub(super) struct Dealing<'a> {
+pub struct Dealing<'a> {
     pub comm: &'a Comm,
     pub model: &'a LlamaConfig,
     pub config: &'a Config,
@@ -38,13 +36,13 @@ pub(super) struct Dealing<'a> {
 
 impl Sequences {
     /// These flags for going on with a run that had the `saved` ones. Like its batch size, its tokens a step are kept.
-    pub(super) fn resuming(self, saved: Self) -> Self {
+    pub fn resuming(self, saved: Self) -> Self {
         let batch_tokens = self.batch_tokens.or(saved.batch_tokens);
         Self { pack: self.pack || batch_tokens.is_some(), batch_tokens, ..self }
     }
 
     /// Each flag with its value.
-    pub(super) fn named(self) -> [(&'static str, String); 3] {
+    pub fn named(self) -> [(&'static str, String); 3] {
         let number =
             |given: Option<NonZeroUsize>| given.map_or("not set".into(), |number| number.to_string());
         [
@@ -54,26 +52,20 @@ impl Sequences {
         ]
     }
 
-    pub(super) fn apply(self, llama: Llama) -> Llama {
+    pub fn apply(self, llama: Llama) -> Llama {
         self.mlp_tile.into_iter().fold(llama, Llama::with_mlp_tile)
     }
 
     /// Collective. Packing needs every sample's length, so the ranks first tokenize a share of `data` each.
-    pub(super) fn dealer(self, dealing: &Dealing<'_>, data: &Dataset, seed: Option<u64>) -> Result<Dealer> {
+    pub fn dealer(self, dealing: &Dealing<'_>, data: &Dataset, seed: Option<u64>) -> Result<Dealer> {
         let Dealing { comm, model, config, batch, seq_len } = *dealing;
         agree(comm, self.named().map(|(flag, value)| (flag.to_owned(), value)).into())?;
         let dealer = Dealer::new(data.len(), batch.global(), batch.micro(), seed);
         if !self.pack {
             return Ok(dealer);
         }
-        let [start, end] = [comm.rank(), comm.rank() + 1].map(|rank| rank * data.len() / comm.size());
-        let (data, model, longest) = (data.clone(), model.clone(), model.longest_packable());
-        let mine: Vec<_> = off_the_clock(comm, "measuring the samples", move || {
-            let size = |index| data.sample(index).map(|sample| Size::of(&sample, |len| model.work(len)));
-            (start..end).into_par_iter().map(size).collect::<Result<_, _>>().map_err(bad_input)
-        })?;
-        let packing = Packing::new(gather(comm, "sharing the samples' lengths", &mine)?.concat(), seq_len)
-            .alone_above(longest);
+        let sizes = zero_run::sample_sizes(comm, data, model)?;
+        let packing = Packing::new(sizes, seq_len).alone_above(model.longest_packable());
         let packing = match config.pipeline_stages() {
             Some(stages @ 2..) => packing.pipeline(stages, batch.accumulation()),
             _ => packing,
@@ -86,7 +78,7 @@ impl Sequences {
     }
 
     /// Says how steps are filled, where the batch sizes no longer do.
-    pub(super) fn note(self, seq_len: usize) {
+    pub fn note(self, seq_len: usize) {
         let rows =
             format!("samples are packed into rows of at most {seq_len} tokens, in place of micro-batches");
         match self.batch_tokens {
