@@ -97,7 +97,7 @@ impl Base {
 
 impl Source for Base {
     fn fill(&self, spec: &ParamSpec, start: usize, out: SliceMut<'_>) -> anyhow::Result<()> {
-        self.stored.tensors.fill_from(self.stored_name(spec.name()), spec, start, out)
+        self.stored.fill(self.stored_name(spec.name()), spec, start, out)
     }
 
     fn fill_encoded(&self, spec: &ParamSpec, first: usize, out: &mut [u8]) -> anyhow::Result<bool> {

@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use zero_partition::{Code, DType, Encoding, ParamSpec, Scales};
 
 use crate::base::Base;
@@ -109,11 +109,22 @@ impl Stored {
                 supported: "use the model's unquantised, bitsandbytes NF4 or FP8 weights",
             });
         }
-        if let Ok([rows, columns]) = <[usize; 2]>::deserialize(&settings["weight_block_size"]) {
-            let is_tiled = |encoding: Encoding| matches!(encoding.scales(), Scales::Tiles(..));
-            for spec in self.quantised.values_mut().filter(|spec| spec.encoding().is_some_and(is_tiled)) {
-                *spec = spec.clone().encoded(Encoding::new(Code::Fp8, Scales::Tiles(rows, columns)));
-            }
+        let stated = tile_sizes(settings);
+        for spec in self.quantised.values_mut().filter(|_| !stated.is_empty()) {
+            let (Some(Scales::Tiles(down, across)), &[rows, columns]) =
+                (spec.encoding().map(Encoding::scales), spec.shape())
+            else {
+                continue;
+            };
+            let grid = |[down, across]: [usize; 2]| [rows.div_ceil(down), columns.div_ceil(across)];
+            let Some(&[down, across]) = stated.iter().find(|&&tile| grid(tile) == grid([down, across]))
+            else {
+                let (name, found) = (spec.name().to_owned(), grid([down, across]));
+                return Err(self.mismatch(format!(
+                    "its tiles of {stated:?} do not give the {found:?} scales of `{name}`"
+                )));
+            };
+            *spec = spec.clone().encoded(Encoding::new(Code::Fp8, Scales::Tiles(down, across)));
         }
         Ok(())
     }
@@ -121,12 +132,26 @@ impl Stored {
     /// Whether a tensor is no weight, but describes a quantised one. The scales of FP8 inputs go unused, as
     /// activations are not quantised.
     pub(crate) fn is_scale(&self, name: &str) -> bool {
-        let of_inputs = name.strip_suffix(".input_scale").map(|module| format!("{module}.weight"));
+        let of_inputs =
+            [".input_scale", ".activation_scale"].iter().find_map(|suffix| name.strip_suffix(suffix));
+        let of_inputs = of_inputs.map(|module| format!("{module}.weight"));
         self.tensors
             .described_by(name)
             .or(of_inputs.as_deref())
             .is_some_and(|weight| self.quantised.contains_key(weight))
     }
+}
+
+/// The rows and columns under one FP8 scale: transformers' size, or that of each of compressed-tensors' groups.
+fn tile_sizes(settings: &Value) -> Vec<[usize; 2]> {
+    let groups = settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+    let stated = groups.flat_map(|group| {
+        [group["weights"]["block_structure"].clone(), json!([1, group["weights"]["group_size"]])]
+    });
+    let sizes = stated
+        .chain([settings["weight_block_size"].clone()])
+        .filter_map(|size| serde_json::from_value(size).ok());
+    sizes.filter(|size: &[usize; 2]| !size.contains(&0)).collect()
 }
 
 impl Base {

@@ -71,11 +71,32 @@ impl Stored {
         }
     }
 
+    /// [`Source::fill`](zero_partition::Source::fill) from the tensor `name`. A quantised one is decoded as the
+    /// settings describe it, since the files do not say how large FP8's tiles are.
+    pub(crate) fn fill(
+        &self,
+        name: &str,
+        spec: &ParamSpec,
+        start: usize,
+        out: SliceMut<'_>,
+    ) -> anyhow::Result<()> {
+        match self
+            .quantised
+            .get(name)
+            .filter(|stored| stored.shape() == spec.shape() && spec.encoding().is_none())
+        {
+            Some(stored) => {
+                Ok(stored.clone().with_dtype(out.dtype()).fill_decoded(&self.tensors, start, out)?)
+            }
+            None => self.tensors.fill_from(name, spec, start, out),
+        }
+    }
+
     /// Up to `most` elements of a tensor from `start` on, widened to fp32.
     pub(crate) fn read(&self, name: &str, start: usize, most: usize) -> Result<Vec<f32>> {
         let spec = ParamSpec::new(name, self.shape(name).unwrap_or_default(), DType::F32);
         let mut values = vec![0f32; spec.numel().saturating_sub(start).min(most)];
-        let read = self.tensors.fill_from(name, &spec, start, SliceMut::new(&mut values));
+        let read = self.fill(name, &spec, start, SliceMut::new(&mut values));
         read.map_err(|error| Error::invalid(self.folder(), format!("{error:#}")))?;
         Ok(values)
     }

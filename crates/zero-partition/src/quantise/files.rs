@@ -105,7 +105,35 @@ impl<'a> Quantised<'a> {
         };
         let spec = ParamSpec::new(self.name, shape, DType::F32).frozen().encoded(encoding);
         let damaged = |cause| self.files.refuse(self.name, format!("{cause}; the file is damaged"));
-        param::check(std::slice::from_ref(&spec)).map_err(damaged).map(|()| spec)
+        param::check(std::slice::from_ref(&spec)).map_err(damaged)?;
+        if let Format::Nf4(state) = &self.format {
+            self.check_lengths(state, spec.numel())?;
+        }
+        Ok(spec)
+    }
+
+    /// A wrong block size would give most blocks another's scale, and no read would fail.
+    fn check_lengths(&self, state: &State, numel: usize) -> Result<()> {
+        let len = |suffix: &str| {
+            self.files.shape(&format!("{}{suffix}", self.name)).map(|shape| shape.iter().product())
+        };
+        let bytes = self.files.info(self.name).map(|info| info.data_offsets.1 - info.data_offsets.0);
+        let blocks = numel.div_ceil(state.blocksize);
+        let nested = state.nested_blocksize.map(|block| blocks.div_ceil(block.get()));
+        let counts = [
+            ("bytes of codes", bytes, Some(numel.div_ceil(2))),
+            ("scales", len(ABSMAX), Some(blocks)),
+            ("nested scales", len(NESTED_ABSMAX), nested.filter(|_| state.nested_offset.is_some())),
+        ];
+        let Some((what, found, wanted)) = counts.into_iter().find(|(_, found, wanted)| found != wanted)
+        else {
+            return Ok(());
+        };
+        let (name, [found, wanted]) = (self.name, [found, wanted].map(Option::unwrap_or_default));
+        let problem = format!(
+            "`{name}` has {found} {what}, but its state calls for {wanted}; download or copy the file again"
+        );
+        Err(self.files.refuse(name, problem))
     }
 
     /// Whether a parameter with this encoding has the same codes and scales. The sizes of FP8's tiles are not in

@@ -144,8 +144,15 @@ fn ranks_quantise_their_own_ranges_to_the_same_bits_on_any_layout_and_after_a_re
         assert!(read.windows(2).all(|pair| pair[0].1 == pair[1].0), "ranks read {read:?}");
 
         let checkpoint = Checkpoint::open(run.path().join("step-0"))?;
-        checkpoint.verify_source(&Initialiser::new(0))?;
-        assert_eq!(checkpoint.verify_source(&Initialiser::new(1)).is_err(), names_source);
+        // A checkpoint's declarations do not say how a parameter starts.
+        let verify = |seed| {
+            checkpoint.verify_source(&|saved: &ParamSpec, start, out: SliceMut<'_>| {
+                let spec = specs.iter().find(|spec| spec.name() == saved.name()).unwrap();
+                Initialiser::new(seed).fill(spec, start, out)
+            })
+        };
+        verify(0)?;
+        assert_eq!(verify(1).is_err(), names_source);
         let source = Initialiser::new(if names_source { 0 } else { 1 });
         job().threads(2, |comm| {
             let resume =
@@ -210,9 +217,29 @@ fn a_stored_scale_or_code_that_is_not_finite_is_refused() -> Result<()> {
 }
 
 #[test]
+fn a_state_that_does_not_fit_its_tensors_or_is_fp4_is_refused() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for (name, from, to, words) in [
+        ("single", "\"blocksize\": 64", "\"blocksize\": 84", "265 scales, but its state calls for 202"),
+        ("single", "[129, 131]", "[129, 130]", "8450 bytes of codes"),
+        ("double", "\"nested_blocksize\": 256", "\"nested_blocksize\": 956", "2 nested scales"),
+        ("single", "__nf4", "__fp4", "FP4"),
+    ] {
+        let (mut file, path) = (std::fs::read(RECORDED)?, folder.path().join(name));
+        while let Some(at) = file.windows(from.len()).position(|window| window == from.as_bytes()) {
+            file[at..at + to.len()].copy_from_slice(to.as_bytes());
+        }
+        std::fs::write(&path, file)?;
+        let text = Safetensors::open([path])?.quantised(name).unwrap_err().to_string();
+        assert!(text.contains(words), "{text}");
+    }
+    Ok(())
+}
+
+#[test]
 fn zero_plus_plus_rounds_large_weights_in_gathers_and_leaves_the_masters_exact() -> Result<()> {
     let config = config(json!({"zero_optimization": {
-        "stage": 3, "stage3_param_persistence_threshold": 10, "zero_quantized_weights": true,
+        "stage": 3, "param_persistence_threshold": 10, "zero_quantized_weights": true,
         "zero_quantized_nontrainable_weights": true, "zero_hpz_partition_size": 2,
     }}));
     let spec =
@@ -254,6 +281,7 @@ fn zero_plus_plus_rounds_large_weights_in_gathers_and_leaves_the_masters_exact()
         );
         partition.gathered(&ids)?.get_mut(ids[0]).unwrap().as_mut_slice::<f32>()?.fill(0.0);
         assert_eq!(partition.allgather_params_coalesced(&ids)?.wait()?[0].to_vec::<f32>()?, [0.0; 2001]);
+        assert_eq!(again(&partition, 2)?, (0, true), "an edit outdates only its own parameter's copy");
         anyhow::Ok(())
     })?;
     Ok(())
@@ -264,7 +292,7 @@ fn secondary_shards_change_no_bit() -> Result<()> {
     let (want, folder) = (train(1, json!({}), |setup| setup)?, tempfile::tempdir()?);
     let with_groups = |mut changes: serde_json::Value, size: usize| {
         changes["zero_optimization"]["zero_hpz_partition_size"] = size.into();
-        changes["zero_optimization"]["stage3_max_reuse_distance"] = 0.into();
+        changes["zero_optimization"]["max_reuse_distance"] = 0.into();
         train(4, changes, |setup| setup)
     };
     assert_eq!(with_groups(json!({}), 2)?, want);

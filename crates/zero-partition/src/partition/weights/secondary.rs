@@ -22,6 +22,15 @@ pub(in crate::partition) struct Secondary {
     group: Comm,
     /// `None` for a parameter that stays gathered, or is another stage's.
     shards: Vec<Option<Arc<RwLock<Kept>>>>,
+    /// How often each parameter has been edited.
+    edits: Vec<u64>,
+}
+
+impl Secondary {
+    /// Outdates the copy of a parameter, and any that a gather under way will leave.
+    pub(in crate::partition) fn note_change(&mut self, id: ParamId) {
+        self.edits[id.0] += 1;
+    }
 }
 
 struct Kept {
@@ -60,7 +69,7 @@ impl Partition {
         for (id, shard) in ids.into_iter().zip(allocated) {
             shards[id] = Some(Arc::new(RwLock::new(Kept { shard, version: None })));
         }
-        self.secondary = Some(Secondary { group, shards });
+        self.secondary = Some(Secondary { group, edits: vec![0; shards.len()], shards });
         Ok(())
     }
 
@@ -90,7 +99,8 @@ impl Partition {
     }
 
     fn version_of(&self, id: ParamId) -> Version {
-        (if self.specs[id.0].is_constant() { 0 } else { self.steps }, self.edits)
+        let edits = self.secondary.as_ref().map_or(0, |secondary| secondary.edits[id.0]);
+        (if self.specs[id.0].is_constant() { 0 } else { self.steps }, edits)
     }
 
     /// Whether the parameter has a secondary shard that is up to date.
