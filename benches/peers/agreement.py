@@ -3,6 +3,7 @@
 The first step's loss is compared with the base model's in transformers. The trained adapter is then loaded
 by PEFT and by `zero train --adapter`, and their losses on the same lines are compared. The defaults are one
 epoch of the shipped text. PEFT in bf16 rounds away part of an adapter that has trained for far fewer steps.
+With `--nf4` both sides quantise the base: ours as it loads, and transformers with bitsandbytes.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ def train(args: argparse.Namespace, out: Path, *flags: object) -> list[float]:
     """Runs `zero train` over the lines in order, and returns each step's loss."""
     command = [args.zero, "train", "--model", args.model, "--data", args.data, "--out", out, "--no-shuffle",
                "--ranks", RANKS, "--micro-batch", args.micro_batch, *flags]
+    command += ["--quantize", "nf4"] if args.nf4 else []
     subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
     return [json.loads(line)["loss"] for line in (out / "metrics.jsonl").read_text().splitlines()]
 
@@ -47,7 +49,7 @@ def agrees(check: str, ours: float, theirs: float) -> bool:
 
 def main(args: argparse.Namespace) -> bool:
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
     with tempfile.TemporaryDirectory() as scratch:
         adapter = Path(scratch, "trained", "final")
@@ -59,9 +61,14 @@ def main(args: argparse.Namespace) -> bool:
         samples = [tokenizer(json.loads(line)["text"], return_tensors="pt").input_ids for line in lines]
         checks = []
         for dtype in ("bfloat16", "float32"):
-            model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+            options: dict[str, Any] = {}
+            if args.nf4:
+                nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+                options = {"quantization_config": nf4, "device_map": "cpu"}
+            # In evaluation, bitsandbytes repacks its weights for a CPU kernel that computes in bf16.
+            model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, **options).train(args.nf4)
             checks.append(agrees(f"transformers {dtype}", base_loss, mean_loss(model, samples)))
-            adapted = PeftModel.from_pretrained(model, adapter)
+            adapted = PeftModel.from_pretrained(model, adapter).train(args.nf4)
             checks.append(agrees(f"peft {dtype}", adapted_loss, mean_loss(adapted, samples)))
 
     # An adapter that changed too little would agree even if PEFT had ignored it.
@@ -78,4 +85,5 @@ if __name__ == "__main__":
     cli.add_argument("--data", type=Path, default=ROOT / "crates/cli/data/sample.jsonl")
     cli.add_argument("--steps", type=int, default=64)
     cli.add_argument("--micro-batch", type=int, default=1)
+    cli.add_argument("--nf4", action="store_true", help="compare QLoRA")
     sys.exit(0 if main(cli.parse_args()) else 1)

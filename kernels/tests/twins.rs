@@ -229,9 +229,11 @@ fn codecs_match_on_any_blocks() {
                 with_element!(FLOATS[rng.usize(..3)], T => {
                     let mut got: Vec<T> = arbitrary(&mut rng, len);
                     let mut want = got.clone();
+                    for (terms, fresh) in [(terms, fresh), (&terms[terms.len() - 1..], true)] {
                     decode(isa, codec, terms, SliceMut::new(&mut got), fresh);
                     twin::decode(codec, terms, SliceMut::new(&mut want), fresh);
                     assert_same(&got, &want);
+                    }
                 });
             }
         }

@@ -22,6 +22,7 @@ mod formulas;
 mod llama;
 mod optimizers;
 mod plan;
+mod quantised;
 mod regressions;
 #[path = "../support/rounding.rs"]
 mod rounding;

@@ -27,6 +27,9 @@ fn mixed_dtypes_are_gathered_and_trained_as_they_are() {
             mixed_dtype::three_dtypes_train_in_one_unit(comm)
         });
     }
+    for (ranks, transport) in [(4, Staged), (5, Nccl)] {
+        on_gpus(ranks, transport, mixed_dtype::gathers_keep_dtypes_and_bits);
+    }
 }
 
 #[test]

@@ -18,6 +18,7 @@ mod stage;
 #[path = "../cli/support.rs"]
 #[allow(dead_code, reason = "the command line's own tests use the rest")]
 mod support;
+mod zeropp;
 
 use anyhow::Result;
 use stage::{Start, play, role, succeeds};

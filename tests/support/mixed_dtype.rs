@@ -8,7 +8,10 @@ use candle_nn::Init;
 use serde_json::json;
 use zero_candle::{Chain, Context, compute_device, ops};
 use zero_partition::device::SliceMut;
-use zero_partition::{Comm, Config, Content, DType, Engine, MicroBatch, ParamId, ParamSpec, Setup};
+use zero_partition::{
+    Buffer, Code, Comm, Config, Content, DType, Device, Encoding, Engine, MicroBatch, ParamId, ParamSpec,
+    Scales, Setup,
+};
 
 /// Arbitrary bytes, which no cast would leave alone. Floats are finite, or they would be refused.
 fn bytes_of(spec: &ParamSpec) -> Vec<u8> {
@@ -21,32 +24,62 @@ fn bytes_of(spec: &ParamSpec) -> Vec<u8> {
     bytes
 }
 
-/// In every order of four dtypes, each gathered buffer has its parameter's dtype and bits, after one collective.
+/// Values that an encoding keeps exactly: levels times a power of two, the largest of them first under each scale.
+fn levels_of(spec: &ParamSpec, code: Code) -> Vec<u8> {
+    let (mut rng, columns) = (fastrand::Rng::with_seed(1), spec.shape()[1]);
+    let value = |at: usize| match (code, at / columns, at % columns) {
+        (Code::Nf4, ..) => {
+            code.level(if at.is_multiple_of(64) { 15 } else { rng.u8(..16) }) / (1 << (at / 64)) as f32
+        }
+        (_, row, column) => {
+            let is_first = row.is_multiple_of(4) && column.is_multiple_of(16);
+            let level = code.level(if is_first { 0x7e } else { rng.u8(..0x7f) | rng.u8(..2) << 7 });
+            level * (1 << (row / 4 + column / 16)) as f32
+        }
+    };
+    let values = Buffer::from_vec((0..spec.numel()).map(value).collect::<Vec<_>>());
+    Device::host().cast(&values, spec.dtype()).unwrap().host().unwrap().bytes().to_vec()
+}
+
+fn permutations(len: usize) -> Vec<Vec<usize>> {
+    let Some(last) = len.checked_sub(1) else { return vec![Vec::new()] };
+    let insertions =
+        |order: Vec<usize>| (0..len).map(move |at| [&order[..at], &[last], &order[at..]].concat());
+    permutations(last).into_iter().flat_map(insertions).collect()
+}
+
+/// In every order of four dtypes, NF4 and FP8, each gathered buffer has its parameter's dtype and bits, after one
+/// collective. No size is a multiple of a block.
 pub fn gathers_keep_dtypes_and_bits(comm: &Comm) -> Result<()> {
     let kinds = [(DType::BF16, 1031), (DType::F16, 3), (DType::F32, 257), (DType::U8, 61)];
-    let specs = kinds.map(|(dtype, len)| ParamSpec::new(dtype.name(), [len], dtype).frozen());
+    let plain = kinds.map(|(dtype, len)| ParamSpec::new(dtype.name(), [len], dtype).frozen());
+    let encoded = [
+        ParamSpec::new("nf4", [7, 31], DType::BF16).frozen().encoded(Encoding::NF4),
+        ParamSpec::new("fp8", [5, 19], DType::F16)
+            .frozen()
+            .encoded(Encoding::new(Code::Fp8, Scales::Tiles(4, 16))),
+    ];
+    let specs = [&plain[..], &encoded].concat();
+    let values =
+        |spec: &ParamSpec| spec.encoding().map_or_else(|| bytes_of(spec), |how| levels_of(spec, how.code()));
     let source = |spec: &ParamSpec, start: usize, out: SliceMut<'_>| {
         let out = out.bytes();
-        out.copy_from_slice(&bytes_of(spec)[start * spec.dtype().size()..][..out.len()]);
+        out.copy_from_slice(&values(spec)[start * spec.dtype().size()..][..out.len()]);
         Ok(())
     };
     let config = Config::from_json(json!({"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": true}}))?;
-    let partition = Setup::new(comm, &config).weights(&source).partition(specs.to_vec())?;
+    let partition = Setup::new(comm, &config).weights(&source).partition(specs.clone())?;
 
-    let lists = (0..256).map(|code| [0, 2, 4, 6].map(|shift| code >> shift & 3));
-    let orders: Vec<_> = lists.filter(|list| (0..4).all(|index| list.contains(&index))).collect();
-    assert_eq!(orders.len(), 24);
+    let (orders, want): (_, Vec<_>) = (permutations(specs.len()), specs.iter().map(values).collect());
+    assert_eq!(orders.len(), 720);
     for order in orders {
-        let before = comm.collectives();
-        let gathered = partition.allgather_params_coalesced(&order.map(ParamId::new))?.wait()?;
-        assert_eq!((comm.collectives() - before, gathered.len()), (1, 4));
-        for (index, full) in order.into_iter().zip(gathered) {
+        let (ids, before): (Vec<_>, _) =
+            (order.iter().copied().map(ParamId::new).collect(), comm.collectives());
+        let gathered = partition.allgather_params_coalesced(&ids)?.wait()?;
+        assert_eq!((comm.collectives() - before, gathered.len()), (1, specs.len()));
+        for (&index, full) in order.iter().zip(gathered) {
             assert_eq!(full.dtype(), specs[index].dtype(), "in order {order:?}");
-            assert_eq!(
-                comm.device().download(full)?.host()?.bytes(),
-                bytes_of(&specs[index]),
-                "in order {order:?}"
-            );
+            assert_eq!(comm.device().download(full)?.host()?.bytes(), want[index], "in order {order:?}");
         }
     }
     Ok(())

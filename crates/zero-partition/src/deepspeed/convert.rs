@@ -46,7 +46,7 @@ impl ZeroCheckpoint {
             }
         }
         let imported = Imported {
-            params,
+            params: &params.iter().map(|spec| spec.clone().under(config)).collect::<Vec<_>>(),
             optimizer_state,
             steps: self.progress.steps,
             updates: self.progress.updates,

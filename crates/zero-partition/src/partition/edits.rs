@@ -66,6 +66,7 @@ impl Partition {
     /// Outdates the parameter's gathered copies, and the tapes that were made with them.
     pub(super) fn note_change(&mut self, id: ParamId) {
         self.edits += 1;
+        self.secondary.iter_mut().for_each(|secondary| secondary.note_change(id));
         self.changes.params.insert(id);
     }
 

@@ -10,7 +10,7 @@ use zero_comm::{Pending, Shard};
 use zero_device::{Buffer, Codec, DType, DecodeJob, EncodeJob};
 
 use super::{Partition, describe};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::param::ParamId;
 
 /// How parameters that are stored unencoded travel.
@@ -175,14 +175,15 @@ impl Partition {
             ),
         ];
         for (_, key, effect) in keys.into_iter().filter(|key| key.0 && self.topology.world.rank() == 0) {
-            match zero.stage() {
-                3 => {
-                    tracing::warn!("`{key}` is lossy: {effect}, except for the small ones that stay gathered")
+            warn(&match (zero.stage(), self.topology.shards.size()) {
+                (3, 1) if key == "zero_quantized_weights" => {
+                    format!("`{key}` has no effect: one rank holds each weight whole")
                 }
-                stage => {
-                    tracing::warn!("`{key}` has no effect: at ZeRO stage {stage} all weights stay gathered")
+                (3, _) => format!("`{key}` is lossy: {effect}, except for the small ones that stay gathered"),
+                (stage, _) => {
+                    format!("`{key}` has no effect: at ZeRO stage {stage} all weights stay gathered")
                 }
-            }
+            });
         }
     }
 

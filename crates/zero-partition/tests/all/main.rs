@@ -13,6 +13,7 @@ mod optimizers;
 mod own_loop;
 mod own_optimizer;
 mod partition;
+mod quantised;
 mod resident;
 mod steps;
 #[path = "../toy/mod.rs"]
