@@ -110,6 +110,12 @@ impl Footprint {
         self.lines
     }
 
+    /// Whether there are gaps between the lines. If not, the CPU foresees them by itself.
+    #[inline(always)]
+    pub fn is_scattered(self) -> bool {
+        self.bytes < self.stride
+    }
+
     /// Fetches those of the lines that exist into the second-level cache.
     #[inline(always)]
     pub fn fetch(self, lines: Range<usize>) {
@@ -141,7 +147,7 @@ impl Footprint {
     /// For a loop over the lines that has reached `line`.
     #[inline(always)]
     pub fn fetch_ahead_of(self, line: usize) {
-        if self.bytes < self.stride {
+        if self.is_scattered() {
             self.fetch(line + 8..line + 9);
         }
     }

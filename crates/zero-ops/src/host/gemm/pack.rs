@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};
-use zero_kernels::DType;
+use zero_kernels::{DType, prefetch};
 
 use crate::host::Cpu;
 use crate::host::simd::{MAX_LANES, Simd, vectorised};
@@ -151,6 +151,10 @@ impl<'a, T: Pod> Lines<'a, T> {
                 let (from, to) =
                     (self.values.as_ptr().add(line * self.stride), to.as_mut_ptr().add(row * stride));
                 for vector in 0..whole {
+                    if R::LINES == 1 {
+                        // The block to the right comes soon, and a thin product has no sweep long enough to fetch it.
+                        prefetch::<false>(from.wrapping_add(self.len + (vector + 1) * len - 1).cast());
+                    }
                     s.store_f32(to.add(vector * S::LANES), R::read(s, from.add(vector * len), self.stride));
                 }
                 for vector in whole..vectors {

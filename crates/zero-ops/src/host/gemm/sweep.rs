@@ -97,14 +97,15 @@ impl Sweep<'_> {
         let writes_output = last && cols == vectors * S::LANES;
         let reads_output = cols == vectors * S::LANES && out.address(0).dtype() == DType::F32;
         // With few rows to hide them behind, prefetches would only queue up ahead of the real loads.
-        let lines_a_strip = if rows > 2 * ROWS { upcoming.lines().div_ceil(rows.div_ceil(ROWS)) } else { 0 };
+        let worth_fetching = rows > 2 * ROWS && (M::PREFETCHES || upcoming.is_scattered());
+        let lines_a_strip = if worth_fetching { upcoming.lines().div_ceil(rows.div_ceil(ROWS)) } else { 0 };
         let (mut row, mut strip) = (0, 0);
         let prefetches = M::PREFETCHES && rows >= PREFETCH_STRIPS * ROWS;
         while row < rows {
             let height = match rows - row {
-                // Eight is the usual LoRA rank, and two rows alone would leave the multipliers waiting.
-                4 | 5 | 8 => 4,
-                2 | 3 => 2,
+                // Fewer than three rows leave the multipliers waiting, so the last strips share what is left.
+                4 | 5 | 7 | 8 | 11 => 4,
+                2 => 1,
                 left => left.min(ROWS),
             };
             let prefetcher = if prefetches { upcoming.prefetcher(factors.depth, strip) } else { None };
@@ -112,7 +113,7 @@ impl Sweep<'_> {
                 upcoming.fetch(strip * lines_a_strip..(strip + 1) * lines_a_strip);
             }
             strip += 1;
-            if last || from == Sums::Output {
+            if (last || from == Sums::Output) && out.footprint().is_scattered() {
                 out.footprint().fetch(row + ROWS..row + 2 * ROWS);
             }
             let partial = &mut partial[row * width..][..height * width];

@@ -155,7 +155,7 @@ pub(super) struct Tile<'a> {
 
 impl Tile<'_> {
     /// # Safety
-    /// As for [`Tile::run`], with `height` rows, which is 1, 2, 4 or [`ROWS`].
+    /// As for [`Tile::run`], with `height` rows, which is 1, 3, 4 or [`ROWS`].
     #[inline(always)]
     pub unsafe fn of_height<S: Simd, const VECTORS: usize>(
         self,
@@ -168,7 +168,7 @@ impl Tile<'_> {
             match height {
                 ROWS => self.run::<S, ROWS, VECTORS>(s, multiply),
                 4 => self.run::<S, 4, VECTORS>(s, multiply),
-                2 => self.run::<S, 2, VECTORS>(s, multiply),
+                3 => self.run::<S, 3, VECTORS>(s, multiply),
                 _ => self.run::<S, 1, VECTORS>(s, multiply),
             }
         }
