@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::support::*;
 
 /// Three shuffled steps over lines of uneven lengths. The second has two micro-batches, one of them short, so
-/// it leaves ranks dry; the third starts a new epoch.
+/// it leaves ranks idle; the third starts a new epoch.
 fn same_bits(name: &str, layouts: &[&'static str]) {
     let scratch = Scratch::new();
     let (config, data) = (scratch.config(name), scratch.data(&uneven_lines(11)));

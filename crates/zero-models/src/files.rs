@@ -7,7 +7,6 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use crate::json::JsonFile;
-pub use crate::lora::base_of;
 use crate::{Error, Result};
 
 /// A model's settings.

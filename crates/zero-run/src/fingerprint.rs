@@ -32,6 +32,15 @@ fn compare_copies(comm: &Comm, name: &str, paths: Vec<PathBuf>, piece: u64) -> R
         return Ok(0);
     }
     let sharers: Vec<_> = (0..comm.size()).filter(|&rank| copies[rank] == copies[comm.rank()]).collect();
+    let (whole, read) = hash_among(comm, &sharers, paths, piece)?;
+    agree(comm, vec![(format!("the fingerprint of {name}"), whole)])?;
+    Ok(read)
+}
+
+/// Collective: the hash of the copy that `sharers` have, this rank among them, and the bytes that this rank read.
+///
+/// It is the sum of the pieces' hashes, each seeded by its number, so it does not depend on who reads which.
+fn hash_among(comm: &Comm, sharers: &[usize], paths: Vec<PathBuf>, piece: u64) -> Result<(String, u64)> {
     let (place, count) = (sharers.partition_point(|&rank| rank < comm.rank()), sharers.len());
     let (sum, read) = untimed(comm, "fingerprinting files", move || {
         let mut pieces = Vec::new();
@@ -48,8 +57,7 @@ fn compare_copies(comm: &Comm, name: &str, paths: Vec<PathBuf>, piece: u64) -> R
     })?;
     let sums = share(comm, "sharing the files' fingerprints", &sum)?;
     let whole = sharers.iter().fold(0u64, |whole, &rank| whole.wrapping_add(sums[rank]));
-    agree(comm, vec![(format!("the fingerprint of {name}"), format!("{whole:016x}"))])?;
-    Ok(read)
+    Ok((format!("{whole:016x}"), read))
 }
 
 /// What tells one copy of the files from another. Each machine gives a network file system a device number of its
@@ -68,20 +76,13 @@ fn identity(paths: &[PathBuf]) -> u64 {
     xxh3_64(format!("{:?}", paths.iter().map(of_file).collect::<Vec<_>>()).as_bytes())
 }
 
-/// Collective: a hash of the files' contents, of which each rank reads a share. It is the same in every
-/// version, so it may be stored.
+/// Collective: a hash of the files' contents, of which each rank reads a share. It is the same on any
+/// number of ranks and in every version, so it may be stored.
 ///
 /// # Errors
 /// If a file cannot be read.
 pub fn of_files(comm: &Comm, paths: Vec<PathBuf>) -> Result<String> {
-    let mine: Vec<_> = paths.into_iter().enumerate().skip(comm.rank()).step_by(comm.size()).collect();
-    let mine: Vec<_> = untimed(comm, "fingerprinting the weights", move || {
-        let whole = |path: &Path| reading(path, hash(path, 0..u64::MAX, 0));
-        mine.into_iter().map(|(at, path)| Ok((at, format!("{:016x}", whole(&path)?)))).collect::<Result<_>>()
-    })?;
-    let mut all = share(comm, "sharing the weights' fingerprints", &mine)?.concat();
-    all.sort();
-    Ok(format!("{:016x}", xxh3_64(serde_json::json!(all).to_string().as_bytes())))
+    Ok(hash_among(comm, &Vec::from_iter(0..comm.size()), paths, PIECE)?.0)
 }
 
 fn reading<T>(path: &Path, outcome: io::Result<T>) -> Result<T> {
@@ -135,13 +136,13 @@ mod tests {
     }
 
     #[test]
-    fn the_recorded_fingerprint_keeps_its_form() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, [7; 3000]).unwrap();
-        let found = of_files(&Job::new().join().unwrap(), vec![file.path().to_owned()]).unwrap();
-        assert_eq!(
-            found,
-            format!("{:016x}", xxh3_64(format!("[[0,\"{:016x}\"]]", xxh3_64(&[7; 3000])).as_bytes()))
-        );
+    fn the_recorded_fingerprint_keeps_its_form_on_any_ranks() {
+        let (file, bytes) = (tempfile::NamedTempFile::new().unwrap(), vec![7; (16 << 20) + 3]);
+        std::fs::write(&file, &bytes).unwrap();
+        let wanted = xxh3_64(&bytes[3..]).wrapping_add(xxhash_rust::xxh3::xxh3_64_with_seed(&[7; 3], 1));
+        for ranks in [1, 3] {
+            let found = Job::new().threads(ranks, |comm| of_files(&comm, vec![file.path().to_owned()]));
+            assert_eq!(found.unwrap(), vec![format!("{wanted:016x}"); ranks]);
+        }
     }
 }

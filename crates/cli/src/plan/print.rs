@@ -5,7 +5,7 @@ use indicatif::HumanCount;
 use serde_json::json;
 use zero_partition::DType;
 
-use super::Args;
+use super::args::Args;
 use super::workload::Workload;
 
 pub fn report(args: &Args, workload: &Workload) -> Result<String> {

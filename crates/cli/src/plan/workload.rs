@@ -8,7 +8,7 @@ use zero_partition::config::Batch;
 use zero_partition::plan::{Planner, Rates};
 use zero_pipe::Stages;
 
-use super::Args;
+use super::args::Args;
 use crate::data::seq_len;
 use crate::hub::{self, Part};
 use crate::ranks::Device;
