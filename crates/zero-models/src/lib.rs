@@ -55,6 +55,6 @@ pub use error::{Error, Result};
 pub use export::{Export, Staging};
 pub use import::Import;
 pub use llama::Llama;
-pub use lora::Lora;
+pub use lora::{Lora, base_of};
 pub use quantize::Quantize;
 pub use recipe::Recipe;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use zero_data::TokenizerFiles;
-use zero_models::files::{self, ADAPTER_CONFIG, exists, is_folder};
+use zero_models::files::{ADAPTER_CONFIG, exists, is_folder};
 use zero_models::{Export, Llama, Staging};
 use zero_partition::{Checkpoint, Checkpoints};
 use zero_run::RunFolder;
@@ -123,7 +123,7 @@ fn export_checkpoint(args: &Args, checkpoint: &Checkpoint) -> Result<()> {
 }
 
 fn merge_adapter(args: &Args, adapter: &Path) -> Result<()> {
-    let (recorded, revision) = files::base_of(adapter).map_err(bad_input)?;
+    let (recorded, revision) = zero_models::base_of(adapter).map_err(bad_input)?;
     let Some(model) = args.model.clone().or(recorded.as_ref().map(PathBuf::from)) else {
         refuse!("{} does not name its base model; name it with --model", adapter.display());
     };
