@@ -10,11 +10,12 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::error::{Checked, Problem, ensure};
 use crate::findings::{Findings, Flaw};
+use crate::names::MASKS;
 use crate::read::store::{DataFile, Spool, hash};
 use crate::read::{Form, Reader};
-use crate::sample::fields::{Fields, MASKS};
+use crate::sample::fields::Fields;
 use crate::sample::record::Record;
-use crate::{Additions, Encoder, Error, Options, Result, Sample, deal};
+use crate::{Additions, Encoder, Error, Options, Result, Sample, shuffle};
 
 /// Fixed, so that runs with different seeds hold out the same samples and their losses can be compared.
 const HOLD_OUT_SEED: u64 = 0x686f_6c64_206f_7574;
@@ -127,7 +128,7 @@ impl Dataset {
             return Err(Error::Argument(format!("cannot hold out {fraction}; give a share between 0 and 1")));
         }
         let count = ((fraction * self.len() as f64).round() as usize).max(1);
-        let mut order = deal::order(self.len(), Some(HOLD_OUT_SEED));
+        let mut order = shuffle::order(self.len(), Some(HOLD_OUT_SEED));
         let (held, kept) = order.split_at_mut(count);
         let part = |samples: &mut [u32], purpose: &str| {
             samples.sort_unstable();

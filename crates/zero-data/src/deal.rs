@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::packing::TokenSteps;
 pub use self::packing::{Packing, Size};
+use crate::shuffle::order;
 use crate::{Dataset, Error, Result, Sample};
 
 /// Finished steps that wait for the training thread, while one more is being tokenized.
@@ -106,15 +107,6 @@ impl Dealer {
         };
         Epoch { number, order, steps }
     }
-}
-
-/// Sorts by a fixed hash, since a library's shuffle may change between its versions and saved runs depend on this.
-pub(crate) fn order(samples: usize, seed: Option<u64>) -> Vec<u32> {
-    let mut order: Vec<_> = (0..samples as u32).collect();
-    if let Some(seed) = seed {
-        order.sort_by_cached_key(|sample| xxh3_64_with_seed(&sample.to_le_bytes(), seed));
-    }
-    order
 }
 
 /// One rank's micro-batches for each step, read and tokenized ahead on a thread that ends when this is dropped.

@@ -6,22 +6,21 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::{fmt, fs};
 
+use crate::chat::templates::Templates;
 use crate::chat::{Marked, jinja};
 use crate::error::{Checked, bail};
 use crate::findings::{Flaw, Needs, Verdict};
 use crate::model::files::{
     self, ADDED_TOKENS, CHAT_TEMPLATE, Folder, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG,
 };
-use crate::model::templates::Templates;
-use crate::model::tokenizer::Tokenizer;
+use crate::model::once;
+use crate::model::tokenizer::{NO_END_TOKEN, Tokenizer};
 use crate::sample::conversation::Conversation;
 use crate::sample::record::Record;
 use crate::{Additions, Error, IGNORED_LABEL, Result, Sample};
 
 /// A long text is tokenized only this many tokens past the cut, which is too far for the rest to change any before it.
 const MARGIN: usize = 1024;
-pub const NO_END_TOKEN: &str =
-    "the model names no end-of-text token; set `eos_token` in its tokenizer_config.json";
 
 /// A model's tokenizer and chat templates. A clone shares them.
 ///
@@ -268,12 +267,5 @@ impl fmt::Debug for Encoder {
             .field("model", &self.model)
             .field("seq_len", &self.seq_len)
             .finish_non_exhaustive()
-    }
-}
-
-pub fn once<T, E>(cell: &OnceLock<T>, load: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
-    match cell.get() {
-        Some(value) => Ok(value),
-        None => load().map(|value| cell.get_or_init(|| value)),
     }
 }

@@ -2,7 +2,7 @@
 
 use encoding_rs::Encoding;
 
-use crate::sample::fields::{FORMATS, is_known};
+use crate::names::{FORMATS, is_known};
 use crate::{Error, Result};
 
 /// What a data file cannot say about itself.

@@ -4,15 +4,14 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use zero_candle::Chain;
 use zero_partition::{DType, ParamSpec};
 
+use crate::Result;
 use crate::family::Family;
 use crate::files::CONFIG;
 use crate::json::{self, JsonFile, is_off};
 use crate::names::{EMBEDDING, HEAD};
 use crate::rope::Rotary;
-use crate::{Lora, Result, units};
 
 const DTYPES: [(DType, &str); 3] =
     [(DType::BF16, "bfloat16"), (DType::F16, "float16"), (DType::F32, "float32")];
@@ -155,19 +154,6 @@ impl LlamaConfig {
     pub fn dtype(&self) -> Option<DType> {
         let name = ["dtype", "torch_dtype"].iter().find_map(|key| self.entries.get(*key)?.as_str())?;
         DTYPES.into_iter().find(|known| known.1 == name).map(|known| known.0)
-    }
-
-    /// The model's units with no weights behind them, from which to count parameters.
-    ///
-    /// # Errors
-    /// If the adapter does not fit the model, or the units cannot be built on `device`.
-    pub fn chain(
-        &self,
-        lora: Option<&Lora>,
-        dtype: candle_core::DType,
-        device: &candle_core::Device,
-    ) -> Result<Chain> {
-        units::chain(self, lora.map(|lora| lora.config(self)).as_ref(), |spec| spec, dtype, device)
     }
 
     /// The elements that a block keeps for each token, from its forward pass until its backward pass.

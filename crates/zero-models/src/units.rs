@@ -2,17 +2,27 @@
 
 mod block;
 mod linear;
+mod rows;
 
-use candle_core::{D, DType, Device, Result, Tensor, bail};
-use zero_candle::ops::{self, IGNORED_LABEL};
-use zero_candle::{Chain, Context};
-use zero_partition::{Axis, Comm, ParamSpec};
+use candle_core::{DType, Device, Tensor, bail};
+use zero_candle::{Chain, Context, ops};
+use zero_partition::{Axis, ParamSpec};
 
 use self::block::Block;
-use crate::LlamaConfig;
-use crate::batch::DOCUMENTS;
+use self::rows::Rows;
 use crate::lora::LoraConfig;
 use crate::names::{EMBEDDING, HEAD, LORA_B, is_factor};
+use crate::{LlamaConfig, Lora};
+
+impl LlamaConfig {
+    /// The model's units with no weights behind them, from which to count parameters.
+    ///
+    /// # Errors
+    /// If the adapter does not fit the model, or the units cannot be built on `device`.
+    pub fn chain(&self, lora: Option<&Lora>, dtype: DType, device: &Device) -> crate::Result<Chain> {
+        chain(self, lora.map(|lora| lora.config(self)).as_ref(), |spec| spec, dtype, device)
+    }
+}
 
 /// The units. With an adapter, only what it names trains. `declare` then has the last word on each parameter.
 pub(crate) fn chain(
@@ -80,59 +90,4 @@ pub(crate) fn chain(
         })
     })?;
     Ok(chain)
-}
-
-/// What a unit must know of a micro-batch's whole rows, of which it may have only a share.
-struct Rows<'a> {
-    len: usize,
-    labels: Option<&'a Tensor>,
-    documents: Option<&'a Tensor>,
-    /// Those that share each row.
-    ranks: Option<&'a Comm>,
-}
-
-impl<'a> Rows<'a> {
-    fn of(inputs: &[Tensor], context: &'a Context<'_>) -> Result<Self> {
-        let (labels, ranks) = (context.labels().first(), context.group(Axis::Sequence));
-        let len = match (inputs, ranks, labels) {
-            ([x], None, _) => x.dim(D::Minus2)?,
-            ([_], Some(_), Some(whole)) | ([_, whole], Some(_), None) => whole.dim(1)?,
-            _ => bail!(
-                "a unit got {} inputs; give every stage the same micro-batches, with their labels",
-                inputs.len()
-            ),
-        };
-        Ok(Self { len, labels, documents: context.side(DOCUMENTS), ranks })
-    }
-
-    /// The tokens of the longest sample. With labels, its last one is not in the row, since it predicts nothing.
-    fn longest(&self) -> Result<usize> {
-        let len = match self.documents {
-            Some(bounds) => {
-                let bounds = bounds.flatten_all()?.to_vec1::<u32>()?;
-                bounds
-                    .chunks_exact(2)
-                    .map(|bounds| bounds[1].saturating_sub(bounds[0]) as usize)
-                    .max()
-                    .unwrap_or(0)
-            }
-            None => self.len,
-        };
-        Ok(len + usize::from(self.labels.is_some()))
-    }
-
-    fn own_labels(&self) -> Result<Option<Tensor>> {
-        let own = |labels: &Tensor| match self.ranks {
-            Some(ranks) => ops::sequence_share(&labels.to_dtype(DType::I64)?, ranks, IGNORED_LABEL as f64),
-            None => Ok(labels.clone()),
-        };
-        self.labels.map(own).transpose()
-    }
-
-    /// Drops the positions of this rank's share that lie past the rows' end.
-    fn without_padding(&self, x: Tensor) -> Result<Tensor> {
-        let Some(ranks) = self.ranks else { return Ok(x) };
-        let share = x.dim(1)?;
-        x.narrow(1, 0, share.min(self.len.saturating_sub(ranks.rank() * share)))
-    }
 }

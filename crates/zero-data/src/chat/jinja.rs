@@ -3,10 +3,11 @@
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::{Environment, Error, Value};
 use serde_json::Map;
 
-use super::{json, strings};
+use super::json;
+use super::strings::{self, failure};
 
 /// Rendered before and after each `{% generation %}` block. Unicode keeps these characters out of real text.
 pub const GENERATION_MARK: &str = "\u{fdd0}generation\u{fdd0}";
@@ -70,10 +71,6 @@ impl Jinja {
             given.chain(own).map(|(name, value)| (name.to_owned(), value)).collect();
         self.0.get_template(NAME)?.render(context)
     }
-}
-
-pub fn failure(message: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
 /// Python's `str`.

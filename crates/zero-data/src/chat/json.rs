@@ -4,8 +4,7 @@ use minijinja::Error;
 use minijinja::value::{Rest, ValueOrKwargs};
 use serde_json::Value;
 
-use super::jinja::failure;
-use super::strings::{MAX_PADDING, arguments};
+use super::strings::{MAX_PADDING, arguments, failure};
 
 pub fn dumps(value: &minijinja::Value, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
     let [ensure_ascii, indent, separators, sort_keys] =

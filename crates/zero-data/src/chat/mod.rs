@@ -9,16 +9,16 @@ mod content;
 pub mod jinja;
 mod json;
 mod strings;
+pub mod templates;
 
 use std::ops::Range;
 
 use serde_json::{Map, Value, json};
 
 use self::jinja::{GENERATION_MARK, Jinja};
-use crate::encoder::NO_END_TOKEN;
 use crate::error::{Checked, bail, within};
 use crate::findings::{Flaw, Verdict};
-use crate::model::tokenizer::{END, Tokenizer};
+use crate::model::tokenizer::{END, NO_END_TOKEN, Tokenizer};
 use crate::sample::conversation::{Conversation, message};
 
 /// Digits survive escaping and changes of case.

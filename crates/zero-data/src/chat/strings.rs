@@ -1,9 +1,7 @@
 //! Python's string methods, where minijinja's `pycompat` lacks them or answers otherwise.
 
 use minijinja::value::{Kwargs, Tuple, from_args};
-use minijinja::{Error, Value};
-
-use super::jinja::failure;
+use minijinja::{Error, ErrorKind, Value};
 
 /// Keeps a template from asking for any amount of memory in one call.
 pub const MAX_PADDING: i64 = 1 << 16;
@@ -234,4 +232,8 @@ fn expand_tabs(text: &str, size: usize) -> String {
         column = if matches!(one, '\n' | '\r') { 0 } else { column + count };
     }
     expanded
+}
+
+pub fn failure(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.to_string())
 }

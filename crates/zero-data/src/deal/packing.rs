@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::order;
+use crate::shuffle::order;
 use crate::{Error, Result, Sample};
 
 /// A sample's tokens, and the work that they take. [`Packing`] shows it in use.

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 const NAMED: [&str; 7] = ["bos_token", END, "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 /// What settings and templates call the end-of-text token.
 pub const END: &str = "eos_token";
+pub const NO_END_TOKEN: &str =
+    "the model names no end-of-text token; set `eos_token` in its tokenizer_config.json";
 const LISTED: &str = "added_tokens_decoder";
 
 pub struct Tokenizer {

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::{MAX_SAMPLE_BYTES, NOT_UTF8};
 use crate::Options;
 use crate::error::{Checked, bail, ensure};
-use crate::sample::fields::is_known;
+use crate::names::is_known;
 
 /// A row that follows the file's last. The parser lets a quote run on to the end, and then this row goes missing.
 const END: &str = "\n\0\n";

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use crate::Options;
 use crate::error::{Checked, Problem, ensure};
-use crate::sample::fields::unknown_format;
+use crate::names::unknown_format;
 
 /// Rows that are decoded together. They keep their pages in memory.
 const BATCH_ROWS: usize = 64;

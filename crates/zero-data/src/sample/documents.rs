@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::fields::{Fields, PACKING};
-use super::record::{numbers, token};
+use super::fields::{Fields, numbers, token};
 use crate::error::{Checked, bail, ensure};
+use crate::names::PACKING;
 
 /// Where each document but the first starts, counted within the `kept` part of a row of `len` tokens.
 pub fn starts(fields: &mut Fields, len: usize, kept: &Range<usize>) -> Checked<Vec<usize>> {

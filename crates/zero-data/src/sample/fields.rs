@@ -7,93 +7,10 @@ use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Map, Value};
 
 use crate::Options;
-use crate::error::{Checked, Problem, bail, ensure};
+use crate::error::{Checked, Problem, bail, ensure, within};
+use crate::names::{FORMATS, unknown_format};
 use crate::read::scan::non_finite_as_null;
 use crate::read::{Form, NOT_UTF8};
-
-/// The fields that make each format, in the order in which formats are tried.
-pub const FORMATS: [&[&str]; 5] = [
-    &["input_ids"],
-    &["messages", "conversations"],
-    &["prompt", "completion"],
-    &["instruction", "output"],
-    &["text"],
-];
-/// Each says which of `input_ids` are learned.
-pub const MASKS: [&str; 9] = [
-    "assistant_masks",
-    "assistant_mask",
-    "assistant_tokens_mask",
-    "completion_mask",
-    "completion_masks",
-    "response_mask",
-    "loss_mask",
-    "loss_masks",
-    "loss_weights",
-];
-/// As a list beside `input_ids`, each may be the labels or a classifier's targets.
-pub const NEAR_LABELS: [&str; 2] = ["label_ids", "label"];
-pub const PREFERENCES: [&str; 10] = [
-    "chosen",
-    "rejected",
-    "chosen_response",
-    "rejected_response",
-    "chosen_messages",
-    "rejected_messages",
-    "chosen_input_ids",
-    "rejected_input_ids",
-    "chosen_ids",
-    "rejected_ids",
-];
-/// Each says whether the answer is a good one.
-pub const RATINGS: [&str; 2] = ["label", "kto_tag"];
-pub const MEDIA: [&str; 10] = [
-    "image",
-    "images",
-    "image_url",
-    "image_path",
-    "pixel_values",
-    "video",
-    "videos",
-    "audio",
-    "audios",
-    "input_features",
-];
-/// Each says where the documents of a row that was packed in advance start.
-pub const PACKING: [&str; 6] =
-    ["position_ids", "seq_lengths", "seq_lens", "cu_seqlens", "cu_seq_lens", "cu_seq_lens_q"];
-/// Each would scale a whole sample's loss.
-pub const WEIGHTS: [&str; 3] = ["loss_weight", "loss_scale", "sample_weight"];
-/// As 0 or false, each asks not to learn the sample. With any other value it is an ordinary column.
-pub const SWITCHES: [&str; 3] = ["weight", "train", "training"];
-const OTHERS: [&str; 9] = [
-    "labels",
-    "attention_mask",
-    "input",
-    "system",
-    "history",
-    "tools",
-    "functions",
-    "documents",
-    "chat_template_kwargs",
-];
-
-/// Whether a field can change what a sample trains, or have it refused.
-pub fn is_known(name: &str) -> bool {
-    let others: [&[&str]; 9] =
-        [&OTHERS, &MASKS, &NEAR_LABELS, &SWITCHES, &PREFERENCES, &RATINGS, &MEDIA, &PACKING, &WEIGHTS];
-    FORMATS.iter().chain(&others).any(|names| names.contains(&name))
-}
-
-/// What is wrong with a sample whose fields, called `names`, make no format.
-pub fn unknown_format(names: &[String]) -> String {
-    let names: Vec<_> = names.iter().map(|name| format!("`{}`", name.escape_debug())).collect();
-    format!(
-        "has neither `text` nor `input_ids`, `messages`, `prompt` with `completion`, or `instruction` with `output`; \
-         its fields are {:.400}; name those to use, as in --columns prompt=question,completion=answer",
-        if names.is_empty() { "none".to_owned() } else { names.join(", ") }
-    )
-}
 
 /// Whether a value stands for a gap in a table.
 pub fn is_blank(value: &Value) -> bool {
@@ -227,4 +144,21 @@ impl<'de> Visitor<'de> for Select<'_> {
         }
         Ok(fields)
     }
+}
+
+pub(super) fn numbers(
+    fields: &mut Fields,
+    name: &str,
+    number: fn(&Value) -> Checked<i64>,
+) -> Checked<Option<Vec<i64>>> {
+    let Some(list) = fields.take_structured(name)? else { return Ok(None) };
+    let Value::Array(list) = list else { bail!("`{name}` is not a list of whole numbers") };
+    list.iter().map(number).collect::<Checked<_>>().map(Some).map_err(within(format_args!("`{name}`")))
+}
+
+/// A whole number, also as `7.0`, which is how data frames write a column that once held a gap.
+pub(super) fn token(value: &Value) -> Checked<i64> {
+    let whole = value.as_f64().filter(|&number| number as i64 as f64 == number);
+    let refusal = || format!("{:.40} is not a token; give a whole number without quotes", value.to_string());
+    whole.map(|number| number as i64).ok_or_else(|| Problem(refusal()))
 }

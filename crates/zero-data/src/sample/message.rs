@@ -2,8 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::fields::{MEDIA, is_blank, structured};
+use super::fields::{is_blank, structured};
 use crate::error::{Checked, bail, ensure};
+use crate::names::MEDIA;
 
 /// The keys that say whether a turn is learned, and the value with which each says that it is.
 const MARKS: [(&str, bool); 8] = [

@@ -5,12 +5,11 @@ use std::ops::Range;
 use serde_json::Value;
 
 use super::conversation::Conversation;
-use super::fields::{
-    Fields, MASKS, MEDIA, NEAR_LABELS, PACKING, PREFERENCES, RATINGS, SWITCHES, WEIGHTS, is_blank,
-};
+use super::fields::{Fields, is_blank, numbers, token};
 use super::message::{Message, message, role_of, switch};
 use super::{IGNORED_LABEL, documents};
 use crate::error::{Checked, Problem, bail, ensure, within};
+use crate::names::{MASKS, MEDIA, NEAR_LABELS, PACKING, PREFERENCES, RATINGS, SWITCHES, WEIGHTS};
 
 /// What a sample holds.
 pub enum Record {
@@ -278,23 +277,6 @@ fn tokens(mut fields: Fields) -> Checked<Record> {
     let starts = documents::starts(&mut fields, ids.len(), &kept)?;
     starts.iter().for_each(|start| labels[kept.start + start] = IGNORED_LABEL);
     Ok(Record::Tokens { ids: ids[kept.clone()].to_vec(), labels: labels[kept].to_vec(), starts })
-}
-
-pub(super) fn numbers(
-    fields: &mut Fields,
-    name: &str,
-    number: fn(&Value) -> Checked<i64>,
-) -> Checked<Option<Vec<i64>>> {
-    let Some(list) = fields.take_structured(name)? else { return Ok(None) };
-    let Value::Array(list) = list else { bail!("`{name}` is not a list of whole numbers") };
-    list.iter().map(number).collect::<Checked<_>>().map(Some).map_err(within(format_args!("`{name}`")))
-}
-
-/// A whole number, also as `7.0`, which is how data frames write a column that once held a gap.
-pub(super) fn token(value: &Value) -> Checked<i64> {
-    let whole = value.as_f64().filter(|&number| number as i64 as f64 == number);
-    let refusal = || format!("{:.40} is not a token; give a whole number without quotes", value.to_string());
-    whole.map(|number| number as i64).ok_or_else(|| Problem(refusal()))
 }
 
 fn bit(value: &Value) -> Checked<i64> {

@@ -8,8 +8,8 @@ use candle_nn::VarBuilder;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zero_candle::ops::{self, Attention};
 
-use super::Rows;
 use super::linear::Linear;
+use super::rows::Rows;
 use crate::LlamaConfig;
 use crate::family::Family;
 use crate::lora::LoraConfig;

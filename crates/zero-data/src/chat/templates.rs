@@ -5,12 +5,12 @@ use std::sync::OnceLock;
 
 use serde_json::Value;
 
-use super::files::{CHAT_TEMPLATE, Folder, TOKENIZER_CONFIG};
-use super::tokenizer::Tokenizer;
+use super::ChatTemplate;
 use crate::Result;
-use crate::chat::ChatTemplate;
-use crate::encoder::once;
 use crate::error::{Checked, bail, within};
+use crate::model::files::{CHAT_TEMPLATE, Folder, TOKENIZER_CONFIG};
+use crate::model::once;
+use crate::model::tokenizer::Tokenizer;
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
