@@ -29,9 +29,11 @@ mod encoder;
 mod error;
 mod findings;
 mod model;
+mod names;
 mod options;
 mod read;
 mod sample;
+mod shuffle;
 mod summary;
 
 pub use self::dataset::Dataset;
