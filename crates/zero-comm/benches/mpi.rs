@@ -87,7 +87,7 @@ fn endless(comm: &Comm) -> Result<()> {
     let shards = comm.alloc_shards(&[(DType::F32, 1 << 16)])?;
     comm.barrier("start")?;
     if comm.rank() == comm.size() - 1 {
-        println!("victim {}", process::id());
+        println!("faulty {}", process::id());
     }
     loop {
         comm.all_gather("endless", &[&shards[0]])?.wait()?;
@@ -130,9 +130,9 @@ fn seconds(mut job: Running) -> f64 {
 
 /// From the killing of a rank until its launcher has exited.
 fn seconds_to_end(mut job: Running) -> f64 {
-    job.until(|job| !numbers(&job.output(), "victim").is_empty());
-    let (victim, start) = (numbers(&job.output(), "victim")[0], Instant::now());
-    kill_process(Pid::from_raw(victim as i32).unwrap(), Signal::KILL).unwrap();
+    job.until(|job| !numbers(&job.output(), "faulty").is_empty());
+    let (faulty, start) = (numbers(&job.output(), "faulty")[0], Instant::now());
+    kill_process(Pid::from_raw(faulty as i32).unwrap(), Signal::KILL).unwrap();
     assert!(!job.finish().0.success());
     start.elapsed().as_secs_f64()
 }

@@ -5,6 +5,7 @@
 
 use zero_device::{Buffer, CopyJob, DType};
 
+use crate::comm::expect_len;
 use crate::{Call, Comm, Error, Gradient, Pending, Reduce, Reduction, Result, Shard, shard_len, shard_range};
 
 impl Comm {
@@ -89,18 +90,55 @@ impl Comm {
     /// # Errors
     /// Unless there is one part for each rank, and as a collective does.
     pub fn all_to_all(&self, call: impl Into<Call>, parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
+        let parts = self.upload_parts(parts)?;
+        let call = self.collective(call, "all-to-all", ());
+        traced(call, parts, |call, parts| self.transport.all_to_all(call, parts))
+    }
+
+    /// Collective: an [`all_to_all`](Self::all_to_all) in which every rank knows that the part from one rank to
+    /// another is `len(from, to)` elements of `dtype`. Over NCCL no sizes then go by the host, so a step that repeats
+    /// it sends no host message.
+    ///
+    /// ```
+    /// use zero_comm::{Error, Job};
+    /// use zero_device::{Buffer, DType};
+    ///
+    /// let received = Job::new().threads(2, |comm| {
+    ///     let parts = (0..2).map(|peer| Buffer::from_vec(vec![comm.rank() as u8; 1 + peer])).collect();
+    ///     let parts = comm.all_to_all_sized("heads", parts, DType::U8, |_, to| 1 + to)?.wait()?;
+    ///     Ok::<_, Error>(parts[1 - comm.rank()].to_vec::<u8>()?)
+    /// })?;
+    /// assert_eq!(received, [vec![1], vec![0, 0]]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If a part has another dtype or length, and as `all_to_all` does.
+    pub fn all_to_all_sized(
+        &self,
+        call: impl Into<Call>,
+        parts: Vec<Buffer>,
+        dtype: DType,
+        len: impl Fn(usize, usize) -> usize,
+    ) -> Result<Pending<Vec<Buffer>>> {
+        let (parts, ranks) = (self.upload_parts(parts)?, 0..self.size());
+        let lens: Vec<Vec<_>> =
+            ranks.clone().map(|from| ranks.clone().map(|to| len(from, to)).collect()).collect();
+        for (part, &wanted) in parts.iter().zip(&lens[self.rank()]) {
+            if part.dtype() != dtype {
+                return Err(zero_device::Error::WrongDType { wanted: dtype, found: part.dtype() }.into());
+            }
+            expect_len(part, wanted)?;
+        }
+        let call = self.collective(call, "all-to-all", (dtype, &lens));
+        traced(call, parts, |call, parts| self.transport.all_to_all_sized(call, parts, dtype, &lens))
+    }
+
+    fn upload_parts(&self, parts: Vec<Buffer>) -> Result<Vec<Buffer>> {
         if parts.len() != self.size() {
             return Err(Error::PartCount { parts: parts.len(), size: self.size() });
         }
-        let parts =
-            parts.into_iter().map(|part| self.device().upload(part)).collect::<Result<Vec<_>, _>>()?;
-        let call = self.collective(call, "all-to-all", ());
-        let sent = || parts.iter().map(Buffer::size).sum::<usize>();
-        let flight = tracing::debug_span!(parent: None, "all-to-all", %call, bytes = sent());
-        Ok(self
-            .transport
-            .all_to_all(call, parts)?
-            .traced(flight, || tracing::debug_span!("wait for messages")))
+        parts.into_iter().map(|part| Ok(self.device().upload(part)?)).collect()
     }
 
     /// Collective: every rank's `bytes` in rank order, on rank `root` alone. They may differ in length, and never
@@ -135,4 +173,15 @@ impl Comm {
     fn gather_one(&self, call: Call, shard: Shard) -> Result<Buffer> {
         Ok(self.all_gather(call, &[&shard])?.wait()?.remove(0))
     }
+}
+
+/// Has `start` begin an all-to-all, inside its span of the timeline.
+fn traced(
+    call: Call,
+    parts: Vec<Buffer>,
+    start: impl FnOnce(Call, Vec<Buffer>) -> Result<Pending<Vec<Buffer>>>,
+) -> Result<Pending<Vec<Buffer>>> {
+    let sent = || parts.iter().map(Buffer::size).sum::<usize>();
+    let flight = tracing::debug_span!(parent: None, "all-to-all", %call, bytes = sent());
+    Ok(start(call, parts)?.traced(flight, || tracing::debug_span!("wait for messages")))
 }

@@ -9,7 +9,7 @@ use tracing::debug_span;
 use zero_device::{Buffer, DType, Device};
 
 use crate::transport::Transport;
-use crate::{Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, shard_len};
+use crate::{Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, Traffic, shard_len};
 
 /// One rank's handle on a group of ranks. Clones are the same rank, and share one order of calls.
 ///
@@ -97,6 +97,21 @@ impl Comm {
     /// How many collectives this rank has started on the group.
     pub fn collectives(&self) -> u64 {
         self.collectives.load(Ordering::Relaxed)
+    }
+
+    /// What this rank's host has sent so far. Subtract two readings for the cost of what lies between them.
+    ///
+    /// ```
+    /// let messages = zero_comm::Job::new().threads(3, |comm| {
+    ///     let before = comm.traffic();
+    ///     comm.barrier("count")?;
+    ///     Ok::<_, zero_comm::Error>(comm.traffic().messages() - before.messages())
+    /// })?;
+    /// assert_eq!(messages, [2; 3]);
+    /// # Ok::<(), zero_comm::Error>(())
+    /// ```
+    pub fn traffic(&self) -> Traffic {
+        self.transport.host().traffic()
     }
 
     pub(crate) fn collective(
@@ -300,7 +315,7 @@ fn bytes(tensors: &[(DType, usize)]) -> usize {
     tensors.iter().map(|(dtype, numel)| dtype.size() * numel).sum()
 }
 
-fn expect_len(buffer: &Buffer, wanted: usize) -> Result<()> {
+pub(crate) fn expect_len(buffer: &Buffer, wanted: usize) -> Result<()> {
     let found = buffer.len();
     if found == wanted { Ok(()) } else { Err(zero_device::Error::WrongLength { wanted, found }.into()) }
 }

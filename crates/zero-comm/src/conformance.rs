@@ -176,7 +176,20 @@ fn all_to_all(trial: &Trial<'_>) -> Result<()> {
     let parts = (0..comm.size()).map(|to| comm.device().upload(part(comm.rank(), to)?));
     let pending = comm.all_to_all(trial.name, parts.collect::<Result<_, _>>()?)?;
     let wanted = (0..comm.size()).map(|from| part(from, comm.rank())).collect::<Result<Vec<_>, _>>()?;
-    trial.compare("received part", pending.wait()?, &wanted)
+    trial.compare("received part", pending.wait()?, &wanted)?;
+    // With empty parts, and then until NCCL's ranks predict the call.
+    for (round, least) in [0, 1, 1, 1].into_iter().enumerate() {
+        let len = |from: usize, to: usize| least + (from + 2 * to) % 3 * 7;
+        let part = |from, to| trial.noise((DType::BF16, len(from, to)), (from, to, round));
+        let parts = (0..comm.size()).map(|to| part(comm.rank(), to)).collect::<Result<_, _>>()?;
+        let wanted = (0..comm.size()).map(|from| part(from, comm.rank())).collect::<Result<Vec<_>, _>>()?;
+        trial.compare(
+            "sized part",
+            comm.all_to_all_sized(trial.name, parts, DType::BF16, len)?.wait()?,
+            &wanted,
+        )?;
+    }
+    Ok(())
 }
 
 fn messages(trial: &Trial<'_>) -> Result<()> {

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use crate::stopwatch::Stopwatch;
-use crate::watch::{POLL_INTERVAL, Watch};
+use crate::stopwatch::{POLL_INTERVAL, Stopwatch};
+use crate::watch::Watch;
 use crate::{Call, Error, Result};
 
 /// The shortest silence that is held against a rank, however short the job's timeout.

@@ -3,13 +3,11 @@
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
-use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
 use zero_device::Device;
 
-use crate::launch::Attempt;
 use crate::origin::{Launched, Origin};
 use crate::watch::PANICKED;
 use crate::{Comm, Error, Result, shm};
@@ -154,19 +152,6 @@ impl Job {
 
     fn attach(&self, path: &Path, rank: usize) -> Result<Comm> {
         Ok(Comm::new(shm::join(path, rank, self.timeout, Device::host())?, self.timeout))
-    }
-
-    /// Runs `ranks` processes made by `command`, each of which should [`join`](Self::join), until all have ended.
-    ///
-    /// Returns the exit status of the rank that failed first and [said so](Comm::abort), or 0. After a failure
-    /// the other ranks have a second to end before they are killed, and that one has 15. They are also killed if
-    /// this thread dies. They get `NCCL_LAUNCH_ORDER_IMPLICIT=1` unless it is set, so that NCCL's calls can overlap.
-    ///
-    /// # Errors
-    /// If a process cannot be started, or if the first failure is a rank that ended without saying why,
-    /// that was killed before it could exit, or that a signal stopped for the ranks' timeout with no peer to notice.
-    pub fn launch(ranks: usize, command: impl FnMut() -> Command) -> Result<u8> {
-        Attempt::start(ranks, command, None)?.finish()
     }
 
     /// Runs `rank` on `ranks` threads of this process, and returns their results in rank order.

@@ -16,15 +16,11 @@ use rustix::process::{
 use crate::cuda::IMPLICIT_ORDER;
 use crate::heartbeat::LEAST_SILENCE;
 use crate::limits::OomKills;
+use crate::origin::{JOB_VARIABLE, RANK_VARIABLE};
 use crate::shm::ControlBlock;
 use crate::stopwatch::Stopwatch;
 use crate::watch::Party;
 use crate::{Error, Job, Result};
-
-/// The path of the job's shared file.
-pub(crate) const JOB_VARIABLE: &str = "ZERO_JOB";
-/// The process's rank.
-pub(crate) const RANK_VARIABLE: &str = "ZERO_RANK";
 
 const POLL: Duration = Duration::from_millis(20);
 /// How long ranks have to notice a failure and end by themselves.
@@ -82,6 +78,19 @@ impl Drop for Process {
 }
 
 impl Job {
+    /// Runs `ranks` processes made by `command`, each of which should [`join`](Self::join), until all have ended.
+    ///
+    /// Returns the exit status of the rank that failed first and [said so](crate::Comm::abort), or 0. After a failure
+    /// the other ranks have a second to end before they are killed, and that one has 15. They are also killed if
+    /// this thread dies. They get `NCCL_LAUNCH_ORDER_IMPLICIT=1` unless it is set, so that NCCL's calls can overlap.
+    ///
+    /// # Errors
+    /// If a process cannot be started, or if the first failure is a rank that ended without saying why,
+    /// that was killed before it could exit, or that a signal stopped for the ranks' timeout with no peer to notice.
+    pub fn launch(ranks: usize, command: impl FnMut() -> Command) -> Result<u8> {
+        Attempt::start(ranks, command, None)?.finish()
+    }
+
     /// The exit status of a job whose ranks agreed to stop early: `EX_TEMPFAIL`, which says to run it again.
     pub const STOPPED: u8 = 75;
 
@@ -126,7 +135,7 @@ impl Job {
 }
 
 /// One start of a job's processes.
-pub(crate) struct Attempt<'a> {
+struct Attempt<'a> {
     processes: Vec<Process>,
     control: ControlBlock,
     stop: Option<&'a AtomicBool>,

@@ -7,8 +7,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::{env, fs, process};
 
-use crate::launch::{JOB_VARIABLE, RANK_VARIABLE};
 use crate::{Error, Result};
+
+/// The path of the job's shared file.
+pub(crate) const JOB_VARIABLE: &str = "ZERO_JOB";
+/// The process's rank.
+pub(crate) const RANK_VARIABLE: &str = "ZERO_RANK";
 
 /// `SLURM_NTASKS` would not do: a batch script has it too, and is no rank.
 const SLURM_TASKS: &str = "SLURM_STEP_NUM_TASKS";

@@ -7,8 +7,8 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use crate::watch::POLL_INTERVAL;
-
+/// How often a waiting rank checks that its peers live.
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// The most that the time between two readings counts for. Waits sleep for a [`POLL_INTERVAL`] at the longest.
 const LONGEST_GAP: Duration = Duration::from_millis(150);
 

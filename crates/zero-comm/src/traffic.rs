@@ -1,7 +1,5 @@
 //! What a rank has sent, as its host transport counts it.
 
-use crate::Comm;
-
 /// One rank's host traffic since it joined its job, in all of its groups. What NCCL carries is not counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
@@ -24,22 +22,5 @@ impl Traffic {
     /// The ranks that this one has sent to over MPI, each of which takes a connection.
     pub fn peers(&self) -> usize {
         self.peers
-    }
-}
-
-impl Comm {
-    /// What this rank's host has sent so far. Subtract two readings for the cost of what lies between them.
-    ///
-    /// ```
-    /// let messages = zero_comm::Job::new().threads(3, |comm| {
-    ///     let before = comm.traffic();
-    ///     comm.barrier("count")?;
-    ///     Ok::<_, zero_comm::Error>(comm.traffic().messages() - before.messages())
-    /// })?;
-    /// assert_eq!(messages, [2; 3]);
-    /// # Ok::<(), zero_comm::Error>(())
-    /// ```
-    pub fn traffic(&self) -> Traffic {
-        self.transport.host().traffic()
     }
 }

@@ -162,6 +162,16 @@ pub(crate) trait Transport: Send + Sync {
         order: Reduction,
     ) -> Result<Pending<Vec<Buffer>>>;
     fn all_to_all(&self, call: Call, parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>>;
+    /// An all-to-all in which each part is known to be `lens[from][to]` elements of a dtype.
+    fn all_to_all_sized(
+        &self,
+        call: Call,
+        parts: Vec<Buffer>,
+        _dtype: DType,
+        _lens: &[Vec<usize>],
+    ) -> Result<Pending<Vec<Buffer>>> {
+        self.all_to_all(call, parts)
+    }
     fn send_receive(
         &self,
         sends: Vec<(usize, Call, Message)>,

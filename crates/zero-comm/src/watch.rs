@@ -1,18 +1,17 @@
 //! Turning a wait that cannot end into an error, the same way on every transport.
 
+pub(crate) mod wait;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::error::list;
-use crate::heartbeat::Heartbeats;
 use crate::limits::OomKills;
-use crate::stopwatch::Stopwatch;
+use crate::stopwatch::POLL_INTERVAL;
 use crate::{Call, Error, Result};
 
-/// How often a waiting rank checks that its peers live.
-pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// The cause given for a rank that drops its last handle while unwinding.
 pub(crate) const PANICKED: &str = "it panicked";
 
@@ -118,66 +117,6 @@ pub(crate) trait Watch: Send + Sync {
     }
 }
 
-/// One wait, from its start.
-pub(crate) struct Wait<'a> {
-    watch: &'a dyn Watch,
-    call: &'a Call,
-    start: Instant,
-    waited: Stopwatch,
-    /// Only a patient call looks at them.
-    heartbeats: Option<Heartbeats>,
-    lost: Option<(usize, Departure)>,
-}
-
-impl<'a> Wait<'a> {
-    pub fn new(watch: &'a dyn Watch, call: &'a Call) -> Self {
-        let heartbeats = call.patient.then(Heartbeats::new);
-        Self { watch, call, start: Instant::now(), waited: Stopwatch::start(), heartbeats, lost: None }
-    }
-
-    /// Wall time, by which a wait chooses between spinning and sleeping.
-    pub fn elapsed(&self) -> Duration {
-        self.start.elapsed()
-    }
-
-    /// Called after a look that failed. Returns whether the caller may sleep before the next one.
-    ///
-    /// # Errors
-    /// If a missing rank has gone, the time is up or a heartbeat has stopped, which ends the job.
-    pub fn check(&mut self, missing: Missing) -> Result<bool> {
-        // A peer may have posted just before it went, so it is blamed only after one more look.
-        if let Some((peer, departure)) =
-            self.lost.take().filter(|&(peer, departure)| missing.blames(peer, departure))
-        {
-            return Err(self.watch.fail(departure.error(self.watch.rank(), peer, self.call)));
-        }
-        if !missing.committed {
-            self.watch.follow(&missing.ranks);
-        }
-        let mut departures =
-            missing.ranks.iter().filter_map(|&peer| Some((peer, self.watch.departure(peer)?)));
-        self.lost = departures.find(|&(peer, departure)| missing.blames(peer, departure));
-        self.watch.announce_wait(&self.call.text);
-        if let Some(heartbeats) = &mut self.heartbeats {
-            heartbeats
-                .check(self.watch, self.call, &missing.ranks)
-                .map_err(|error| self.watch.fail(error))?;
-        } else if self.waited.elapsed() >= self.watch.timeout() {
-            return Err(self.watch.fail(self.timed_out(missing)));
-        }
-        Ok(self.lost.is_none())
-    }
-
-    fn timed_out(&self, Missing { ranks, group, .. }: Missing) -> Error {
-        let waits = Waits::ask(self.watch);
-        let is_forwarding = waits.absent(self.call, &ranks).is_empty();
-        let behind = group.filter(|_| is_forwarding).map(|group| waits.absent(self.call, &group));
-        let missing = behind.filter(|absent| !absent.is_empty()).unwrap_or(ranks);
-        let (rank, timeout, detail) = (self.watch.rank(), self.watch.timeout(), waits.describe(&missing));
-        Error::Timeout { rank, timeout, call: self.call.text.clone(), missing, detail }
-    }
-}
-
 /// What each rank of the job waits in, asked after a timeout.
 pub(crate) struct Waits {
     rank: usize,
@@ -198,10 +137,14 @@ impl Waits {
     }
 
     /// The others among `ranks` that do not wait in `call`. A long text comes back cut short.
+    ///
+    /// If some wait in nothing, only those: a GPU's host runs ahead, and may wait for them in a later call.
     pub fn absent(&self, call: &Call, ranks: &[usize]) -> Vec<usize> {
         let is_there =
             |rank| rank == self.rank || self.of(rank).is_some_and(|text| call.text.starts_with(text));
-        ranks.iter().copied().filter(|&rank| !is_there(rank)).collect()
+        let absent = ranks.iter().copied().filter(|&rank| !is_there(rank));
+        let (idle, elsewhere): (Vec<_>, Vec<_>) = absent.partition(|&rank| self.of(rank).is_none());
+        if idle.is_empty() { elsewhere } else { idle }
     }
 
     /// The end of an error: what the `missing` wait in, and the ranks that wait in nothing, which are the cause.
@@ -211,11 +154,5 @@ impl Waits {
         let stalled: Vec<_> = self.calls.keys().copied().filter(|&peer| self.of(peer).is_none()).collect();
         let stalled = (!stalled.is_empty()).then(|| format!("; busy or stopped: {}", list(&stalled)));
         waiting.take(Self::SHOWN).chain(stalled).collect()
-    }
-}
-
-impl Missing {
-    fn blames(&self, peer: usize, departure: Departure) -> bool {
-        self.ranks.contains(&peer) && (matches!(departure, Departure::Died(_)) || !self.committed)
     }
 }

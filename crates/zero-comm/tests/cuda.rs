@@ -269,10 +269,21 @@ fn stuck(timeout: Duration, meanwhile: impl Fn(&Comm) + Sync) -> Result<Vec<()>>
 
 #[test]
 fn a_host_that_waits_behind_nccl_is_freed_by_the_timeout() {
-    let words = ["NCCL failed on rank 0 in message (activations) to rank 1", "did not finish in 300ms"];
+    let words = [
+        "NCCL failed on rank 0 in message (activations) to rank 1",
+        "did not finish in 300ms",
+        "rank 1 waits in barrier (never)",
+    ];
     for simulator in [Simulator::new(), Simulator::new().nccl_version(22_105)] {
         simulator.run(|| assert_fails(stuck(Duration::from_millis(300), |_| ()), &words));
     }
+}
+
+#[test]
+fn a_receiver_that_leaves_is_named() {
+    let rank = |comm: &Comm| if comm.rank() == 0 { read_behind_a_send(comm) } else { Ok(()) };
+    let words = ["rank 1 left the job", "message (activations)"];
+    Simulator::new().run(|| assert_fails(ranks(2, &CudaOptions::new(), rank), &words));
 }
 
 /// Runs the calling test as two launched ranks, and returns the job's status. Rank 0 sends in `call`, and `receiver`

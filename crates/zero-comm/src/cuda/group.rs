@@ -142,6 +142,19 @@ impl Transport for Group {
         }
     }
 
+    fn all_to_all_sized(
+        &self,
+        call: Call,
+        parts: Vec<Buffer>,
+        dtype: DType,
+        lens: &[Vec<usize>],
+    ) -> Result<Pending<Vec<Buffer>>> {
+        match &self.link {
+            Some(link) => link.all_to_all_sized(call, parts, dtype, lens),
+            None => self.all_to_all(call, parts),
+        }
+    }
+
     fn send_receive(
         &self,
         sends: Vec<(usize, Call, Message)>,

@@ -10,13 +10,15 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use zero_device::cuda::{Gpu, Lane, Span, Stream};
-use zero_device::{Buffer, Codec, Device};
+use zero_device::{Buffer, DType, Device};
 
 use super::binding::{Communicator, Transfer};
 use super::reduce;
 use super::sequence::Sequence;
 use super::slab::Slab;
-use super::watchdog::{Watchdog, Watched};
+use super::step::Step;
+use super::watchdog::Watchdog;
+use super::watched::{Agreement, Watched};
 use crate::shard::others;
 use crate::transport::{Transport, dtype_code, dtype_of};
 use crate::tree::Layout;
@@ -34,15 +36,6 @@ pub(super) struct Link {
     reductions: Arc<Communicator>,
     sequence: Mutex<Sequence>,
     watchdog: Arc<Watchdog>,
-}
-
-/// A launch or an NCCL group, with the arguments of the [`Stream`] method that makes it.
-pub(super) enum Step {
-    Copy(Vec<(Option<Span>, Span)>),
-    Nccl(Vec<Transfer>),
-    Sum(Vec<(Span, bool, Vec<Span>)>),
-    Encode(Vec<(Codec, Span, Span)>),
-    Decode(Vec<(Codec, Vec<Span>, Span, bool)>),
 }
 
 impl Link {
@@ -64,21 +57,20 @@ impl Link {
         Ok(self.gpu().span(buffer.view())?)
     }
 
-    /// A call that has been compared with those of these members.
-    fn compared(&self, call: Call, peers: Vec<usize>) -> Watched {
-        Watched { call, host: self.host.clone(), peers, skipped: None }
+    fn collective(&self, call: Call, agreement: Agreement) -> Watched {
+        Watched { call, host: self.host.clone(), peers: self.host.host().sources(), agreement }
     }
 
-    /// Makes sure that no peer gives NCCL another collective in place of `call`. One that `is_empty` waits for nobody
-    /// on the GPU, so it is always compared.
-    fn agree(&self, call: Call, is_empty: bool) -> Result<Watched> {
+    /// Makes sure that no peer gives NCCL another collective in place of `call`. One that `is_sparse` does not wait for
+    /// every peer on the GPU, so it is always compared.
+    fn agree(&self, call: Call, is_sparse: bool) -> Result<Watched> {
         let host = self.host.host();
-        let skipped = (!is_empty && self.sequence.lock().record(call.fingerprint)).then(|| host.skip());
-        match skipped {
-            Some(_) => host.watch().check()?,
-            None => drop(host.exchange(call.clone(), &[])?),
+        if !is_sparse && self.sequence.lock().record(call.fingerprint) {
+            host.watch().check()?;
+            return Ok(self.collective(call, Agreement::Skipped(host.skip())));
         }
-        Ok(Watched { skipped, ..self.compared(call, host.sources()) })
+        host.exchange(call.clone(), &[])?;
+        Ok(self.collective(call, Agreement::Compared))
     }
 
     /// Starts `steps`. The result is `output`, and `held` lives until then.
@@ -111,7 +103,9 @@ impl Link {
         // The guard is inside, so that NCCL has let go of the buffers before a failure frees them.
         let flight = self.gpu().fork(lane, (output, held), |stream| {
             self.watchdog.guard(|| steps.into_iter().try_for_each(|step| run(stream, step)))
-        })?;
+        });
+        // Peers count this call as made, and would match theirs with this rank's next.
+        let flight = flight.inspect_err(|error| _ = self.watchdog.abort(&error.to_string()))?;
         Ok(Pending::new(move || Ok(flight.land()?.0)))
     }
 
@@ -162,21 +156,43 @@ impl Link {
     }
 
     /// Each part's dtype and length go by the host, and the parts follow with no copy.
-    pub fn all_to_all(&self, call: Call, mut parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
+    pub fn all_to_all(&self, call: Call, parts: Vec<Buffer>) -> Result<Pending<Vec<Buffer>>> {
         let headers = parts.iter().map(|part| Buffer::from_vec(header(part).to_vec())).collect();
         let headers = self.host.all_to_all(call.clone(), headers)?.wait()?;
+        let allocate = |peer: usize| self.allocate(headers[peer].as_slice::<i64>()?.as_chunks().0[0]);
+        self.swap(self.collective(call, Agreement::Compared), parts, allocate)
+    }
+
+    /// The call's fingerprint covers `lens`, so it needs no headers.
+    pub fn all_to_all_sized(
+        &self,
+        call: Call,
+        parts: Vec<Buffer>,
+        dtype: DType,
+        lens: &[Vec<usize>],
+    ) -> Result<Pending<Vec<Buffer>>> {
+        let call = self.agree(call, lens.iter().any(|lens| lens.contains(&0)))?;
+        self.swap(call, parts, |peer| Ok(self.device.zeros(dtype, lens[peer][self.host.rank()])?))
+    }
+
+    /// Sends each peer its part, and receives its reply into what `allocate` makes for it.
+    fn swap(
+        &self,
+        call: Watched,
+        mut parts: Vec<Buffer>,
+        allocate: impl Fn(usize) -> Result<Buffer>,
+    ) -> Result<Pending<Vec<Buffer>>> {
         let (mut transfers, mut sent) = (Vec::new(), Vec::new());
         self.watchdog.guard(|| {
             for peer in others(self.host.size(), self.host.rank()) {
-                let received = self.allocate(headers[peer].as_slice::<i64>()?.as_chunks().0[0])?;
+                let received = allocate(peer)?;
                 transfers.push(Transfer::Send(peer, self.span(&parts[peer])?));
                 transfers.push(Transfer::Receive(peer, self.span(&received)?));
                 sent.push(std::mem::replace(&mut parts[peer], received));
             }
             Ok(())
         })?;
-        let call = self.compared(call, self.host.host().sources());
-        // SAFETY: the spans are of the parts to send, which are ours, and of new ones whose lengths the senders gave.
+        // SAFETY: the spans are of the parts to send, which are ours, and of new ones whose lengths the senders agree on.
         unsafe { self.start(&self.reductions, Lane::Message, call, vec![Step::Nccl(transfers)], parts, sent) }
     }
 
@@ -192,7 +208,12 @@ impl Link {
         receives: Vec<(usize, Call)>,
     ) -> Result<Pending<Vec<Message>>> {
         let peers = sends.iter().map(|send| send.0).chain(receives.iter().map(|receive| receive.0));
-        let call = self.compared(describe(&sends, &receives), peers.collect());
+        let call = Watched {
+            call: describe(&sends, &receives),
+            host: self.host.clone(),
+            peers: peers.collect(),
+            agreement: Agreement::Sent(sends.iter().map(|send| send.0).collect()),
+        };
         let (mut transfers, mut sent, mut headers) = (Vec::new(), Vec::new(), Vec::new());
         for (peer, call, Message { header, buffers }) in sends {
             let mut contents = Vec::new();

@@ -22,7 +22,11 @@ mod slab;
 #[cfg(feature = "cuda")]
 mod staged;
 #[cfg(feature = "cuda")]
+mod step;
+#[cfg(feature = "cuda")]
 mod watchdog;
+#[cfg(feature = "cuda")]
+mod watched;
 
 use std::time::Duration;
 
@@ -81,8 +85,9 @@ impl CudaOptions {
         self
     }
 
-    /// How long an NCCL call may take once its ranks have made it. A call that waits for them has at least the
-    /// job's timeout, and connecting them has at least a minute. Time during which the rank is suspended does not count.
+    /// How long an NCCL call may take: a collective once its ranks have made it, and a message from when it is sent. A
+    /// collective that waits for them has at least the job's timeout, and connecting them has at least a minute. Time
+    /// during which the rank is suspended does not count.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);

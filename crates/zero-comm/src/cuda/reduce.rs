@@ -4,8 +4,8 @@ use zero_device::cuda::Span;
 use zero_device::{Buffer, DType, Device};
 
 use super::binding::Transfer;
-use super::link::Step;
 use super::slab::Slab;
+use super::step::Step;
 use crate::shard::others;
 use crate::transport::GRADIENT_CODEC;
 use crate::tree::Layout;

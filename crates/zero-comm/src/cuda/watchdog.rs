@@ -19,11 +19,11 @@ use zero_device::cuda::cudarc::driver::{CudaEvent, DriverError};
 use zero_device::cuda::{Gpu, Stream};
 
 use super::binding::{Communicator, Nccl, Outcome, UniqueId};
+use super::watched::{Agreement, Watched};
 use crate::heartbeat::Heartbeats;
 use crate::stopwatch::Stopwatch;
-use crate::tag::Tag;
 use crate::transport::Transport;
-use crate::watch::{Departure, PANICKED, Waits};
+use crate::watch::{PANICKED, Waits};
 use crate::{Call, Error, Result};
 
 /// How often the thread looks.
@@ -39,40 +39,6 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 const AFTER_DEPARTURE: Duration = Duration::from_secs(2);
 /// How long after NCCL's error, which names no rank, the host transport has to show one that has gone.
 const DIAGNOSIS: Duration = Duration::from_secs(1);
-
-/// A call, and what is needed to say why it does not end.
-#[derive(Clone)]
-pub(super) struct Watched {
-    pub call: Call,
-    /// Its group.
-    pub host: Arc<dyn Transport>,
-    /// The members that this rank watches. In a collective, each member is watched by some other.
-    pub peers: Vec<usize>,
-    /// Its number on the host, if the ranks did not compare it there. Then a peer may not have made it.
-    pub skipped: Option<Tag>,
-}
-
-impl Watched {
-    /// The peers' ranks in the job.
-    fn ranks(&self) -> Vec<usize> {
-        self.peers.iter().map(|&peer| self.host.host().job_ranks()[peer]).collect()
-    }
-
-    /// Fails if a peer has made another call in place of this one.
-    fn probe(&self) -> Result<()> {
-        self.skipped.map_or(Ok(()), |tag| self.host.host().probe(tag, &self.call))
-    }
-
-    /// The error for a peer that has gone, perhaps without making the call.
-    fn departure(&self) -> Option<Error> {
-        self.skipped?;
-        let (watch, ranks) = (self.host.watch(), self.ranks());
-        watch.follow(&ranks);
-        let gone = ranks.into_iter().filter_map(|peer| Some((peer, watch.departure(peer)?)));
-        let (peer, departure) = gone.min_by_key(|(_, departure)| matches!(departure, Departure::Left))?;
-        Some(departure.error(watch.rank(), peer, &self.call))
-    }
-}
 
 /// The times of the oldest operation in flight.
 struct Clock {
@@ -188,17 +154,22 @@ impl Shared {
             return Err(error);
         }
         if call.patient {
-            return clock.heartbeats.check(watch, call, &watched.ranks());
+            return clock.heartbeats.check(watch, call, &watched.ranks(&watched.peers));
         }
-        let timeout =
-            if watched.skipped.is_some() { self.timeout.max(watch.timeout()) } else { self.timeout };
+        let is_skipped = matches!(watched.agreement, Agreement::Skipped(_));
+        let timeout = if is_skipped { self.timeout.max(watch.timeout()) } else { self.timeout };
         if now < timeout {
             return Ok(());
         }
         let waits = Waits::ask(watch);
-        let missing = waits.absent(call, watched.host.host().job_ranks());
-        if watched.skipped.is_none() || missing.is_empty() {
-            return Err(self.error(call, too_slow(timeout) + &waits.describe(&[])));
+        self.check()?;
+        let missing = match &watched.agreement {
+            Agreement::Compared => Vec::new(),
+            Agreement::Skipped(_) => waits.absent(call, watched.host.host().job_ranks()),
+            Agreement::Sent(receivers) => watched.ranks(receivers),
+        };
+        if !is_skipped || missing.is_empty() {
+            return Err(self.error(call, too_slow(timeout) + &waits.describe(&missing)));
         }
         let (detail, call) = (waits.describe(&missing), call.text.clone());
         Err(Error::Timeout { rank: watch.rank(), timeout, call, missing, detail })
@@ -206,9 +177,11 @@ impl Shared {
 
     /// The failure behind an error of NCCL's, if the host transport shows one.
     fn diagnose(&self) -> Result<()> {
-        let skipped = |operation: &Operation| operation.watched.skipped.map(|_| operation.watched.clone());
-        let Some(watched) = self.in_flight.lock().iter().find_map(skipped) else { return self.check() };
-        self.poll(DIAGNOSIS, || watched.departure().map_or(Ok(false), Err)).map(drop)
+        let calls: Vec<_> = self.in_flight.lock().iter().map(|operation| operation.watched.clone()).collect();
+        if calls.is_empty() {
+            return self.check();
+        }
+        self.poll(DIAGNOSIS, || calls.iter().find_map(Watched::departure).map_or(Ok(false), Err)).map(drop)
     }
 
     fn abort(&self, cause: &str) -> bool {

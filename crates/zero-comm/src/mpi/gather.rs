@@ -4,25 +4,13 @@
 
 use zero_device::{Buffer, Device};
 
-use super::group::Collective;
+use super::collective::Collective;
 use super::link::{Piece, Ranges};
 use super::operation::{Delivery, Operation};
 use crate::shard::place;
 use crate::shm::Payload;
 use crate::tree::Hop;
 use crate::{Result, Shard, shard_range};
-
-impl Collective {
-    /// The neighbours that relay to this member.
-    fn gateways(&self) -> Vec<usize> {
-        self.neighbours().into_iter().filter(|&other| self.layout.is_gateway(other)).collect()
-    }
-
-    /// The neighbours that this member relays to.
-    fn relayed_to(&self) -> Vec<usize> {
-        if self.layout.is_gateway(self.me) { self.neighbours() } else { Vec::new() }
-    }
-}
 
 /// The `owners`' entries of `all`, each after its length.
 fn pack(all: &[Vec<u8>], owners: impl Iterator<Item = usize>) -> Vec<u8> {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use zero_device::{Buffer, DType, Device};
 
+use super::collective::Collective;
 use super::gather::{self, Gathered};
 use super::link::Piece;
 use super::operation::{Delivery, Operation};
@@ -32,19 +33,6 @@ pub(super) struct Group {
     machines: Vec<usize>,
     /// The same group over shared memory, if all of it is on this machine.
     near: Option<shm::Group>,
-}
-
-/// One member's view of one collective.
-pub(super) struct Collective {
-    pub layout: Arc<Layout>,
-    pub me: usize,
-    pub tag: Tag,
-}
-
-impl Collective {
-    pub fn neighbours(&self) -> Vec<usize> {
-        self.layout.neighbours(self.me)
-    }
 }
 
 impl Group {

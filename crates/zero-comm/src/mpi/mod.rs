@@ -16,6 +16,7 @@
 
 mod adopted;
 mod closing;
+mod collective;
 mod gather;
 mod group;
 mod handshake;

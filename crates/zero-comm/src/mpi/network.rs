@@ -27,6 +27,8 @@ use crate::watch::{Departure, Party, Watch};
 /// How long a rank has to answer a notice before it is taken for stopped. Its communication thread answers
 /// within a hundredth of this, whatever the rank is computing, unless the machine is overloaded.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+/// How much later than the rank before it a rank asks the others after a timeout, which all reach together.
+const STAGGER: Duration = Duration::from_millis(3);
 /// How long the rank that failed first has to wait out a stopped peer, print the cause and free its memory.
 const REPORT_TIME: Duration = Duration::from_secs(15);
 /// How long the last notices have to go. After a failure, some messages are never received.
@@ -58,6 +60,8 @@ struct State {
     barriers: Barriers,
     /// The call that this rank last waited in, and when.
     wait: (String, Instant),
+    /// A rank has asked what this one waits in, so it has timed out and is about to claim.
+    asked: bool,
 }
 
 impl State {
@@ -96,7 +100,9 @@ impl Network {
     ) -> Result<Self> {
         let (rank, size, wait) = (link.rank, link.size, (String::new(), Instant::now()));
         let (peers, barriers) = (vec![Peer::default(); size], Barriers::default());
-        let state = State { wire: Wire::new(link)?, peers, claims: BTreeMap::new(), barriers, wait }.into();
+        let state =
+            State { wire: Wire::new(link)?, peers, claims: BTreeMap::new(), barriers, wait, asked: false }
+                .into();
         Ok(Self { rank, size, timeout, control, state, failed: false.into(), verdict: None.into() })
     }
 
@@ -122,6 +128,7 @@ impl Network {
                 Notice::Heard => state.peers[peer].spoken = true,
                 Notice::Question => {
                     state.add_follower(peer);
+                    state.asked = true;
                     let (call, when) = &state.wait;
                     let call = if when.elapsed() <= self.recent() { &call[..] } else { "" };
                     let _ = state.wire.notify(peer, Notice::Answer, call);
@@ -291,17 +298,35 @@ impl Watch for Network {
         counts
     }
 
-    /// Asks every rank. This one counts as waiting meanwhile.
+    /// Asks every rank, unless another has asked first and goes on to end the job. This one counts as waiting meanwhile.
     fn waits(&self) -> Vec<(usize, Option<String>)> {
+        let has_failed = |state: &mut State| {
+            state.wait.1 = Instant::now();
+            !state.claims.is_empty()
+        };
+        self.poll_until(STAGGER * self.rank as u32, has_failed);
+        if self.state.lock().asked {
+            self.poll_until(3 * ANSWER_TIMEOUT, has_failed);
+        }
         {
             let mut state = self.state.lock();
+            if has_failed(&mut state) {
+                return Vec::new();
+            }
             state.peers.iter_mut().for_each(|peer| peer.answer = None);
             state.tell(Notice::Question, "", |_| true);
         }
-        self.poll_until(ANSWER_TIMEOUT, |state| {
-            state.wait.1 = Instant::now();
-            !state.claims.is_empty() || self.all_living(state, |peer| peer.answer.is_some())
-        });
+        // Most answers need a new connection, so the time starts again with each.
+        let answers = |state: &State| state.peers.iter().filter(|peer| peer.answer.is_some()).count();
+        let is_over =
+            |state: &mut State| has_failed(state) || self.all_living(state, |peer| peer.answer.is_some());
+        loop {
+            let heard = answers(&self.state.lock());
+            self.poll_until(ANSWER_TIMEOUT, |state| is_over(state) || answers(state) > heard);
+            if answers(&self.state.lock()) == heard {
+                break;
+            }
+        }
         let peers = &self.state.lock().peers;
         let present = others(self.size, self.rank).filter(|&rank| !peers[rank].left);
         present.map(|rank| (rank, peers[rank].answer.clone().filter(|call| !call.is_empty()))).collect()

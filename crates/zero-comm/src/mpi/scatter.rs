@@ -4,7 +4,7 @@
 
 use zero_device::Device;
 
-use super::group::Collective;
+use super::collective::Collective;
 use super::link::Piece;
 use super::operation::{Allocate, Operation};
 use crate::Result;

@@ -19,7 +19,9 @@ use super::link::Link;
 use super::network::Network;
 use super::operation::Operation;
 use crate::shm::{Attachment, Endpoint};
-use crate::watch::{Look, PANICKED, POLL_INTERVAL, Wait, Watch};
+use crate::stopwatch::POLL_INTERVAL;
+use crate::watch::wait::Wait;
+use crate::watch::{Look, PANICKED, Watch};
 use crate::{Call, Error, Job, Pending, Result};
 
 /// A poll of MPI that takes longer than this moved data, though no message may have finished.

@@ -10,7 +10,8 @@ use super::control::{ControlBlock, Presence};
 use super::file::SharedFile;
 use super::orphans::release_finished_loans;
 use crate::limits::OomKills;
-use crate::watch::{Departure, PANICKED, POLL_INTERVAL, Party, Watch};
+use crate::stopwatch::POLL_INTERVAL;
+use crate::watch::{Departure, PANICKED, Party, Watch};
 use crate::{Error, Result};
 
 /// As a [`Watch`], it is that of a job that has only this machine's ranks.

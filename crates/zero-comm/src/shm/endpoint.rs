@@ -14,8 +14,10 @@ use super::control::ControlBlock;
 use super::file::Extent;
 use super::message::{Incoming, Outgoing, Payload, Segments};
 use super::orphans;
+use crate::stopwatch::POLL_INTERVAL;
 use crate::tag::Tag;
-use crate::watch::{Look, POLL_INTERVAL, Wait, Watch};
+use crate::watch::wait::Wait;
+use crate::watch::{Look, Watch};
 use crate::{Call, Error, Result, Traffic};
 
 /// How long a rank with a core to itself spins before it offers the core to other threads.

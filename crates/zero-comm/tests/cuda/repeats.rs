@@ -16,11 +16,14 @@ fn reduce(comm: &Comm, value: f32) -> Result<f32> {
     Ok(comm.reduce_scatter("sum", vec![part], Reduction::Ordered)?.wait()?[0].to_vec()?[0])
 }
 
-/// Steps of a gather and a reduction, until one has cost no host message.
+/// Steps of a gather, an all-to-all and a reduction, until one has cost no host message.
 fn steady(comm: &Comm) -> Result<()> {
     let step = || {
         let before = comm.traffic().messages();
         assert!(gather(comm, "block")?.into_iter().eq((0..comm.size()).map(|rank| rank as f32)));
+        let parts = (0..comm.size()).map(|_| Buffer::from_vec(vec![comm.rank() as u8])).collect();
+        let parts = comm.all_to_all_sized("heads", parts, DType::U8, |_, _| 1)?.wait()?;
+        assert_eq!(parts[1].to_vec::<u8>()?, [1]);
         assert_eq!(reduce(comm, 2.0)?, 2.0 * comm.size() as f32);
         Ok(comm.traffic().messages() - before)
     };
@@ -93,8 +96,7 @@ fn a_killed_rank_is_named() {
 #[test]
 fn a_message_is_never_taken_for_a_term_of_a_reduction() {
     let rank = |comm: &Comm| {
-        steady(comm)?;
-        gather(comm, "block")?;
+        (0..3).try_for_each(|_| reduce(comm, 2.0).map(drop))?;
         if comm.rank() == 1 {
             let message = Message { header: Vec::new(), buffers: vec![comm.device().zeros(DType::F32, 4)?] };
             comm.send_receive(vec![(0, "activations".into(), message)], vec![])?.wait()?;

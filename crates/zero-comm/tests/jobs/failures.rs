@@ -8,7 +8,7 @@ use zero_comm::HostTransport::{Auto, Mpi};
 use zero_comm::{Call, Comm, Error, Gradient, Message, Reduce, Result, shard_len};
 use zero_device::DType;
 
-use crate::stage::{Show, Start, play, role, say, succeeds};
+use crate::stage::{Start, TestJob, play, role, say, succeeds};
 
 const RANKS: usize = 4;
 pub const STARTS: [Start; 4] = [
@@ -51,26 +51,26 @@ fn train(comm: &Comm, mut fault: impl FnMut(usize) -> Result<()>) -> Result<()> 
 }
 
 /// Has `fault` strike a random rank at a random point under each start. Checks that the job fails and that the
-/// cause is printed at most once, and gives `check` the victim, the exit status and the output.
-fn strike(seed: u64, timeout: u64, fault: fn(&Comm) -> Result<()>, check: impl Fn(usize, Option<i32>, &str)) {
+/// cause is printed at most once, and gives `check` that rank, the exit status and the output.
+fn inject(seed: u64, timeout: u64, fault: fn(&Comm) -> Result<()>, check: impl Fn(usize, Option<i32>, &str)) {
     if let Some((case, job)) = role() {
-        let (victim, at) = case.split_once(' ').map(|(victim, at)| (victim.parse(), at.parse())).unwrap();
+        let (faulty, at) = case.split_once(' ').map(|(faulty, at)| (faulty.parse(), at.parse())).unwrap();
         play(job.timeout(Duration::from_secs(timeout)), |comm| {
             train(
                 comm,
-                |point| if victim == Ok(comm.rank()) && at == Ok(point) { fault(comm) } else { Ok(()) },
+                |point| if faulty == Ok(comm.rank()) && at == Ok(point) { fault(comm) } else { Ok(()) },
             )
         });
     }
     let mut rng = fastrand::Rng::with_seed(seed);
-    let shows = STARTS.map(|start| {
-        let (victim, at) = (rng.usize(..RANKS), rng.usize(..3 * POINTS));
-        Some((victim, Show::start(start, &format!("{victim} {at}"))?))
+    let test_jobs = STARTS.map(|start| {
+        let (faulty, at) = (rng.usize(..RANKS), rng.usize(..3 * POINTS));
+        Some((faulty, TestJob::start(start, &format!("{faulty} {at}"))?))
     });
-    for (victim, show) in shows.into_iter().flatten() {
-        let (status, output) = show.finish();
+    for (faulty, test_job) in test_jobs.into_iter().flatten() {
+        let (status, output) = test_job.finish();
         assert!(!status.success() && causes(&output).len() <= 1, "{output}");
-        check(victim, status.code(), &output);
+        check(faulty, status.code(), &output);
     }
 }
 
@@ -93,14 +93,14 @@ pub fn raise(signal: Signal) -> Result<()> {
 #[test]
 fn a_killed_rank_is_named() {
     for seed in [1, 2] {
-        strike(
+        inject(
             seed,
             60,
             |_| raise(Signal::KILL),
-            |victim, _, output| {
+            |faulty, _, output| {
                 // By a peer, by our launcher or by mpirun.
                 let namings =
-                    [" died", " ended with signal", " with PID"].map(|how| format!("rank {victim}{how}"));
+                    [" died", " ended with signal", " with PID"].map(|how| format!("rank {faulty}{how}"));
                 assert!(namings.iter().any(|naming| output.contains(naming)), "{output}");
             },
         );
@@ -109,12 +109,12 @@ fn a_killed_rank_is_named() {
 
 #[test]
 fn a_stopped_rank_is_named_at_the_timeout() {
-    strike(
+    inject(
         3,
         SHORT,
         |_| raise(Signal::STOP),
-        |victim, status, output| {
-            assert!(cause(output).contains(&format!("busy or stopped: rank {victim};")), "{output}");
+        |faulty, status, output| {
+            assert!(cause(output).contains(&format!("busy or stopped: rank {faulty};")), "{output}");
             assert_eq!(status, Some(1), "{output}");
         },
     );
@@ -122,12 +122,12 @@ fn a_stopped_rank_is_named_at_the_timeout() {
 
 #[test]
 fn a_panic_ends_every_rank_and_is_the_only_cause() {
-    strike(
+    inject(
         4,
         60,
         |comm| panic!("planted in rank {}", comm.rank()),
-        |victim, status, output| {
-            assert_eq!(output.matches(&format!("planted in rank {victim}")).count(), 1, "{output}");
+        |faulty, status, output| {
+            assert_eq!(output.matches(&format!("planted in rank {faulty}")).count(), 1, "{output}");
             assert!(causes(output).is_empty() && status == Some(101), "{output}");
         },
     );
@@ -135,7 +135,7 @@ fn a_panic_ends_every_rank_and_is_the_only_cause() {
 
 #[test]
 fn the_job_has_the_status_of_the_rank_that_failed_first() {
-    strike(
+    inject(
         5,
         60,
         |_| Err(Error::InFlight),
@@ -147,12 +147,12 @@ fn the_job_has_the_status_of_the_rank_that_failed_first() {
 
 #[test]
 fn a_rank_that_exits_early_is_named() {
-    strike(
+    inject(
         6,
         60,
         |_| process::exit(0),
-        |victim, _, output| {
-            let namings = [" left the job", " died"].map(|how| format!("rank {victim}{how}"));
+        |faulty, _, output| {
+            let namings = [" left the job", " died"].map(|how| format!("rank {faulty}{how}"));
             assert!(namings.iter().any(|naming| cause(output).starts_with(naming)), "{output}");
         },
     );
@@ -163,8 +163,11 @@ fn outcomes(timeout: u64, body: fn(&Comm) -> Result<()>) -> Vec<(Option<i32>, St
     if let Some((_, job)) = role() {
         play(job.timeout(Duration::from_secs(timeout)), body);
     }
-    let shows = STARTS.map(|start| Show::start(start, "")).into_iter().flatten();
-    shows.map(Show::finish).map(|(status, output)| (status.code(), cause(&output).to_owned())).collect()
+    let test_jobs = STARTS.map(|start| TestJob::start(start, "")).into_iter().flatten();
+    test_jobs
+        .map(TestJob::finish)
+        .map(|(status, output)| (status.code(), cause(&output).to_owned()))
+        .collect()
 }
 
 #[test]
@@ -190,8 +193,8 @@ fn the_cause_is_printed_though_its_rank_is_slow_to_end_or_never_does() {
             comm.barrier("all")
         });
     }
-    for show in ["slow", "stopped"].map(|case| Show::start(Start::Launcher(2), case).unwrap()) {
-        let (status, output) = show.finish();
+    for test_job in ["slow", "stopped"].map(|case| TestJob::start(Start::Launcher(2), case).unwrap()) {
+        let (status, output) = test_job.finish();
         assert!(!status.success() && cause(&output).ends_with(&Error::InFlight.to_string()), "{output}");
     }
 }
@@ -255,7 +258,7 @@ fn a_rank_is_named_though_others_forward_for_it() {
         ("leaves", "rank 1 left"),
     ];
     for (case, words) in cases {
-        let (status, output) = Show::start(Start::Mpirun(12, Mpi), case).unwrap().finish();
+        let (status, output) = TestJob::start(Start::Mpirun(12, Mpi), case).unwrap().finish();
         assert!(!status.success() && cause(&output).contains(words), "{output}");
     }
 }
@@ -301,7 +304,7 @@ fn a_rank_that_stops_after_its_last_call_does_not_hang_the_end() {
             if comm.rank() == 1 { raise(Signal::STOP) } else { Ok(()) }
         });
     }
-    let (status, output) = Show::start(Start::Mpirun(3, Auto), "").unwrap().finish();
+    let (status, output) = TestJob::start(Start::Mpirun(3, Auto), "").unwrap().finish();
     assert!(!status.success(), "{output}");
 }
 
@@ -318,15 +321,16 @@ fn no_rank_outlives_its_launcher() {
         });
     }
     for signal in [Signal::TERM, Signal::KILL] {
-        let mut shows: Vec<_> = STARTS.into_iter().filter_map(|start| Show::start(start, "")).collect();
-        for show in &mut shows {
-            show.running.until(|job| job.output().matches("training").count() == RANKS);
-            kill_process(Pid::from_child(&show.running.launcher), signal).unwrap();
+        let mut test_jobs: Vec<_> =
+            STARTS.into_iter().filter_map(|start| TestJob::start(start, "")).collect();
+        for test_job in &mut test_jobs {
+            test_job.running.until(|job| job.output().matches("training").count() == RANKS);
+            kill_process(Pid::from_child(&test_job.running.launcher), signal).unwrap();
         }
-        for mut show in shows {
+        for mut test_job in test_jobs {
             // An mpirun that is killed outright cannot remove its own files.
-            let tidy = signal == Signal::TERM || matches!(show.start, Start::Launcher(_));
-            let (status, output) = if tidy { show.finish() } else { show.end() };
+            let tidy = signal == Signal::TERM || matches!(test_job.start, Start::Launcher(_));
+            let (status, output) = if tidy { test_job.finish() } else { test_job.end() };
             assert!(!status.success(), "{output}");
         }
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 use zero_comm::{HostTransport, Job};
 
 use crate::cluster::Running;
-use crate::stage::{CASE, Show, Start, play, role, say, this_test};
+use crate::stage::{CASE, Start, TestJob, play, role, say, this_test};
 
 /// Runs the calling test as one process, with the `variables` of a launcher.
 fn with_variables(variables: &[(&str, &str)]) -> (Option<i32>, String) {
@@ -50,7 +50,7 @@ fn our_launcher_refuses_the_mpi_transport() {
     if let Some((_, job)) = role() {
         play(job.transport(HostTransport::Mpi), |_| Ok(()));
     }
-    let (status, output) = Show::start(Start::Launcher(2), "").unwrap().finish();
+    let (status, output) = TestJob::start(Start::Launcher(2), "").unwrap().finish();
     assert!(!status.success() && output.contains("start them with `mpirun -n N`"), "{output}");
 }
 
@@ -80,7 +80,7 @@ mod under_mpirun {
     use crate::stage::succeeds;
 
     fn refused(start: Start, why: &str) {
-        if let Some((status, output)) = Show::start(start, "").map(Show::finish) {
+        if let Some((status, output)) = TestJob::start(start, "").map(TestJob::finish) {
             assert!(status.code() == Some(2) && output.contains(why), "{output}");
         }
     }
@@ -218,7 +218,7 @@ mod under_mpirun {
             assert_ne!(comm.rank(), 1, "planted");
             return say(comm.barrier("all").unwrap_err());
         }
-        let (status, output) = Show::start(Start::Mpirun(3, Mpi), "").unwrap().finish();
+        let (status, output) = TestJob::start(Start::Mpirun(3, Mpi), "").unwrap().finish();
         assert!(!status.success() && output.matches("ended by rank 1: it panicked").count() == 2, "{output}");
     }
 

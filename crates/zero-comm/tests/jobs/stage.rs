@@ -1,4 +1,4 @@
-//! Tests that are their own ranks: each starts this binary again to run only itself, with a case to play.
+//! Tests that are their own ranks: each starts this binary again to run only itself, with a case to run.
 
 use std::io::Write;
 use std::process::{Command, ExitStatus, exit};
@@ -63,14 +63,14 @@ pub fn play(job: Job, body: impl FnOnce(&Comm) -> Result<(), Error>) -> ! {
 }
 
 /// A started job.
-pub struct Show {
+pub struct TestJob {
     pub running: Running,
     pub start: Start,
     scratch: TempDir,
     _hosts: Option<Hosts>,
 }
 
-impl Show {
+impl TestJob {
     /// Starts the calling test on `case`. `None` if this build or this machine cannot start jobs that way.
     pub fn start(start: Start, case: &str) -> Option<Self> {
         let (scratch, program) = (TempDir::new().unwrap(), env::current_exe().unwrap());
@@ -122,7 +122,7 @@ pub fn this_test() -> [String; 4] {
 
 /// Runs the calling test's ranks, which must all succeed.
 pub fn succeeds(start: Start, case: &str) {
-    if let Some((status, output)) = Show::start(start, case).map(Show::finish) {
+    if let Some((status, output)) = TestJob::start(start, case).map(TestJob::finish) {
         assert!(status.success(), "{output}");
     }
 }

@@ -7,12 +7,12 @@ use rustix::process::{Pid, Signal, kill_process};
 use zero_comm::Call;
 
 use crate::failures::{SHORT, STARTS, cause, raise};
-use crate::stage::{Show, Start, play, role, say};
+use crate::stage::{Start, TestJob, play, role, say};
 
 const TIMEOUT: Duration = Duration::from_secs(SHORT);
 
-fn start_all(case: &str) -> Vec<Show> {
-    STARTS.into_iter().filter_map(|start| Show::start(start, case)).collect()
+fn start_all(case: &str) -> Vec<TestJob> {
+    STARTS.into_iter().filter_map(|start| TestJob::start(start, case)).collect()
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn a_patient_call_names_the_stopped_rank_and_not_the_working_one() {
             }
         });
     }
-    for (status, output) in start_all("").into_iter().map(Show::finish) {
+    for (status, output) in start_all("").into_iter().map(TestJob::finish) {
         assert!(cause(&output).contains("in barrier (save)"), "{output}");
         assert!(cause(&output).contains("stopped: rank 2;") && status.code() == Some(1), "{output}");
     }
@@ -49,8 +49,8 @@ fn our_launcher_names_a_rank_that_stops_before_it_joins_or_after_its_peers_have_
             if is_victim { raise(Signal::STOP) } else { Ok(()) }
         });
     }
-    for show in ["before", "after"].map(|case| Show::start(Start::Launcher(2), case).unwrap()) {
-        let (status, output) = show.finish();
+    for test_job in ["before", "after"].map(|case| TestJob::start(Start::Launcher(2), case).unwrap()) {
+        let (status, output) = test_job.finish();
         assert!(cause(&output).contains("stopped: rank 1;") && status.code() == Some(1), "{output}");
     }
 }
@@ -68,21 +68,21 @@ fn a_job_that_is_suspended_past_its_timeout_goes_on() {
             comm.barrier(if case == "patient" { Call::new("end").patient() } else { Call::new("end") })
         });
     }
-    let mut shows = start_all("plain");
-    shows.extend(STARTS[..3].iter().step_by(2).filter_map(|&start| Show::start(start, "patient")));
-    let signal = |show: &Show, signal| {
-        for pid in show.running.output().lines().filter_map(|line| Some(line.rsplit_once("pid ")?.1)) {
+    let mut test_jobs = start_all("plain");
+    test_jobs.extend(STARTS[..3].iter().step_by(2).filter_map(|&start| TestJob::start(start, "patient")));
+    let signal = |test_job: &TestJob, signal| {
+        for pid in test_job.running.output().lines().filter_map(|line| Some(line.rsplit_once("pid ")?.1)) {
             kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
         }
     };
     std::thread::scope(|scope| {
-        for mut show in shows {
+        for mut test_job in test_jobs {
             scope.spawn(move || {
-                show.running.until(|job| job.output().matches("waiting").count() == 4);
-                signal(&show, Signal::STOP);
+                test_job.running.until(|job| job.output().matches("waiting").count() == 4);
+                signal(&test_job, Signal::STOP);
                 sleep(TIMEOUT + Duration::from_secs(1));
-                signal(&show, Signal::CONT);
-                let (status, output) = show.finish();
+                signal(&test_job, Signal::CONT);
+                let (status, output) = test_job.finish();
                 assert!(status.success(), "{output}");
             });
         }

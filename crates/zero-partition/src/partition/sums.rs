@@ -314,7 +314,9 @@ impl Sums {
 fn announce_quantization(order: Reduction) {
     const KEY: &str = "zero_quantized_gradients";
     if order == Reduction::Quantized {
-        crate::error::warn(&format!("`{KEY}` is lossy: gradients cross between machines as int4"));
+        crate::error::warn(&format!(
+            "`{KEY}` is lossy: any gradients that cross between machines travel as int4"
+        ));
     } else {
         tracing::warn!(
             "`{KEY}` has no effect under ordered reduction, which is the default on one machine's CPUs"

@@ -150,7 +150,7 @@ pub(crate) fn wait_for(target: &Clock) -> Result {
 fn drain() {
     loop {
         thread::sleep(TICK);
-        machine().network.tend();
+        machine().network.progress();
         while matches!(machine().step_unasked(), Ok(true)) {}
     }
 }
@@ -166,7 +166,7 @@ fn fail_at_exit() {
         if let Err(fault) = memory.end_watches(&streams.done) {
             fault.publish();
         }
-        network.tend();
+        network.progress();
         if finding::none_so_far().is_err() {
             // SAFETY: `_exit` may be called from an exit handler.
             unsafe { libc::_exit(EXIT_STATUS) }

@@ -8,7 +8,7 @@ use std::{env, process, thread};
 
 use super::State;
 use super::call::{Call, Operation};
-use super::communicator::{Communicator, Home, Setup, Split, digest};
+use super::communicator::{Communicator, Origin, Setup, Split, digest};
 use super::reduce::{Dtype, Reduction};
 use super::status::{self, IN_PROGRESS, SUCCESS};
 use crate::Finding;
@@ -95,7 +95,7 @@ fn end_if_outermost() -> Result {
     };
     let mut in_progress = issue(&mut machine(), calls)?;
     for handle in setups {
-        if machine().network.get(handle)?.home.blocking {
+        if machine().network.get(handle)?.origin.blocking {
             settle(handle)?;
         } else {
             in_progress = true;
@@ -110,7 +110,7 @@ fn issue(machine: &mut Machine, calls: Vec<Call>) -> Result<bool> {
     let (unlucky, mut put_off) = (machine.rng.bool(), false);
     for call in &calls {
         let communicator = machine.network.get(call.communicator)?;
-        put_off |= !communicator.home.blocking && (unlucky || !communicator.used);
+        put_off |= !communicator.origin.blocking && (unlucky || !communicator.used);
         communicator.used = true;
     }
     if put_off {
@@ -177,7 +177,7 @@ extern "C" fn ncclCommInitRankConfig(
     config: Option<&Config>,
 ) -> i32 {
     let host = env::var("NCCL_HOSTID").unwrap_or_else(|_| "this machine".into());
-    let may_share_seat = SETTINGS.nccl_version >= 23000
+    let may_share_gpu = SETTINGS.nccl_version >= 23000
         && env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|value| value == "1");
     grouped("ncclCommInitRank", |machine, group| {
         if !(0..size).contains(&rank) || !id.0.starts_with(ID_PREFIX) {
@@ -187,17 +187,17 @@ extern "C" fn ncclCommInitRankConfig(
             ));
         }
         let gpu = machine.current()?;
-        let home = Home {
-            lane: (gpu, may_share_seat.then(|| thread::current().id())),
-            seat: format!("GPU {} of {host}", machine.physical(gpu)),
-            may_share_seat,
+        let origin = Origin {
+            lane: (gpu, may_share_gpu.then(|| thread::current().id())),
+            gpu_id: format!("GPU {} of {host}", machine.physical(gpu)),
+            may_share_gpu,
             blocking: config.map_or(Ok(true), Config::is_blocking)?,
         };
         let handle = machine.objects.new_handle();
         machine
             .network
             .communicators
-            .insert(handle, Communicator::new(digest(id.0), rank as usize, size as usize, home)?);
+            .insert(handle, Communicator::new(digest(id.0), rank as usize, size as usize, origin)?);
         group.setups.push(handle);
         put(out, handle)
     })
@@ -220,7 +220,7 @@ unsafe extern "C" fn ncclCommSplit(
         unsafe { out.write(0) };
         let child = machine.objects.new_handle();
         let communicator = machine.network.usable(parent)?;
-        let blocking = config.map_or(Ok(communicator.home.blocking), Config::is_blocking)?;
+        let blocking = config.map_or(Ok(communicator.origin.blocking), Config::is_blocking)?;
         communicator.begin_split(Split { color, blocking, out: out as usize, child }, key);
         group.setups.push(parent);
         Ok(())
@@ -321,7 +321,7 @@ fn transfer(
     grouped(name, |machine, group| {
         let (operation, dtype, stream) = (operation?, Dtype::from_code(dtype)?, machine.stream(stream)?);
         let communicator = machine.network.usable(handle)?;
-        if communicator.home.lane.0 != machine.streams.gpu(stream) {
+        if communicator.origin.lane.0 != machine.streams.gpu(stream) {
             return Err(found!(Misuse, "the stream and the communicator are on different GPUs"));
         }
         let mut call = Call {

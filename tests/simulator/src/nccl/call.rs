@@ -57,7 +57,7 @@ impl Call {
                 return Err(found!(Misaligned, "{:#x} is no place for a {:?}", buffer.start, self.dtype));
             }
             if bytes > 0 {
-                memory.check_reach(buffer.start, communicator.home.lane.0)?;
+                memory.check_reach(buffer.start, communicator.origin.lane.0)?;
             }
         }
         let (input, output) = (&self.input, &self.output);

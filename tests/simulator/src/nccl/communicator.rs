@@ -22,11 +22,11 @@ pub(super) type Lane = (usize, Option<ThreadId>);
 
 /// What a communicator passes on to those that are split from it.
 #[derive(Clone)]
-pub(super) struct Home {
+pub(super) struct Origin {
     pub lane: Lane,
     /// The host and the physical GPU, which no two ranks may share.
-    pub seat: String,
-    pub may_share_seat: bool,
+    pub gpu_id: String,
+    pub may_share_gpu: bool,
     pub blocking: bool,
 }
 
@@ -34,7 +34,7 @@ pub(super) struct Home {
 pub(super) enum Setup {
     Joining {
         listener: UnixListener,
-        strangers: Vec<Link>,
+        unidentified: Vec<Link>,
         links: Vec<Option<Link>>,
     },
     Joined,
@@ -60,7 +60,7 @@ pub(super) struct Communicator {
     id: u64,
     pub rank: usize,
     pub size: usize,
-    pub home: Home,
+    pub origin: Origin,
     /// One for each rank, once all have joined.
     pub links: Vec<Link>,
     pub setup: Option<(Setup, Instant)>,
@@ -94,19 +94,19 @@ pub(super) fn check_patience(since: Instant, what: impl FnOnce() -> String) -> R
 }
 
 impl Communicator {
-    pub fn new(id: u64, rank: usize, size: usize, home: Home) -> Result<Self> {
+    pub fn new(id: u64, rank: usize, size: usize, origin: Origin) -> Result<Self> {
         let listener = UnixListener::bind_addr(&address(id, rank));
         let listener =
             listener.map_err(|error| found!(Mismatch, "rank {rank} seems to be taken: {error}"))?;
         listener.set_nonblocking(true).expect("a new socket can be made non-blocking");
         let joining =
-            Setup::Joining { listener, strangers: Vec::new(), links: (0..size).map(|_| None).collect() };
+            Setup::Joining { listener, unidentified: Vec::new(), links: (0..size).map(|_| None).collect() };
         let setup = Some((joining, Instant::now()));
         Ok(Self {
             id,
             rank,
             size,
-            home,
+            origin,
             links: Vec::new(),
             setup,
             error: None,
@@ -145,7 +145,7 @@ impl Communicator {
     }
 
     /// Moves messages and the setup along. Returns a communicator that a split has just made.
-    pub fn tend(&mut self) -> Result<Option<(Handle, Self)>> {
+    pub fn progress(&mut self) -> Result<Option<(Handle, Self)>> {
         for link in &mut self.links {
             link.pump();
             if let Some(report) = link.take(Channel::Finding) {
@@ -163,12 +163,14 @@ impl Communicator {
     }
 
     fn join(&mut self) -> Result {
-        let Some((Setup::Joining { listener, strangers, links }, _)) = &mut self.setup else { return Ok(()) };
+        let Some((Setup::Joining { listener, unidentified, links }, _)) = &mut self.setup else {
+            return Ok(());
+        };
         let (rank, size) = (self.rank, self.size);
         let greet = |mut link: Link| {
             let hello = Message {
                 number: (size << 32 | rank) as u64,
-                text: self.home.seat.clone(),
+                text: self.origin.gpu_id.clone(),
                 ..Message::default()
             };
             link.send(Channel::Hello, hello);
@@ -178,10 +180,10 @@ impl Communicator {
         for (lower, link) in links[..rank].iter_mut().enumerate().filter(|(_, link)| link.is_none()) {
             *link = UnixStream::connect_addr(&address(self.id, lower)).ok().map(Link::new).map(greet);
         }
-        strangers.extend(listener.incoming().map_while(|socket| socket.ok()).map(Link::new).map(greet));
-        strangers.iter_mut().chain(links.iter_mut().flatten()).for_each(Link::pump);
+        unidentified.extend(listener.incoming().map_while(|socket| socket.ok()).map(Link::new).map(greet));
+        unidentified.iter_mut().chain(links.iter_mut().flatten()).for_each(Link::pump);
         let mut hellos =
-            strangers.iter().chain(links.iter().flatten()).filter_map(|link| link.peek(Channel::Hello));
+            unidentified.iter().chain(links.iter().flatten()).filter_map(|link| link.peek(Channel::Hello));
         if let Some(hello) = hellos.find(|hello| hello.number >> 32 != size as u64) {
             return Err(found!(
                 Mismatch,
@@ -189,14 +191,14 @@ impl Communicator {
                 hello.number >> 32
             ));
         }
-        for link in std::mem::take(strangers) {
+        for link in std::mem::take(unidentified) {
             match link.peek(Channel::Hello).map(|hello| hello.number as u32 as usize) {
                 Some(peer) => links[peer] = Some(link),
-                None => strangers.push(link),
+                None => unidentified.push(link),
             }
         }
-        let seats = links.iter().map(|link| Some(link.as_ref()?.peek(Channel::Hello)?.text.clone()));
-        let Some(seats) = seats.collect::<Option<Vec<String>>>() else {
+        let gpu_ids = links.iter().map(|link| Some(link.as_ref()?.peek(Channel::Hello)?.text.clone()));
+        let Some(gpu_ids) = gpu_ids.collect::<Option<Vec<String>>>() else {
             if links.iter().flatten().any(|link| link.closed && link.peek(Channel::Hello).is_none()) {
                 self.error.get_or_insert((REMOTE_ERROR, "a rank left before all had joined".into()));
             }
@@ -204,11 +206,12 @@ impl Communicator {
         };
         self.links = links.drain(..).flatten().collect();
         self.begin(Setup::Joined);
-        let clash = (0..size).flat_map(|a| (0..a).map(move |b| (b, a))).find(|&(a, b)| seats[a] == seats[b]);
-        if let Some((a, b)) = clash.filter(|_| !self.home.may_share_seat) {
+        let clash =
+            (0..size).flat_map(|a| (0..a).map(move |b| (b, a))).find(|&(a, b)| gpu_ids[a] == gpu_ids[b]);
+        if let Some((a, b)) = clash.filter(|_| !self.origin.may_share_gpu) {
             self.error = Some((
                 INVALID_USAGE,
-                format!("Duplicate GPU detected: ranks {a} and {b} are both on {}", seats[a]),
+                format!("Duplicate GPU detected: ranks {a} and {b} are both on {}", gpu_ids[a]),
             ));
         }
         Ok(())
@@ -228,9 +231,9 @@ impl Communicator {
         members.sort_unstable();
         let rank = members.iter().position(|&(_, rank)| rank == self.rank).filter(|_| color >= 0);
         self.begin(Setup::Split { child: rank.map(|_| child), out });
-        let home = Home { blocking, ..self.home.clone() };
+        let origin = Origin { blocking, ..self.origin.clone() };
         rank.map(|rank| {
-            Ok((child, Self::new(digest((self.id, self.splits, color)), rank, members.len(), home)?))
+            Ok((child, Self::new(digest((self.id, self.splits, color)), rank, members.len(), origin)?))
         })
         .transpose()
     }

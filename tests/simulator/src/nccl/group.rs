@@ -50,11 +50,11 @@ impl Machine {
             communicators.dedup();
             let lanes: Vec<Lane> = communicators
                 .iter()
-                .filter_map(|handle| Some(network.communicators.get(handle)?.home.lane))
+                .filter_map(|handle| Some(network.communicators.get(handle)?.origin.lane))
                 .collect();
             let before = streams.frontier(stream);
             let mut others = network.communicators.iter().filter(|(handle, other)| {
-                !communicators.contains(handle) && lanes.contains(&other.home.lane) && !orders_implicitly()
+                !communicators.contains(handle) && lanes.contains(&other.origin.lane) && !orders_implicitly()
             });
             let unordered = others.find_map(|(_, other)| {
                 other
@@ -149,7 +149,7 @@ impl Network {
             paths.push(String::new());
         }
         let mine =
-            communicators.values_mut().filter(|communicator| group.lanes.contains(&communicator.home.lane));
+            communicators.values_mut().filter(|communicator| group.lanes.contains(&communicator.origin.lane));
         for link in mine.flat_map(|communicator| &mut communicator.links) {
             while let Some(probe) = link.take(Channel::Probe) {
                 if probe.number == link.sent && !link.closed {

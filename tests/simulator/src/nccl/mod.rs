@@ -45,7 +45,7 @@ impl Network {
     }
 
     /// Keeps up this process's end of every link, whatever the program is doing.
-    pub fn tend(&mut self) {
+    pub fn progress(&mut self) {
         if let Err(Fault::Found(_, text)) = finding::none_so_far() {
             // The peers would otherwise wait for calls that will now never be made.
             let news = (!std::mem::replace(&mut self.told_peers, true)).then_some(text);
@@ -61,7 +61,7 @@ impl Network {
     }
 
     fn move_messages(&mut self) -> Result {
-        let children: Result<Vec<_>> = self.communicators.values_mut().map(Communicator::tend).collect();
+        let children: Result<Vec<_>> = self.communicators.values_mut().map(Communicator::progress).collect();
         self.communicators.extend(children?.into_iter().flatten());
         Ok(())
     }
