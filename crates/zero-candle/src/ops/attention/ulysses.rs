@@ -13,7 +13,7 @@ use zero_partition::comm::Call;
 use zero_partition::{Buffer, Comm, Shaped};
 
 use super::{Attend, Attention, Heads};
-use crate::adapter::Bridge;
+use crate::adapter::{Bridge, our_dtype};
 use crate::ops::graph::Gradients;
 use crate::ops::route::Route;
 use crate::ops::{add, cast, host, portable};
@@ -69,6 +69,7 @@ fn runs(Heads { kv, group, .. }: Heads, rank: usize, ranks: usize) -> Vec<Run> {
 struct Exchange {
     comm: Comm,
     device: Device,
+    dtype: zero_partition::DType,
     /// Its `len` is that of a rank's share of the positions.
     heads: Heads,
     /// The positions of a whole sequence, without the last ranks' padding.
@@ -100,7 +101,7 @@ impl Exchange {
         };
         let sent = self.runs.iter().map(pieces).collect::<Result<_>>()?;
         let mine = &self.runs[self.comm.rank()];
-        let received = self.all_to_all(name, sent, |_| mine, layout)?;
+        let received = self.all_to_all(name, sent, |_, to| &self.runs[to], layout)?;
         let whole = |run: usize, which: usize| {
             Tensor::cat(&Vec::from_iter(received.iter().map(|runs| &runs[run][which])), 1)?
                 .narrow(1, 0, self.whole)?
@@ -123,7 +124,7 @@ impl Exchange {
         let pieces = |rank: usize| runs.iter().map(|x| x.narrow(1, rank * len, len)).collect();
         let sent = (0..self.comm.size()).map(pieces).collect::<Result<_>>()?;
         drop(runs);
-        let received = self.all_to_all(name, sent, |rank| &self.runs[rank], layout)?;
+        let received = self.all_to_all(name, sent, |from, _| &self.runs[from], layout)?;
         let all: Vec<_> =
             self.runs.iter().flatten().map(layout).zip(received.into_iter().flatten()).collect();
         try_array(|which| {
@@ -135,12 +136,12 @@ impl Exchange {
         })
     }
 
-    /// Collective: sends each rank its pieces as one buffer. From rank `r` come those of the runs `expected(r)`.
+    /// Collective: sends each rank its pieces as one buffer. They are those of the runs `between(from, to)`.
     fn all_to_all<'a, const N: usize>(
         &self,
         name: &str,
         sent: Vec<Vec<Tensor>>,
-        expected: impl Fn(usize) -> &'a [Run],
+        between: impl Fn(usize, usize) -> &'a [Run],
         layout: Layout<N>,
     ) -> Result<Vec<Vec<[Tensor; N]>>> {
         let Heads { batch, len, kv, group, dim } = self.heads;
@@ -149,7 +150,7 @@ impl Exchange {
         bridge.attach(self.comm.device()).map_err(explain)?;
         let join = |pieces: Vec<Tensor>| {
             let joined = match &pieces[..] {
-                [] => return Ok(Buffer::from_vec(Vec::<f32>::new())),
+                [] => return self.comm.device().zeros(self.dtype, 0).map_err(Error::wrap),
                 // The buffer takes the storage, which the other ranks' pieces share.
                 [only] => only.force_contiguous()?,
                 _ => Tensor::cat(&pieces.iter().map(Tensor::flatten_all).collect::<Result<Vec<_>>>()?, 0)?,
@@ -159,11 +160,13 @@ impl Exchange {
         let parts = sent.into_iter().map(join).collect::<Result<_>>()?;
         let call = Call::new(format!("{name} of attention, {batch} × {} positions", self.whole))
             .about((kv, group, dim));
-        let received =
-            self.comm.all_to_all(call, parts).and_then(|pending| pending.wait()).map_err(Error::wrap)?;
+        let heads = |runs: &[Run]| runs.iter().flat_map(layout).map(|heads| heads.len()).sum::<usize>();
+        let elements = |from, to| batch * len * dim * heads(between(from, to));
+        let pending = self.comm.all_to_all_sized(call, parts, self.dtype, elements);
+        let received = pending.and_then(|pending| pending.wait()).map_err(Error::wrap)?;
 
         let split = |(rank, buffer): (usize, Buffer)| {
-            let (runs, shape, mut start) = (expected(rank), [buffer.len()], 0);
+            let (runs, shape, mut start) = (between(rank, self.comm.rank()), [buffer.len()], 0);
             if runs.is_empty() {
                 return Ok(Vec::new());
             }
@@ -200,7 +203,8 @@ fn sum(terms: &[&Tensor]) -> Result<Tensor> {
 pub(super) fn attend(comm: Comm, whole: usize, op: Attend) -> Result<(Tensor, Backward)> {
     let (ranks, Attend { q, k, v, options, heads }) = (comm.size(), op);
     let runs = (0..ranks).map(|rank| runs(heads, rank, ranks)).collect();
-    let exchange = Exchange { comm, device: q.device().clone(), heads, whole, runs };
+    let dtype = our_dtype(q.dtype()).map_err(Error::msg)?;
+    let exchange = Exchange { comm, device: q.device().clone(), dtype, heads, whole, runs };
     let shapes = [&q, &k, &v].map(|x| x.shape().clone());
 
     let inputs = exchange.to_heads("the inputs", [&q, &k, &v], INPUTS)?;
