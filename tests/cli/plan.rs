@@ -379,6 +379,7 @@ fn a_job_that_cannot_run_is_refused() {
         (json!({}), "--quantize nf4", "--lora"),
         (json!({"quantization_config": {"quant_method": "fp8"}}), "", "cannot train"),
         (json!({"quantization_config": {"quant_method": "fp8"}}), "--lora 2 --quantize nf4", "fp8 already"),
+        (json!({}), "--ranks 18446744073709551615", "1048576 ranks"),
         (json!({}), "--ranks 0", "--ranks"),
         (json!({}), "--ranks 4 --sequence-ranks 3", "--sequence-ranks"),
         (json!({}), "--gpu-memory 24 --device cpu", "--device cuda"),

@@ -214,6 +214,7 @@ fn the_peak_of_zero_train_is_within_a_tenth_of_zero_plans() {
 
     use crate::support::*;
 
+    const JOB: &str = "--ranks 2 --precision bf16 --seq-len 33";
     /// One for each of the streams that compute, gather and reduce. The plan's GiB for the context covers them.
     const LAUNCH_TABLES: u64 = 3 * (64 << 10);
 
@@ -226,9 +227,8 @@ fn the_peak_of_zero_train_is_within_a_tenth_of_zero_plans() {
         "--sequence-ranks 2 --recompute --mlp-tile 8",
     ];
     let peaks = cases.map(|flags| {
-        let (flags, peaks) =
-            (format!("{flags} --ranks 2 --precision bf16 --seq-len 33"), scratch.fresh("peaks"));
-        let train = scratch.train().set("--data", &data).with(&flags).with("--steps 2");
+        let peaks = scratch.fresh("peaks");
+        let train = scratch.train().set("--data", &data).with(JOB).with(flags).with("--steps 2");
         let mut command = train.command();
         command.env("ZERO_SIM_PEAKS", &peaks);
         crate::train::on_gpus(Simulator::new(), &train, command).succeeded();
@@ -238,7 +238,7 @@ fn the_peak_of_zero_train_is_within_a_tenth_of_zero_plans() {
         let mut plan = Command::new(env!("CARGO_BIN_EXE_zero"));
         plan.args(["plan", "--device", "cuda", "--json", "--model"])
             .arg(tiny("model"))
-            .args(flags.split(' '));
+            .args(JOB.split(' ').chain(flags.split_whitespace()));
         let plan: Value =
             serde_json::from_slice(&Simulator::new().apply(&mut plan).output().unwrap().stdout).unwrap();
         // The simulator has no context to pay for.

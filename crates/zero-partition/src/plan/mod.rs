@@ -178,8 +178,8 @@ impl<'a> Planner<'a> {
     /// Replays a step. The work grows with the units and the stages, and not with the ranks or the accumulation.
     ///
     /// # Errors
-    /// If the ranks, the batch sizes or the schedule do not fit each other, a rate is not above 0, or the costs are
-    /// not one for each unit.
+    /// If the ranks, the batch sizes or the schedule do not fit each other, a rate is not above 0, the costs are
+    /// not one for each unit, or the job has over 2²⁰ ranks or 10¹⁵ parameters.
     pub fn plan(&self) -> Result<Plan> {
         Workload::new(self)?.plan()
     }

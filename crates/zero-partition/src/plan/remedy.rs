@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use zero_device::DType;
 
-use super::workload::{Tier, Workload};
+use super::workload::{MOST_RANKS, Tier, Workload};
 use super::{Plan, Planner, Work};
 use crate::error::Result;
 
@@ -82,8 +82,10 @@ impl Planner<'_> {
                 let (flags, config) = (changed.flags(&changes, &work), self.keys(&changes));
                 return Ok(Some(Remedy { flags, config, plan }));
             }
-            let Some(ranks) = planner.ranks.checked_mul(2) else { break };
-            planner.ranks = ranks;
+            planner.ranks *= 2;
+            if planner.ranks > MOST_RANKS {
+                break;
+            }
             let stages = work.placement.stages();
             accumulation /= if accumulation.is_multiple_of(2 * stages) { 2 } else { 1 };
         }

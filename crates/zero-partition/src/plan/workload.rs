@@ -15,8 +15,9 @@ use crate::optimizer::Optimizer;
 use crate::param::{self, ParamId, ParamSpec};
 use crate::topology::{GroupSizes, Placement};
 
-/// Far above any real model, and low enough that no count of bytes overflows.
+/// Far above any real job, and low enough that no count of bytes overflows.
 const MOST_PARAMETERS: f64 = 1e15;
+pub(super) const MOST_RANKS: usize = 1 << 20;
 
 /// Where state is kept between uses.
 #[derive(Clone, Copy, PartialEq)]
@@ -113,8 +114,8 @@ impl<'a> Workload<'a> {
             Some((placement, _)) => placement.clone(),
             None => Placement::new(vec![0, units.len()], 1)?,
         };
-        if *ranks == 0 {
-            return Err(Error::Misuse("a plan needs at least one rank"));
+        if !(1..=MOST_RANKS).contains(ranks) {
+            return Err(Error::Layout(format!("a plan covers 1 to {MOST_RANKS} ranks, not {ranks}")));
         }
         let machine_ranks = planner.rates.machine_ranks.unwrap_or(if *on_gpus { 8 } else { *ranks });
         let is_local = *on_gpus || *ranks > machine_ranks;
