@@ -1,7 +1,7 @@
 //! Adam and AdamW: unscale, clip, update and cast in one pass.
 
 use crate::blocks::{STRIP, blocks, fetch_ahead};
-use crate::cast::narrow;
+use crate::cast::Weights;
 use crate::isa::{Kernel, Lanes};
 use crate::{Isa, SliceMut};
 
@@ -78,7 +78,8 @@ impl Kernel for Adam<'_> {
 
     #[inline(always)]
     fn run(self, lanes: impl Lanes) {
-        let Self(step, AdamShard { gradient, master, mean, variance, mut weight }) = self;
+        let Self(step, AdamShard { gradient, master, mean, variance, weight }) = self;
+        let mut weight = weight.map(Weights::new);
         for block in blocks(gradient.len(), STRIP) {
             for values in [gradient, master, mean, variance] {
                 fetch_ahead(values, block.start, STRIP);
@@ -91,7 +92,7 @@ impl Kernel for Adam<'_> {
                 step.apply(gradient, master, mean, variance);
             }
             if let Some(weight) = &mut weight {
-                narrow(lanes, master, weight.reborrow().range(block));
+                weight.append(lanes, master);
             }
         }
     }

@@ -1,9 +1,10 @@
 //! Conversion between fp32, fp16 and bf16.
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use half::{bf16, f16};
 
-use crate::blocks::{BLOCK, blocks};
-use crate::isa::{Kernel, Lanes};
+use crate::blocks::{BLOCK, STRIP, blocks};
+use crate::isa::{Kernel, Lanes, Output};
 use crate::{DType, Isa, Slice, SliceMut};
 
 /// Copies `from` into `to`, rounding to nearest even if the dtypes differ. Overflow gives infinity.
@@ -70,5 +71,28 @@ pub(crate) fn narrow(lanes: impl Lanes, from: &[f32], to: SliceMut<'_>) {
             }
         }
         other => panic!("kernels do not compute on {other}"),
+    }
+}
+
+/// The weights that an update rounds its master into, a strip at a time.
+pub(crate) struct Weights<'a>(DType, Output<'a>);
+
+impl<'a> Weights<'a> {
+    #[inline(always)]
+    pub fn new(weights: SliceMut<'a>) -> Self {
+        Self(weights.dtype(), Output::new(weights.bytes()))
+    }
+
+    /// `master` has at most [`STRIP`] elements.
+    #[inline(always)]
+    pub fn append(&mut self, lanes: impl Lanes, master: &[f32]) {
+        let halves = &mut [0u16; STRIP][..master.len()];
+        match self.0 {
+            DType::F32 => return self.1.append(cast_slice(master)),
+            DType::F16 => narrow(lanes, master, SliceMut::new::<f16>(cast_slice_mut(halves))),
+            DType::BF16 => narrow(lanes, master, SliceMut::new::<bf16>(cast_slice_mut(halves))),
+            other => panic!("kernels do not compute on {other}"),
+        }
+        self.1.append(cast_slice(halves));
     }
 }

@@ -11,7 +11,7 @@
 
 use crate::adam::flush;
 use crate::blocks::{STRIP, blocks, fetch_ahead};
-use crate::cast::narrow;
+use crate::cast::Weights;
 use crate::isa::{Kernel, Lanes};
 use crate::{Isa, SliceMut};
 
@@ -85,7 +85,8 @@ impl Kernel for Momentum<'_> {
 
     #[inline(always)]
     fn run(self, lanes: impl Lanes) {
-        let Self(step, MomentumShard { gradient, master, mut moment, mut weight }) = self;
+        let Self(step, MomentumShard { gradient, master, mut moment, weight }) = self;
+        let mut weight = weight.map(Weights::new);
         for block in blocks(gradient.len(), STRIP) {
             fetch_ahead(gradient, block.start, STRIP);
             fetch_ahead(master, block.start, STRIP);
@@ -102,7 +103,7 @@ impl Kernel for Momentum<'_> {
                 }
             }
             if let Some(weight) = &mut weight {
-                narrow(lanes, master, weight.reborrow().range(block));
+                weight.append(lanes, master);
             }
         }
     }

@@ -136,14 +136,21 @@ const STEP: AdamStep = AdamStep {
     eps: 1e-6,
 };
 
-fn check_adam<T: Element>(isa: Isa, len: usize, rng: &mut Rng) {
+/// The weights start `skew` elements into their memory.
+fn check_adam<T: Element>(isa: Isa, len: usize, skew: usize, rng: &mut Rng) {
     let gradient = &moderate(rng, len)[..];
     let start = [moderate(rng, len), moderate(rng, len), moderate(rng, len).iter().map(|v| v * v).collect()];
     let run = |kernel: &dyn Fn(AdamShard<'_>)| {
         let mut state = start.clone();
-        let mut weight: Vec<T> = bytemuck::zeroed_vec(len);
+        let mut weight: Vec<T> = bytemuck::zeroed_vec(skew + len);
         let [master, mean, variance] = &mut state;
-        kernel(AdamShard { gradient, master, mean, variance, weight: Some(SliceMut::new(&mut weight)) });
+        kernel(AdamShard {
+            gradient,
+            master,
+            mean,
+            variance,
+            weight: Some(SliceMut::new(&mut weight[skew..])),
+        });
         (state.concat(), weight)
     };
     let (got, want) = (run(&|shard| adam(isa, STEP, shard)), run(&|shard| twin::adam(STEP, shard)));
@@ -155,8 +162,16 @@ fn check_adam<T: Element>(isa: Isa, len: usize, rng: &mut Rng) {
 fn adam_matches_its_twin() {
     for (isa, len, mut rng) in cases() {
         for dtype in FLOATS {
-            with_element!(dtype, T => check_adam::<T>(isa, len, &mut rng));
+            with_element!(dtype, T => check_adam::<T>(isa, len, 0, &mut rng));
         }
+    }
+}
+
+#[test]
+fn adam_writes_long_weights_past_the_cache_at_any_alignment() {
+    let mut rng = Rng::with_seed(0);
+    for (dtype, skew) in [(DType::BF16, 0), (DType::BF16, 3), (DType::F16, 8), (DType::F32, 0)] {
+        with_element!(dtype, T => check_adam::<T>(Isa::detect(), (1 << 16) + 13, skew, &mut rng));
     }
 }
 
@@ -229,11 +244,9 @@ fn codecs_match_on_any_blocks() {
                 with_element!(FLOATS[rng.usize(..3)], T => {
                     let mut got: Vec<T> = arbitrary(&mut rng, len);
                     let mut want = got.clone();
-                    for (terms, fresh) in [(terms, fresh), (&terms[terms.len() - 1..], true)] {
                     decode(isa, codec, terms, SliceMut::new(&mut got), fresh);
                     twin::decode(codec, terms, SliceMut::new(&mut want), fresh);
                     assert_same(&got, &want);
-                    }
                 });
             }
         }

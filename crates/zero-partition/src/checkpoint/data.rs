@@ -47,6 +47,7 @@ impl Checkpoint {
             let problem = format!("{} does not account for all of {name}", manifest::FILE);
             return Err(Error::Damaged { path: self.path().to_owned(), problem });
         };
+        self.check_size(&name)?;
         let checksums = self.read_range(&name, checksums, checksum)?;
         Ok(self.tables[rank].get_or_init(|| Table::new(rank, items, start, rank_state, &checksums)))
     }
@@ -55,11 +56,13 @@ impl Checkpoint {
     pub(crate) fn verify_share(&self, index: usize, count: usize) -> Result<()> {
         let (params, ranks) = (&self.manifest.params, self.ranks());
         for (name, entry) in self.manifest.files.iter().skip(index).step_by(count) {
+            self.check_size(name)?;
             self.read_range(name, 0..entry.header_size, entry.header_checksum)?;
         }
         let listed =
             params.iter().enumerate().flat_map(|(at, param)| param.listed().map(move |chunk| (at, chunk)));
         let mut chunks: Vec<_> = listed.skip(index).step_by(count).collect();
+        chunks.iter().try_for_each(|(_, chunk)| self.check_size(&chunk.file))?;
         // Each takes whole files, unless there are too few to go round.
         let groups = ranks.clamp(1, count);
         let (group, members) = (index % groups, (count - index % groups).div_ceil(groups));

@@ -41,7 +41,13 @@ impl Checkpoint {
     /// any other I/O error. [`Error::NotACheckpoint`] says what the path is instead. Also if the format is newer than
     /// this version reads.
     pub fn open(path: impl Into<PathBuf>) -> Result<Self> {
-        let path = path.into();
+        let checkpoint = Self::open_manifest(path.into())?;
+        checkpoint.manifest.files.keys().try_for_each(|name| checkpoint.check_size(name))?;
+        Ok(checkpoint)
+    }
+
+    /// Looks at no other file, for ranks that then [share that work](Self::verify_share).
+    pub(crate) fn open_manifest(path: PathBuf) -> Result<Self> {
         let damaged = |problem| Error::Damaged { path: path.clone(), problem };
         // A manifest that is missing or makes no sense may be that of no checkpoint.
         let or_other_kind = |error: Error| match identify::other_kind(&path) {
@@ -69,19 +75,22 @@ impl Checkpoint {
             Fault::Damaged(problem) if bytes.starts_with(manifest::OPENING.as_bytes()) => damaged(problem),
             Fault::Damaged(problem) => or_other_kind(damaged(problem)),
         })?;
-        for (name, entry) in &manifest.files {
-            let size = size_of_file(&path.join(name)).map_err(|cause| failed_read(&path, name, cause))?;
-            if size != entry.size {
-                let how = if size < entry.size { "truncated" } else { "too long" };
-                return Err(damaged(format!(
-                    "{name} is {how}: {size} bytes where {} were written",
-                    entry.size
-                )));
-            }
-        }
         let by_name = specs.iter().enumerate().map(|(index, spec)| (spec.name().to_owned(), index)).collect();
         let tables = manifest.files.iter().map(|_| OnceLock::new()).collect();
         Ok(Self { path, manifest, specs, by_name, tables })
+    }
+
+    /// `name` is one of the manifest's files.
+    pub(super) fn check_size(&self, name: &str) -> Result<()> {
+        let size =
+            size_of_file(&self.path.join(name)).map_err(|cause| failed_read(&self.path, name, cause))?;
+        let written = self.manifest.files[name].size;
+        if size == written {
+            return Ok(());
+        }
+        let how = if size < written { "truncated" } else { "too long" };
+        let problem = format!("{name} is {how}: {size} bytes where {written} were written");
+        Err(Error::Damaged { path: self.path.clone(), problem })
     }
 
     /// Its folder.

@@ -162,13 +162,17 @@ impl Checkpoints {
         let listed = together(&self.comm, "list the checkpoints", listed.map_err(unreadable(&self.folder)))?;
         for step in share(&self.comm, "share the list of checkpoints", &listed)?.swap_remove(0) {
             let path = folder::committed(&self.folder, step);
-            let checked = Checkpoint::open(&path)
+            let checked = Checkpoint::open_manifest(path.clone())
                 .and_then(|found| found.verify_share(self.comm.rank(), self.comm.size()).map(|()| found));
             let checked = match checked {
                 Err(Error::Damaged { problem, .. }) => Ok(Err(problem)),
                 other => other.map(Ok),
             };
-            let checked = together(&self.comm, "read a checkpoint", checked)?;
+            // A rank that cannot reach a peer's file either says so with its own error.
+            let checked = together(&self.comm, "read a checkpoint", checked).map_err(|error| match Checkpoint::open(&path) {
+                Err(own @ Error::Unreadable { .. }) => own,
+                _ => error,
+            })?;
             let damage = share(&self.comm, "check a checkpoint", &checked.as_ref().err().cloned())?;
             let found = match damage.into_iter().flatten().next().map_or(checked, Err) {
                 Ok(found) => found,

@@ -29,16 +29,22 @@ pub(super) fn finish(
     leave().map_err(unwritable(&staging))?;
 
     let collect = || {
+        // Counted first, or each rank would read all those before it.
+        let is_entry = |name: &&String| name.starts_with("rank-") && name.ends_with(".json");
+        if folder::names(&staging)?.iter().filter(is_entry).count() < comm.size() {
+            return Ok(None);
+        }
         let read = |rank| Ok(serde_json::from_slice(&fs::read(entry(rank))?)?);
         let all = (0..comm.size()).map(read).collect::<io::Result<Vec<FileEntry>>>()?;
         // Of two ranks that found them all, only one can remove the first.
         (0..comm.size()).try_for_each(|rank| fs::remove_file(entry(rank)))?;
-        Ok::<_, io::Error>(all)
+        Ok::<_, io::Error>(Some(all))
     };
     let all = match collect() {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
         all => all.map_err(unwritable(&staging))?,
     };
+    let Some(all) = all else { return Ok(()) };
     manifest.enter(all)?;
     folder::commit(folder, &manifest, keep).map_err(unwritable(folder))
 }

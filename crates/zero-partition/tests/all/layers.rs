@@ -7,7 +7,7 @@ use std::path::Path;
 const LAYERS: &str = "buckets config param_id error param finite agreement topology layout lr scaler trouble optimizer storage source files \
                       quantise checkpoint setup partition checkpoints engine plan deepspeed testing";
 
-/// The code of a file or a folder's files, without comments and folders of tests.
+/// The code of a file or a folder's files, without comments and tests.
 fn code(path: &Path) -> String {
     if path.ends_with("tests") {
         return String::new();
@@ -15,6 +15,7 @@ fn code(path: &Path) -> String {
         return fs::read_dir(path).unwrap().map(|entry| code(&entry.unwrap().path())).collect();
     }
     let text = fs::read_to_string(path).unwrap();
+    let text = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
     text.lines().filter(|line| !line.trim_start().starts_with("//")).collect()
 }
 

@@ -122,9 +122,6 @@ fn every_versions_fixture_resumes_whole() -> Result<()> {
     let folder = tempdir()?;
     let want = fixture_run(folder.path())?;
     assert_eq!(want[want.len() - 3..], [4.0, 5.0, 6.0]);
-    if std::env::var_os("MAKE").is_some() {
-        copy(&folder.path().join("step-4"), &fixture());
-    }
     for path in fixtures().into_iter().chain([folder.path().join("step-4")]) {
         assert_eq!(resume(&path, fixture_specs(), None)?, want);
         let checkpoint = Checkpoint::open(&path)?;

@@ -41,7 +41,11 @@ fn save(folder: &Path) -> Result<Vec<f32>> {
     let all = job().threads(2, |comm| {
         let mut partition =
             Setup::new(&comm, &config).seed(3).group("own", Group::new()).partition(specs())?;
-        partition.write(MATRIX, Content::State("exp_avg"), Some(&Buffer::from_vec(MOMENTUM.to_vec())))?;
+        partition.write(
+            MATRIX,
+            Content::State("momentum_buffer"),
+            Some(&Buffer::from_vec(MOMENTUM.to_vec())),
+        )?;
         partition.set_trainable(&[BIAS], false)?;
         partition.set_trainable(&[LATE], true)?;
         partition.set_lr(None, RATE)?;
@@ -58,9 +62,6 @@ fn save(folder: &Path) -> Result<Vec<f32>> {
 fn encodings_freezing_and_rates_resume_from_the_fixture() -> Result<()> {
     let (folder, config) = (tempdir()?, muon());
     let want = save(folder.path())?;
-    if std::env::var_os("MAKE").is_some() {
-        super::format::copy(&folder.path().join("step-0"), &stored("checkpoint-v2-overrides"));
-    }
     for path in [stored("checkpoint-v2-overrides"), Checkpoints::path(folder.path(), 0)] {
         let checkpoint = Checkpoint::open(path)?;
         checkpoint.verify()?;
@@ -70,7 +71,8 @@ fn encodings_freezing_and_rates_resume_from_the_fixture() -> Result<()> {
             let mut partition = setup.resume(&checkpoint).partition(specs())?;
             let trains = [MATRIX, BIAS, LATE, BASE].map(|id| partition.is_trainable(id));
             assert_eq!(trains, [true, false, true, false]);
-            let momentum = partition.read_shard(MATRIX, Content::State("exp_avg"))?.to_vec::<f32>()?;
+            let momentum =
+                partition.read_shard(MATRIX, Content::State("momentum_buffer"))?.to_vec::<f32>()?;
             assert_eq!(momentum, MOMENTUM[partition.shard_range(MATRIX)?]);
             assert!(partition.read_shard(MATRIX, Content::State("exp_avg_sq")).is_err());
 

@@ -66,6 +66,12 @@ fn damage_to_any_tensor_is_found_by_any_number_of_ranks() -> Result<()> {
                 assert!(matches!(newest, Err(Error::Damaged { .. })), "{name} on {ranks} ranks");
             }
         }
+        for (bytes, words) in [(whole[1..].to_vec(), "truncated"), ([&whole[..], &[0]].concat(), "too long")]
+        {
+            fs::write(&path, bytes)?;
+            let newest = job().threads(3, |comm| Checkpoints::open(&comm, folder.path())?.newest().map(drop));
+            assert!(newest.unwrap_err().to_string().contains(words), "{words}");
+        }
         fs::write(&path, whole)?;
     }
     Ok(())
