@@ -169,10 +169,13 @@ impl Checkpoints {
                 other => other.map(Ok),
             };
             // A rank that cannot reach a peer's file either says so with its own error.
-            let checked = together(&self.comm, "read a checkpoint", checked).map_err(|error| match Checkpoint::open(&path) {
-                Err(own @ Error::Unreadable { .. }) => own,
-                _ => error,
-            })?;
+            let checked =
+                together(&self.comm, "read a checkpoint", checked).map_err(
+                    |error| match Checkpoint::open(&path) {
+                        Err(own @ Error::Unreadable { .. }) => own,
+                        _ => error,
+                    },
+                )?;
             let damage = share(&self.comm, "check a checkpoint", &checked.as_ref().err().cloned())?;
             let found = match damage.into_iter().flatten().next().map_or(checked, Err) {
                 Ok(found) => found,

@@ -4,8 +4,9 @@ use std::fs;
 use std::path::Path;
 
 /// Each may import only from those before it.
-const LAYERS: &str = "buckets config param_id error param finite agreement topology layout lr scaler trouble optimizer storage source files \
-                      quantise checkpoint setup partition checkpoints engine plan deepspeed testing";
+const LAYERS: &str = "buckets config param_id error param declarations finite agreement topology layout lr scaler trouble \
+                      optimizer storage source files quantise checkpoint setup partition checkpoints engine plan \
+                      deepspeed testing";
 
 /// The code of a file or a folder's files, without comments and tests.
 fn code(path: &Path) -> String {
