@@ -1,20 +1,33 @@
 //! A model's own folder: its settings and its weights, without any adapter.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::Xxh3;
 use zero_partition::device::SliceMut;
-use zero_partition::{ParamSpec, Source};
+use zero_partition::{Encoding, ParamSpec, Source};
 
 use crate::files::{self, ADAPTER_BASE, CONFIG};
 use crate::json::{self, JsonFile};
 use crate::names::{EMBEDDING, HEAD, is_table};
 use crate::quantize::Encodings;
 use crate::stored::Stored;
-use crate::{Error, LlamaConfig, Quantize, Recipe, Result};
+use crate::{Error, LlamaConfig, Quantize, Result};
+
+/// Keys that say who wrote a file, or how weights are stored, and not what the model computes.
+const INCIDENTAL: &[&str] = &[
+    "_name_or_path",
+    "base_model_name_or_path",
+    "dtype",
+    "inference_mode",
+    "peft_version",
+    "revision",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+];
 
 #[derive(Debug)]
 pub(crate) struct Base {
@@ -61,6 +74,46 @@ impl Base {
             return Err(Error::invalid(&self.stored.settings, problem));
         }
         Ok(())
+    }
+
+    /// What is quantised as it loads: nothing, if the files have made that choice.
+    pub(crate) fn quantizes(&self) -> Option<Quantize> {
+        self.quantize.filter(|_| self.stored.quantised.is_empty())
+    }
+
+    /// Gives a frozen parameter its encoding.
+    pub(crate) fn encoder(&self) -> impl Fn(ParamSpec) -> ParamSpec + use<> {
+        let (quantize, stored) = (self.quantizes(), self.stored.quantised.clone());
+        move |spec| match (stored.get(spec.name()).and_then(ParamSpec::encoding), quantize) {
+            (Some(encoding), _) if !spec.is_trainable() => spec.encoded(encoding),
+            (_, Some(quantize)) => quantize.declare(spec),
+            _ => spec,
+        }
+    }
+
+    /// Refuses to quantise twice, and to train weights that are, or were to be, quantised.
+    pub(crate) fn check_quantised(&self, params: &[ParamSpec], has_adapter: bool) -> Result<()> {
+        let stored = self.stored.quantised.values().find_map(ParamSpec::encoding).map(Encoding::code);
+        let trains =
+            |spec: &ParamSpec| spec.is_trainable() && self.stored.quantised.contains_key(spec.name());
+        let problem = match (stored, self.quantize) {
+            (Some(code), Some(wanted)) if code != wanted.encoding().code() => format!(
+                "its weights are {} already, and are not quantised again to {wanted}; train on them as they are, or \
+                 use the unquantised model",
+                code.name()
+            ),
+            (Some(code), _) if !has_adapter && params.iter().any(trains) => {
+                format!(
+                    "its weights are {}, which cannot train; add an adapter, or use the unquantised model",
+                    code.name()
+                )
+            }
+            (None, Some(wanted)) if params.iter().all(|spec| spec.encoding().is_none()) => {
+                format!("all its linears train, so none can be {wanted}; add an adapter")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(self.stored.folder(), problem))
     }
 
     pub(crate) fn identity(&self) -> Identity {
@@ -138,8 +191,7 @@ impl Identity {
 
     /// Refuses another base than this.
     pub(crate) fn check(&self, base: &Base) -> Result<()> {
-        let [before, now] = [&self.config, &base.config.entries]
-            .map(|config| Recipe { config: config.clone(), adapter: None }.settings());
+        let [before, now] = [&self.config, &base.config.entries].map(|config| settings_of("model", config));
         let changed = before.keys().chain(now.keys()).find(|name| before.get(*name) != now.get(*name));
         let difference = match changed {
             Some(name) => {
@@ -157,4 +209,18 @@ impl Identity {
             format!("not the model that the adapter trained on: {difference}"),
         ))
     }
+}
+
+/// The entries of `owner`'s config that decide what the weights mean, each under a name for messages.
+pub(crate) fn settings_of(owner: &str, entries: &Map<String, Value>) -> BTreeMap<String, String> {
+    let setting = |(key, value): (&String, &Value)| {
+        let mut value = value.clone();
+        value.sort_all_objects();
+        (format!("the {owner}'s `{key}`"), value.to_string())
+    };
+    entries
+        .iter()
+        .filter(|(key, value)| !INCIDENTAL.contains(&key.as_str()) && !value.is_null())
+        .map(setting)
+        .collect()
 }

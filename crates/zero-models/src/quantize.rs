@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use zero_partition::{Code, DType, Encoding, ParamSpec, Scales};
 
-use crate::base::Base;
 use crate::names::{LINEARS, module_of};
 use crate::stored::Stored;
 use crate::{Error, LlamaConfig, Result};
@@ -36,7 +35,7 @@ pub enum Quantize {
 }
 
 impl Quantize {
-    fn encoding(self) -> Encoding {
+    pub(crate) fn encoding(self) -> Encoding {
         match self {
             Self::Nf4 => Encoding::NF4,
             Self::Fp8 => Encoding::FP8,
@@ -152,48 +151,6 @@ fn tile_sizes(settings: &Value) -> Vec<[usize; 2]> {
         .chain([settings["weight_block_size"].clone()])
         .filter_map(|size| serde_json::from_value(size).ok());
     sizes.filter(|size: &[usize; 2]| !size.contains(&0)).collect()
-}
-
-impl Base {
-    /// What is quantised as it loads: nothing, if the files have made that choice.
-    pub(crate) fn quantizes(&self) -> Option<Quantize> {
-        self.quantize.filter(|_| self.stored.quantised.is_empty())
-    }
-
-    /// Gives a frozen parameter its encoding.
-    pub(crate) fn encoder(&self) -> impl Fn(ParamSpec) -> ParamSpec + use<> {
-        let (quantize, stored) = (self.quantizes(), self.stored.quantised.clone());
-        move |spec| match (stored.get(spec.name()).and_then(ParamSpec::encoding), quantize) {
-            (Some(encoding), _) if !spec.is_trainable() => spec.encoded(encoding),
-            (_, Some(quantize)) => quantize.declare(spec),
-            _ => spec,
-        }
-    }
-
-    /// Refuses to quantise twice, and to train weights that are, or were to be, quantised.
-    pub(crate) fn check_quantised(&self, params: &[ParamSpec], has_adapter: bool) -> Result<()> {
-        let stored = self.stored.quantised.values().find_map(ParamSpec::encoding).map(Encoding::code);
-        let trains =
-            |spec: &ParamSpec| spec.is_trainable() && self.stored.quantised.contains_key(spec.name());
-        let problem = match (stored, self.quantize) {
-            (Some(code), Some(wanted)) if code != wanted.encoding().code() => format!(
-                "its weights are {} already, and are not quantised again to {wanted}; train on them as they are, or \
-                 use the unquantised model",
-                code.name()
-            ),
-            (Some(code), _) if !has_adapter && params.iter().any(trains) => {
-                format!(
-                    "its weights are {}, which cannot train; add an adapter, or use the unquantised model",
-                    code.name()
-                )
-            }
-            (None, Some(wanted)) if params.iter().all(|spec| spec.encoding().is_none()) => {
-                format!("all its linears train, so none can be {wanted}; add an adapter")
-            }
-            _ => return Ok(()),
-        };
-        Err(Error::invalid(self.stored.folder(), problem))
-    }
 }
 
 /// What an adapter records of the weights that were encoded while it trained, so that a merge can make them again.

@@ -6,20 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::Llama;
-use crate::base::Identity;
-
-/// Keys that say who wrote a file, or how weights are stored, and not what the model computes.
-const INCIDENTAL: &[&str] = &[
-    "_name_or_path",
-    "base_model_name_or_path",
-    "dtype",
-    "inference_mode",
-    "peft_version",
-    "revision",
-    "torch_dtype",
-    "transformers_version",
-    "use_cache",
-];
+use crate::base::{Identity, settings_of};
 
 /// The settings of a model and of its adapter, which a checkpoint needs beside its weights. [`Llama::recipe`]
 /// gives it, and [`Export`](crate::Export) shows it in use.
@@ -67,16 +54,9 @@ impl Recipe {
 
     /// The settings that decide what the weights mean, each under a name for messages.
     pub fn settings(&self) -> BTreeMap<String, String> {
-        let mut settings = BTreeMap::new();
-        let adapter = self.adapter.as_ref().map(|adapter| ("adapter", &adapter.config));
-        for (owner, entries) in [("model", &self.config)].into_iter().chain(adapter) {
-            for (key, value) in entries.iter().filter(|(key, _)| !INCIDENTAL.contains(&key.as_str())) {
-                let mut value = value.clone();
-                value.sort_all_objects();
-                settings.extend(
-                    (!value.is_null()).then(|| (format!("the {owner}'s `{key}`"), value.to_string())),
-                );
-            }
+        let mut settings = settings_of("model", &self.config);
+        if let Some(adapter) = &self.adapter {
+            settings.extend(settings_of("adapter", &adapter.config));
         }
         let quantize = self.adapter.as_ref().and_then(|adapter| adapter.quantize.clone());
         settings.extend(quantize.map(|quantize| ("`quantize`".to_owned(), quantize)));
