@@ -161,6 +161,8 @@ pub(crate) trait Lanes: Copy {
     fn narrow_f16(self, from: &[f32], to: &mut [f16]);
     /// The entry of `table` for each half of a byte, the high half first.
     fn look_up(self, table: &[f32; 16], pairs: [u8; 8]) -> [f32; 16];
+    /// The same for entries of 16 bits.
+    fn look_up_narrow(self, table: &[u16; 16], pairs: [u8; 16]) -> [u16; 32];
 }
 
 #[derive(Clone, Copy)]
@@ -177,6 +179,11 @@ impl Lanes for Portable {
 
     #[inline(always)]
     fn look_up(self, table: &[f32; 16], pairs: [u8; 8]) -> [f32; 16] {
+        std::array::from_fn(|index| table[usize::from(pairs[index / 2] >> (4 - index % 2 * 4) & 15)])
+    }
+
+    #[inline(always)]
+    fn look_up_narrow(self, table: &[u16; 16], pairs: [u8; 16]) -> [u16; 32] {
         std::array::from_fn(|index| table[usize::from(pairs[index / 2] >> (4 - index % 2 * 4) & 15)])
     }
 }
@@ -208,6 +215,29 @@ mod x86 {
                 transmute::<[__m256; 2], [f32; 16]>(values)
             }
         }
+
+        #[inline(always)]
+        fn permute_narrow(self, table: &[u16; 16], pairs: [u8; 16]) -> [u16; 32] {
+            // SAFETY: `self` proves that the CPU has the instructions, and any bits are numbers.
+            unsafe {
+                // A shuffle looks up bytes, so each byte of the entries has a table of its own.
+                let [first, second] = transmute::<[u16; 16], [__m128i; 2]>(*table);
+                let (byte, nibble) = (_mm_set1_epi16(0xff), _mm_set1_epi8(15));
+                let lows = _mm_packus_epi16(_mm_and_si128(first, byte), _mm_and_si128(second, byte));
+                let highs = _mm_packus_epi16(_mm_srli_epi16::<8>(first), _mm_srli_epi16::<8>(second));
+                let pairs = transmute::<[u8; 16], __m128i>(pairs);
+                let (even, odd) =
+                    (_mm_and_si128(_mm_srli_epi16::<4>(pairs), nibble), _mm_and_si128(pairs, nibble));
+                let mut values = [[lows; 2]; 2];
+                for (to, codes) in
+                    values.iter_mut().zip([_mm_unpacklo_epi8(even, odd), _mm_unpackhi_epi8(even, odd)])
+                {
+                    let (low, high) = (_mm_shuffle_epi8(lows, codes), _mm_shuffle_epi8(highs, codes));
+                    *to = [_mm_unpacklo_epi8(low, high), _mm_unpackhi_epi8(low, high)];
+                }
+                transmute::<[[__m128i; 2]; 2], [u16; 32]>(values)
+            }
+        }
     }
 
     impl Avx512 {
@@ -222,6 +252,18 @@ mod x86 {
                     codes,
                     transmute::<[f32; 16], __m512>(*table),
                 ))
+            }
+        }
+
+        #[inline(always)]
+        fn permute_narrow(self, table: &[u16; 16], pairs: [u8; 16]) -> [u16; 32] {
+            // SAFETY: `self` proves that the CPU has the instructions, and any bits are numbers.
+            unsafe {
+                let pairs = _mm512_cvtepu8_epi32(transmute::<[u8; 16], __m128i>(pairs));
+                let codes = _mm512_or_si512(_mm512_srli_epi32::<4>(pairs), _mm512_slli_epi32::<16>(pairs));
+                // This permutation reads five bits of an index, so the table is there twice.
+                let table = _mm512_broadcast_i64x4(transmute::<[u16; 16], __m256i>(*table));
+                transmute::<__m512i, [u16; 32]>(_mm512_permutexvar_epi16(codes, table))
             }
         }
     }
@@ -269,6 +311,11 @@ mod x86 {
                 #[inline(always)]
                 fn look_up(self, table: &[f32; 16], pairs: [u8; 8]) -> [f32; 16] {
                     self.permute(table, pairs)
+                }
+
+                #[inline(always)]
+                fn look_up_narrow(self, table: &[u16; 16], pairs: [u8; 16]) -> [u16; 32] {
+                    self.permute_narrow(table, pairs)
                 }
             }
         };

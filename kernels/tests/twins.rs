@@ -242,12 +242,14 @@ fn codecs_match_on_any_blocks() {
                 let terms = [&got[..], &arbitrary(&mut rng, got.len())];
                 let (terms, fresh) = (&terms[..rng.usize(1..3)], rng.bool());
                 with_element!(FLOATS[rng.usize(..3)], T => {
-                    let mut got: Vec<T> = arbitrary(&mut rng, len);
-                    let mut want = got.clone();
-                    decode(isa, codec, terms, SliceMut::new(&mut got), fresh);
-                    twin::decode(codec, terms, SliceMut::new(&mut want), fresh);
-                    assert_same(&got, &want);
-                });
+                                    let mut got: Vec<T> = arbitrary(&mut rng, len);
+                                    let mut want = got.clone();
+                                    for (terms, fresh) in [(terms, fresh), (&terms[terms.len() - 1..], true)] {
+                decode(isa, codec, terms, SliceMut::new(&mut got), fresh);
+                twin::decode(codec, terms, SliceMut::new(&mut want), fresh);
+                assert_same(&got, &want);
+                }
+                                });
             }
         }
     }
