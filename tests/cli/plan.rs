@@ -184,6 +184,12 @@ fn a_large_job_is_planned_without_its_hardware() {
     let piped = activations("--stages 4 --accumulation 100");
     assert_eq!(activations("--stages 4 --accumulation 100 --schedule gpipe"), 25 * piped);
 
+    // Under GPipe the last stage also keeps the head's fp32 gradient for each micro-batch.
+    let last = |flags| number(&on_gpus(None, flags), "/stages/1/memory/gradients");
+    let more = last("--stages 2 --schedule gpipe --accumulation 32")
+        - last("--stages 2 --schedule gpipe --accumulation 4");
+    assert_eq!(more, 28 * 4 * 128_256 * 8192);
+
     for (device, tier) in [("cpu", "host"), ("nvme", "disk")] {
         let offload = json!({"device": device, "nvme_path": scratch.fresh("nvme")});
         let offloaded = on_gpus(Some(&zero(&scratch, json!({"stage": 3, "offload_optimizer": offload}))), "");
@@ -295,16 +301,21 @@ fn qlora_fits_70_billion_on_four_small_gpus_and_on_two_with_offload() {
 fn a_job_that_does_not_fit_is_told_a_change_under_which_it_does() {
     let scratch = Scratch::new();
     let model = llama_3(&scratch, 8);
-    let stage_1 = json!({"stage": 1});
-    for (section, kept, changed, gib, wanted) in [
+    let stage_1 = json!({"zero_optimization": {"stage": 1}});
+    let batched = |global, micro| json!({"train_batch_size": global, "train_micro_batch_size_per_gpu": micro, "zero_optimization": {"stage": 3}});
+    for (mut settings, kept, changed, gib, wanted) in [
         (None, "--seq-len 8192", "--ranks 8 --micro-batch 4", 80, "--micro-batch 1"),
         (None, "--seq-len 8192 --lora 8", "--ranks 1", 24, "--recompute"),
         (None, "--seq-len 2048", "--ranks 1", 40, "offload_optimizer"),
         (None, "--seq-len 65536", "--ranks 8", 80, "--sequence-ranks"),
         (Some(stage_1), "--seq-len 2048", "--ranks 8", 48, r#""stage":3"#),
         (None, "--seq-len 1048576", "--ranks 1", 80, "--ranks"),
+        (None, "--seq-len 2048 --optimizer muon", "--ranks 2", 32, "offload_optimizer"),
+        (Some(batched(32, 4)), "--seq-len 8192", "--ranks 8", 80, r#""train_micro_batch_size_per_gpu":1"#),
+        (Some(batched(1, 1)), "--seq-len 1048576", "--ranks 1", 80, "--ranks"),
     ] {
-        let config = section.map(|section| zero(&scratch, section));
+        let write = |settings: &Value| scratch.file("config.json", settings.to_string());
+        let config = settings.as_ref().map(write);
         let kept = format!("{kept} --precision bf16 --gpu-memory {gib}");
         let before = plan(&model, config.as_deref(), &format!("{kept} {changed}"));
         let remedy = &before["remedy"];
@@ -315,10 +326,14 @@ fn a_job_that_does_not_fit_is_told_a_change_under_which_it_does() {
         let words: Vec<_> = changed.split(' ').collect();
         let old = words.chunks(2).filter(|old| !new.iter().any(|new| new.starts_with(old[0]))).flatten();
         let flags = old.chain(&new).fold(kept.clone(), |all, flag| format!("{all} {flag}"));
-        let config = remedy["config"]
-            .get("zero_optimization")
-            .map(|section| zero(&scratch, section.clone()))
-            .or(config);
+        for (key, value) in remedy["config"].as_object().into_iter().flatten() {
+            let setting = &mut settings.get_or_insert_default()[key];
+            match value.as_object() {
+                Some(section) => section.iter().for_each(|(key, value)| setting[key] = value.clone()),
+                None => *setting = value.clone(),
+            }
+        }
+        let config = settings.as_ref().map(write);
         let after = plan(&model, config.as_deref(), &flags);
         assert!(after["fits"] == true && after["remedy"].is_null(), "{flags}");
         assert_eq!(after["peak_bytes_per_rank"], remedy["plan"]["peak_bytes_per_rank"], "{flags}");

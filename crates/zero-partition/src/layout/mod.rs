@@ -6,6 +6,7 @@ mod gathers;
 
 pub(crate) use gathers::{Action, Gathers};
 use zero_comm::Reduction;
+use zero_device::DType;
 
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -64,6 +65,17 @@ pub(crate) fn reduction(config: &Config, chosen: Reduction) -> Reduction {
 /// Whether whole gradients are kept until the step, and reduced only then. Below stage 2 a rank has room for them.
 pub(crate) fn defers(config: &Config, reduction: Reduction, shard_ranks: usize) -> bool {
     reduction != Reduction::Ordered && config.zero().stage() < 2 && shard_ranks > 1
+}
+
+/// Whether a trainable parameter has an fp32 master beside its weight.
+pub(crate) fn has_own_master(spec: &ParamSpec, offloads: bool) -> bool {
+    spec.dtype() != DType::F32 || offloads
+}
+
+/// What the ranks of one secondary group have in common, under `zero_hpz_partition_size`. The group is a run of the
+/// `ranks` that shard the model, and ends where its machine does.
+pub(crate) fn secondary_group(config: &Config, rank: usize, ranks: usize, machine: usize) -> usize {
+    rank / config.zero().hpz_partition_size() * ranks + machine
 }
 
 /// The first unit with a parameter that `trains`, or else the number of units. Those before it have no backward pass.

@@ -24,7 +24,7 @@ impl Remedy {
         &self.flags
     }
 
-    /// The part of the config to change, if any.
+    /// The part of the config to change, if any. A size that the config states is changed here, and not by its flag.
     pub fn config(&self) -> Option<&Value> {
         self.config.as_ref()
     }
@@ -79,7 +79,14 @@ impl Planner<'_> {
         for _ in 0..=DOUBLINGS {
             planner.batch = Some((work.micro, accumulation));
             if let Some((changes, changed, plan)) = planner.cheapest(bytes)? {
-                let (flags, config) = (changed.flags(&changes, &work), self.keys(&changes));
+                let (mut flags, mut config) = (Vec::new(), self.keys(&changes));
+                for (flag, key, value) in changed.sizes(&work) {
+                    match key.filter(|key| self.config.is_written(key)) {
+                        Some(key) => config.get_or_insert_default()[key] = json!(value),
+                        None => flags.push(format!("{flag} {value}")),
+                    }
+                }
+                flags.extend(self.switches(&changes));
                 return Ok(Some(Remedy { flags, config, plan }));
             }
             planner.ranks *= 2;
@@ -189,24 +196,35 @@ impl Planner<'_> {
         Ok(Self { batch: Some((micro, accumulation)), ..changed })
     }
 
-    /// The flags in which this differs from `before`.
-    fn flags(&self, changes: &[Change], before: &Workload<'_>) -> Vec<String> {
+    /// The sizes in which this differs from `before`, each with its flag and its key in a config.
+    fn sizes(&self, before: &Workload<'_>) -> Vec<(&'static str, Option<&'static str>, usize)> {
         let (micro, accumulation) = self.batch.expect("the search sets it");
         let rebatched = (micro, accumulation) != (before.micro, before.accumulation);
-        let numbers = [
-            ("--ranks", self.ranks != before.planner.ranks, self.ranks),
-            ("--sequence-ranks", self.sequence_ranks != before.planner.sequence_ranks, self.sequence_ranks),
-            ("--micro-batch", rebatched, micro),
-            ("--accumulation", rebatched, accumulation),
+        let data_ranks = self.ranks / before.placement.stages() / self.sequence_ranks;
+        let global = micro.saturating_mul(accumulation).saturating_mul(data_ranks);
+        let resized = self.ranks != before.planner.ranks;
+        let regrown =
+            (resized || rebatched) && self.config.stated_batch()[0].is_some_and(|stated| stated != global);
+        let reshared = self.sequence_ranks != before.planner.sequence_ranks;
+        let sizes = [
+            resized.then_some(("--ranks", None, self.ranks)),
+            reshared.then_some(("--sequence-ranks", Some("sequence_parallel_size"), self.sequence_ranks)),
+            rebatched.then_some(("--micro-batch", Some("train_micro_batch_size_per_gpu"), micro)),
+            rebatched.then_some(("--accumulation", Some("gradient_accumulation_steps"), accumulation)),
+            regrown.then_some(("--batch-size", Some("train_batch_size"), global)),
         ];
-        let numbers = numbers.into_iter().filter(|row| row.1).map(|(flag, _, now)| format!("{flag} {now}"));
-        let switches = changes.iter().filter_map(|change| match change {
+        sizes.into_iter().flatten().collect()
+    }
+
+    /// The flags that switch `changes` on.
+    fn switches(&self, changes: &[Change]) -> Vec<String> {
+        let switch = |change: &Change| match change {
             Change::Recompute => Some("--recompute".into()),
             Change::OffloadInputs => Some("--offload-inputs".into()),
             Change::Leaner => self.leaner.as_ref().map(|leaner| leaner.0.clone()),
             _ => None,
-        });
-        numbers.chain(switches).collect()
+        };
+        changes.iter().filter_map(switch).collect()
     }
 
     /// The config's keys that `changes` set.
@@ -228,6 +246,7 @@ impl Planner<'_> {
         let mut keys = (!section.is_null()).then(|| json!({"zero_optimization": section}))?;
         if has_freed && self.config.prefetches_whole_units() {
             keys["zero_optimization"]["stage3_prefetch_bucket_size"] = json!("auto");
+            keys["zero_optimization"]["reduce_bucket_size"] = json!(zero.reduce_bucket_size());
             if let Some(half) = self.config.half_dtype() {
                 keys[if half == DType::BF16 { "bf16" } else { "fp16" }] = json!({"enabled": true});
             }

@@ -20,6 +20,8 @@ pub(super) struct Live {
     activations: f64,
     /// Activations in host memory.
     offloaded: f64,
+    /// The part of `gradients` that is kept beside tapes.
+    taped: f64,
     /// Whole gradients, until their reduction ends.
     pub gradients: f64,
     scratch: f64,
@@ -145,7 +147,9 @@ impl<'a> Replay<'a> {
     /// Makes a unit's tape, or with a `sign` of -1 frees it.
     fn tape(&mut self, unit: usize, sign: f64) {
         self.live.activations += sign * self.work.costs[unit].tape;
-        self.live.gradients += sign * self.work.costs[unit].taped_gradients;
+        let gradients = sign * self.work.costs[unit].taped_gradients;
+        self.live.gradients += gradients;
+        self.live.taped += gradients;
     }
 
     fn record(&mut self, unit: usize) {
@@ -252,10 +256,11 @@ impl<'a> Replay<'a> {
 
     /// Takes note of a moment at which `passing` more bytes are in use.
     pub fn note(&mut self, passing: f64) {
-        let (Live { activations, offloaded, gradients, scratch }, most) = (self.live, self.most);
+        let (Live { activations, offloaded, taped, gradients, scratch }, most) = (self.live, self.most);
         self.most = Live {
             activations: most.activations.max(activations),
             offloaded: most.offloaded.max(offloaded),
+            taped: most.taped.max(taped),
             gradients: most.gradients.max(gradients),
             scratch: most.scratch.max(scratch),
         };
@@ -280,6 +285,7 @@ impl<'a> Replay<'a> {
             left -= share;
         }
         self.figures[Row::Host] += self.most.offloaded;
+        self.figures[Row::TapedGradients] = self.most.taped;
     }
 }
 

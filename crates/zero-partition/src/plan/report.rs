@@ -28,6 +28,8 @@ pub(super) enum Row {
     Update,
     /// The part of those that comes from other machines.
     BetweenMachines,
+    /// The part of the gradients that grows with the micro-batches in flight.
+    TapedGradients,
     /// The copy in host memory from which a checkpoint is written in the background.
     Checkpoint,
 }
@@ -166,10 +168,11 @@ impl Plan {
         })
     }
 
-    /// Adds `rounds` times what `next` has more of.
+    /// Adds `rounds` times what `next` has more of. Buffers are left alone: what they gain in a few rounds is bounded.
     pub(super) fn extrapolate(&mut self, next: &Self, rounds: f64) {
         let grow = |value: &mut f64, next: f64| *value += rounds * (next - *value);
         for (rank, next) in self.stages.iter_mut().zip(&next.stages) {
+            rank[Row::Gradients] += rounds * (next[Row::TapedGradients] - rank[Row::TapedGradients]);
             let growing = [Row::Activations, Row::Host, Row::BetweenMachines].into_iter();
             growing.chain(TRAFFIC.iter().map(|row| row.0)).for_each(|row| grow(&mut rank[row], next[row]));
         }

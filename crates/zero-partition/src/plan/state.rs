@@ -1,11 +1,10 @@
 //! What a rank holds from step to step: its shards, and the buffers that offload and shared memory keep.
 
 use zero_comm::shard_len;
-use zero_device::DType;
 
 use super::report::{Figures, Row};
 use super::workload::{Tier, Workload, bytes};
-use crate::layout::Layout;
+use crate::layout::{self, Layout};
 use crate::param::ParamSpec;
 
 const FP32: f64 = 4.0;
@@ -38,7 +37,7 @@ pub(super) fn add(work: &Workload<'_>, layout: &Layout, figures: &mut Figures) {
         // replicas too are collected into a total.
         let total = if work.reducers.ranks > work.shards.ranks { shard } else { 0.0 };
         keep(work.optimizer_tier, Row::Gradients, sum * layout.sites[id.0].len() as f64 + total);
-        let has_master = spec.dtype() != DType::F32 || tiers != [Tier::Device; 2];
+        let has_master = layout::has_own_master(spec, tiers != [Tier::Device; 2]);
         let state = work.state_arrays(spec) as f64;
         keep(work.optimizer_tier, Row::Optimizer, shard * (f64::from(has_master) + state));
         if !tiers.contains(&Tier::Disk) {

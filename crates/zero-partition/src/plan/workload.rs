@@ -156,7 +156,8 @@ impl<'a> Workload<'a> {
             shards: group(shard_ranks, 1),
             replicas: group(stage_ranks / shard_ranks, shard_ranks),
             reducers: group(reducers, 1),
-            secondary: secondary_ranks(config, shard_ranks, machine_ranks).map(|ranks| group(ranks, 1)),
+            secondary: secondary_ranks(config, *ranks, shard_ranks, machine_ranks)
+                .map(|ranks| group(ranks, 1)),
             defers: layout::defers(config, reduction, shard_ranks),
             recomputes: planner.recompute || planner.offload_inputs,
             weight_tier: tier(config.offload_param()),
@@ -271,16 +272,38 @@ impl<'a> Workload<'a> {
     }
 }
 
-/// The size of the smallest secondary group, whose ranks hold most. A group stays inside a machine, and there is none
-/// if it would be all `shard_ranks`.
-fn secondary_ranks(config: &Config, shard_ranks: usize, machine_ranks: usize) -> Option<usize> {
-    let zero = config.zero();
-    let size = zero.hpz_partition_size().min(machine_ranks);
-    let applies = zero.stage() == 3 && zero.hpz_partition_size() > 1 && size < shard_ranks;
-    applies.then(|| (shard_ranks - 1) % size + 1)
+/// The size of the smallest secondary group, whose ranks hold most. There is none if it would be all `shard_ranks`.
+fn secondary_ranks(config: &Config, ranks: usize, shard_ranks: usize, machine_ranks: usize) -> Option<usize> {
+    if config.zero().stage() < 3 || config.zero().hpz_partition_size() < 2 {
+        return None;
+    }
+    let group = |rank: usize| {
+        let (copy, member) = (rank / shard_ranks, rank % shard_ranks);
+        let machine = rank / machine_ranks - copy * shard_ranks / machine_ranks;
+        (copy, layout::secondary_group(config, member, shard_ranks, machine))
+    };
+    let groups: Vec<_> = (0..ranks).map(group).collect();
+    groups.chunk_by(PartialEq::eq).map(<[_]>::len).min().filter(|&size| size < shard_ranks)
 }
 
 /// The bytes of a whole parameter, in the dtype that it is computed in.
 pub(super) fn bytes(spec: &ParamSpec) -> f64 {
     (spec.numel() * spec.dtype().size()) as f64
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn secondary_groups_end_with_their_machines() {
+        let config =
+            Config::from_json(json!({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 8}}));
+        let smallest =
+            |ranks, machine_ranks| secondary_ranks(config.as_ref().unwrap(), ranks, ranks, machine_ranks);
+        // On machines of 6 they have 6, 2, 4, 4, 2 and 6 ranks.
+        assert_eq!([smallest(24, 8), smallest(24, 6), smallest(8, 8)], [Some(8), Some(2), None]);
+    }
 }
