@@ -116,7 +116,7 @@ impl Config {
     }
 
     /// The global batch, the micro-batch and the accumulation, where they are given as numbers.
-    pub(super) fn stated_batch(&self) -> [Option<usize>; 3] {
+    pub(crate) fn stated_batch(&self) -> [Option<usize>; 3] {
         [GLOBAL_BATCH, MICRO_BATCH, ACCUMULATION].map(|key| match self.given.get(key) {
             Some(Setting::Count(size)) => Some(*size),
             _ => None,

@@ -77,6 +77,8 @@ struct History {
     preset: bool,
     /// Its `prefetch_bucket_size` began as `"auto"`.
     auto_prefetch: bool,
+    /// The keys that had values from the start, which no [`Fill`] may contradict.
+    written: Vec<&'static str>,
     /// [`Config::keep_batch`] has fixed the batch, so the ranks need not divide it.
     uneven_batch: bool,
     /// A share of the run's steps that waits for their number.
@@ -118,12 +120,13 @@ impl Config {
         let (mut given, texts, notices) = walk::read(&json)?;
         resolve::complete_sections(&mut given)?;
         let auto_prefetch = given.get(keys::PREFETCH) == Some(&Setting::Auto);
+        let written = given.iter().filter(|entry| *entry.1 != Setting::Auto).map(|entry| *entry.0).collect();
         let is_foreign = given.get(keys::OPTIMIZER) == Some(&Setting::Word(keys::OTHER_OPTIMIZER));
         let foreign_optimizer = is_foreign.then(|| json["optimizer"].clone());
         Self::assemble(
             given,
             texts,
-            History { auto_prefetch, foreign_optimizer, ..History::default() },
+            History { auto_prefetch, written, foreign_optimizer, ..History::default() },
             notices,
         )
     }
@@ -295,6 +298,11 @@ impl Config {
     /// Whether the next whole unit is in flight even if `prefetch_bucket_size` is smaller: nobody chose that size.
     pub(crate) fn prefetches_whole_units(&self) -> bool {
         self.history.preset || self.history.auto_prefetch
+    }
+
+    /// Whether the config itself gave `key` its value, so that it cannot be filled with another.
+    pub(crate) fn is_written(&self, key: &str) -> bool {
+        self.history.written.contains(&key)
     }
 
     /// This config with a key of `zero_optimization` set, whatever it said.

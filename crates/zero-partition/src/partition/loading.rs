@@ -5,7 +5,7 @@ mod encoded;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
-use zero_device::{CopyJob, DType, Device, ViewMut};
+use zero_device::{CopyJob, Device, ViewMut};
 
 use super::{Held, Partition, Training};
 use crate::checkpoint::Checkpoint;
@@ -68,7 +68,7 @@ impl Partition {
                  set `optimizer.params.lr`"
             )));
         }
-        let own_master = spec.dtype() != DType::F32 || self.storage.offloads();
+        let own_master = crate::layout::has_own_master(spec, self.storage.offloads());
         Ok(Training {
             master: own_master.then(|| self.storage.state(len)).transpose()?,
             state: self

@@ -85,7 +85,10 @@ impl Partition {
         }
         // Configs give the ranks of their authors' machines, which need not suit this job.
         let machine = comm.machine_of(comm.rank());
-        let group = comm.split("secondary groups", comm.rank() / size * comm.size() + machine)?;
+        let group = comm.split(
+            "secondary groups",
+            crate::layout::secondary_group(&self.config, comm.rank(), comm.size(), machine),
+        )?;
         let smallest = share(comm, "compare secondary groups", &group.size())?.into_iter().min().unwrap_or(0);
         if leads && group.size() == comm.size() {
             tracing::info!("`zero_hpz_partition_size` has no effect: one machine's ranks shard the model");
