@@ -7,15 +7,28 @@ fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
+fn has_heading(page: &Path, anchor: &str) -> bool {
+    let anchor_of = |heading: &str| {
+        let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        words.replace(|letter: char| !letter.is_alphanumeric() && !"-_".contains(letter), "")
+    };
+    fs::read_to_string(page).unwrap().lines().any(|line| line.starts_with('#') && anchor_of(line) == anchor)
+}
+
 #[test]
-fn every_link_to_a_file_finds_it() {
+fn every_link_finds_its_file_and_heading() {
     let docs = fs::read_dir(project("docs")).unwrap().map(|entry| entry.unwrap().path());
     for page in
         docs.chain([project("README.md")]).filter(|page| page.extension().is_some_and(|end| end == "md"))
     {
         for link in fs::read_to_string(&page).unwrap().split("](").skip(1) {
-            let file = link.split([')', '#']).next().unwrap();
-            assert!(file.contains("://") || page.with_file_name(".").join(file).exists(), "{page:?}: {file}");
+            let link = link.split(')').next().unwrap();
+            if link.contains("://") {
+                continue;
+            }
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let file = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            assert!(file.exists() && (anchor.is_empty() || has_heading(&file, anchor)), "{page:?}: {link}");
         }
     }
 }
