@@ -42,7 +42,7 @@ impl Residency {
     pub fn enter(&mut self, unit: usize, partition: &Partition, model: &mut impl Model) -> Result<()> {
         self.gathers.enter(unit);
         self.act(partition, model)?;
-        // An offloaded shard has two journeys, so its first starts one unit before its gather.
+        // An offloaded shard is read one unit before its gather.
         if partition.offloads() { partition.read_ahead(self.gathers.upcoming()) } else { Ok(()) }
     }
 
