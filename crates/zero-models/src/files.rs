@@ -10,31 +10,31 @@ use crate::json::JsonFile;
 use crate::{Error, Result};
 
 /// A model's settings.
-pub const CONFIG: &str = "config.json";
+pub(crate) const CONFIG: &str = "config.json";
 /// A model's weights, when they are in one file.
-pub const WEIGHTS: &str = "model.safetensors";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
 /// Says which file holds each weight, when there are several.
-pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+pub(crate) const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 /// The tokenizer.
-pub const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
 /// The tokenizer's settings, which name its special tokens and may hold the chat template.
-pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// Where older models name their special tokens.
-pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 /// The chat template, where it has a file of its own.
-pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// The folder of further chat templates, each in a file `NAME.jinja`.
-pub const CHAT_TEMPLATES: &str = "additional_chat_templates";
+pub(crate) const CHAT_TEMPLATES: &str = "additional_chat_templates";
 /// How the model generates, which names the tokens that end an answer.
-pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 /// An adapter's settings.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// An adapter's weights.
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// Beside an adapter that was trained here: what identifies its base.
-pub const ADAPTER_BASE: &str = "base_model.json";
+pub(crate) const ADAPTER_BASE: &str = "base_model.json";
 /// The files that training leaves as they are, and that a trained model needs beside it. Each is optional.
-pub const COMPANIONS: &[&str] = &[
+pub(crate) const COMPANIONS: &[&str] = &[
     TOKENIZER,
     TOKENIZER_CONFIG,
     "tokenizer.model",
@@ -50,7 +50,7 @@ pub const COMPANIONS: &[&str] = &[
 /// The names of the files in which the model in `folder` keeps its weights.
 ///
 /// # Errors
-/// If the folder has neither [`WEIGHTS`] nor a valid [`WEIGHT_INDEX`].
+/// If the folder has neither `model.safetensors` nor a valid index of shards.
 pub fn weight_names(folder: &Path) -> Result<Vec<String>> {
     if exists(&folder.join(WEIGHTS))? {
         return Ok(vec![WEIGHTS.to_owned()]);
@@ -71,14 +71,15 @@ pub fn weight_names(folder: &Path) -> Result<Vec<String>> {
 }
 
 /// Whether `name`, a path within a model's folder, is one of the [`COMPANIONS`] or of the [`CHAT_TEMPLATES`].
-pub fn is_companion(name: &str) -> bool {
+pub(crate) fn is_companion(name: &str) -> bool {
     match name.split_once('/') {
         Some((folder, file)) => folder == CHAT_TEMPLATES && file.ends_with(".jinja") && !file.contains('/'),
         None => COMPANIONS.contains(&name),
     }
 }
 
-/// The [companions](is_companion) that `folder` has. A link that leads nowhere counts: that file was lost.
+/// The files in `folder` that a trained model needs beside its weights: those of its tokenizer, chat templates and
+/// generation settings. A link that leads nowhere counts: that file was lost.
 ///
 /// # Errors
 /// If the file system cannot tell.
