@@ -157,8 +157,7 @@ impl LlamaConfig {
     }
 
     /// The elements that a block keeps for each token, from its forward pass until its backward pass.
-    #[doc(hidden)]
-    pub fn block_activations(&self) -> usize {
+    pub(crate) fn block_activations(&self) -> usize {
         let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
         let head_norms = if self.family == Family::Qwen3 { queries + keys } else { 0 };
         4 * self.hidden_size + 2 * (queries + keys) + head_norms + 3 * self.intermediate_size

@@ -32,8 +32,6 @@ mod costs;
 mod error;
 mod export;
 mod family;
-// For `zero train`'s downloads and tokenizer. It is not part of the API.
-#[doc(hidden)]
 pub mod files;
 #[cfg(feature = "hub")]
 pub mod hub;
