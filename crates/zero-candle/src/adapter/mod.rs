@@ -1,22 +1,16 @@
 //! candle blocks as a sharded [`Model`].
 
-#[cfg(feature = "candle-cuda")]
-mod cuda;
 mod slots;
-mod storage;
 
 use std::fmt;
 
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_nn::VarBuilder;
-#[cfg(feature = "candle-cuda")]
-pub(crate) use cuda::no_memory;
 use slots::Slots;
-pub(crate) use storage::{Bridge, host_storage, our_dtype};
-pub use storage::{compute_device, compute_dtype};
 use zero_partition::{Buffer, Deferred, GradSink, Model, ParamId, ParamSpec, Shaped, UnitSpec};
 
 use crate::ops::{Weights, backward_deferring, with_frozen};
+use crate::storage::{self, Bridge};
 
 /// What a unit's forward code is told besides its inputs: labels, mode and seed.
 pub type Context<'a> = zero_partition::Context<'a, Tensor>;

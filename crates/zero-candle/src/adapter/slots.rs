@@ -10,7 +10,7 @@ use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
 use zero_partition::{self as zero, Declarations, ParamId, ParamSpec};
 
-use super::storage::{Bridge, our_dtype};
+use crate::storage::{Bridge, our_dtype};
 
 #[derive(Default)]
 pub(super) struct Slots {

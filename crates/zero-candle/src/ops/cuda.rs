@@ -20,7 +20,7 @@ use super::input::{Input, read};
 use super::linear::{Linear, Role};
 use super::norm::Norm;
 use super::rope::Rope;
-use crate::adapter::our_dtype;
+use crate::storage::our_dtype;
 
 type Launched<T> = std::result::Result<T, kernels::Error>;
 

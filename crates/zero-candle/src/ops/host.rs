@@ -12,7 +12,7 @@ use super::input::{Input, read};
 use super::linear::{Linear, Role};
 use super::norm::Norm;
 use super::rope::Rope;
-use crate::adapter::{host_storage, our_dtype};
+use crate::storage::{host_storage, our_dtype};
 
 impl Input<'_> {
     fn slice(&self) -> Slice<'_> {

@@ -1,5 +1,5 @@
-//! Tensors that pass through units: the decoder's tokens and a mask ride through the encoder, and the encoder's
-//! output rides through the decoder, gathering a gradient from each block. One table is tied in three places.
+//! Tensors that pass through units: the decoder's tokens and a mask pass through the encoder, and the encoder's
+//! output passes through the decoder, gathering a gradient from each block. One table is tied in three places.
 
 use anyhow::Result;
 use candle_core::{Module, Tensor};

@@ -1,4 +1,4 @@
-//! A mixture of experts: an auxiliary loss rides beside the activations, and the data decides which weights are used.
+//! A mixture of experts: an auxiliary loss passes beside the activations, and the data decides which weights are used.
 
 use anyhow::Result;
 use candle_core::{Module, Tensor};

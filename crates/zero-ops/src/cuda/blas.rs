@@ -83,7 +83,7 @@ impl Functions {
 
 /// A row-major matrix, or its transpose.
 #[derive(Clone, Copy)]
-pub(super) struct Matrix {
+pub(crate) struct Matrix {
     pub address: u64,
     pub dtype: DType,
     pub rows: usize,
@@ -116,7 +116,7 @@ impl Matrix {
 
 /// What a product does with the values that its output holds.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Onto {
+pub(crate) enum Onto {
     Nothing,
     Output,
     /// Adds this multiple of them.
@@ -124,7 +124,7 @@ pub(super) enum Onto {
 }
 
 /// A cuBLAS handle on one stream.
-pub(super) struct Blas {
+pub(crate) struct Blas {
     functions: &'static Functions,
     /// Its workspace serves one product at a time.
     handle: Mutex<Handle>,

@@ -20,7 +20,7 @@
 
 mod array;
 mod attention;
-mod blas;
+pub(crate) mod blas;
 mod check;
 mod conv;
 mod cross_entropy;
@@ -31,7 +31,6 @@ mod kernels;
 mod linear;
 mod matrix;
 mod norm;
-mod product;
 mod rope;
 
 pub use array::{Array, View};
@@ -43,5 +42,4 @@ pub use error::{Error, Result};
 pub use kernels::Kernels;
 pub use linear::Linear;
 pub use norm::Norm;
-pub(crate) use product::Products;
 pub use rope::Rotation;

@@ -32,5 +32,6 @@ pub use cross_entropy::{CrossEntropy, Pass};
 pub use error::{Error, Result};
 pub use linear::Linear;
 pub use norm::Norm;
+pub(crate) use product::Factor;
 pub use rope::{Angles, Direction};
 pub use simd::Cpu;

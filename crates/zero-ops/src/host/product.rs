@@ -1,6 +1,6 @@
 //! The host's side of [`Gemm`](crate::gemm::Gemm).
 
-use zero_device::{Slice, SliceMut, ViewMut};
+use zero_device::{Slice, SliceMut, View, ViewMut};
 use zero_kernels::{Isa, blocks, cast};
 
 use super::gemm::{self, Start};
@@ -11,7 +11,14 @@ use super::{Cpu, Result};
 /// The elements that are scaled and rounded together, within the first-level cache.
 const BLOCK: usize = 2048;
 
-fn matrix(factor: crate::gemm::Matrix<'_>) -> Result<Matrix<'_>> {
+/// Rows of `width` elements, or their transpose.
+pub(crate) struct Factor<'a> {
+    pub values: View<'a>,
+    pub width: usize,
+    pub transposed: bool,
+}
+
+fn matrix(factor: Factor<'_>) -> Result<Matrix<'_>> {
     let stored = Matrix::new(factor.values.host()?, factor.width);
     Ok(if factor.transposed { stored.t() } else { stored })
 }
@@ -21,7 +28,7 @@ impl Cpu {
     pub(crate) fn gemm(
         self,
         alpha: f32,
-        [a, b]: [crate::gemm::Matrix<'_>; 2],
+        [a, b]: [Factor<'_>; 2],
         beta: f32,
         mut c: ViewMut<'_>,
         cols: usize,

@@ -71,7 +71,7 @@ impl Node {
             Device::Cpu => Storage::Cpu(CpuStorage::F32(Vec::new())),
             #[cfg(feature = "candle-cuda")]
             Device::Cuda(device) => {
-                Storage::Cuda(crate::adapter::no_memory(device, candle_core::cuda::CudaStorageSlice::F32))
+                Storage::Cuda(crate::storage::no_memory(device, candle_core::cuda::CudaStorageSlice::F32))
             }
             #[cfg(not(feature = "candle-cuda"))]
             Device::Cuda(device) => Storage::Cuda(device.zeros_impl(&Shape::from(1), DType::F32)?),

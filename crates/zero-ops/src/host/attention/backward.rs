@@ -11,7 +11,7 @@ use zero_kernels::DType;
 
 use super::group::{Group, Operand, rotate};
 use super::scores::Scores;
-use super::share;
+use super::spread_over_threads;
 use crate::host::elementwise::{add_to, copy};
 use crate::host::gemm::Start;
 use crate::host::scratch::Scratch;
@@ -56,7 +56,7 @@ pub(super) fn run(
         gradients.sums.iter_mut().flatten().for_each(|sum| sum.fill(0.0));
     });
     let halves = groups.iter().zip(&mut all).flat_map(|(group, gradients)| gradients.halves(group));
-    share(threads, halves.collect(), in_waves)?;
+    spread_over_threads(threads, halves.collect(), in_waves)?;
     threads::for_each(one_each, groups.iter().zip(&mut all).zip(outputs), |((group, gradients), outputs)| {
         gradients.write(group, outputs);
     });

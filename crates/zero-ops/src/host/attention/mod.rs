@@ -153,7 +153,7 @@ impl<'a> Attention<'a> {
 
 /// Calls `f` on all of `items`, with the threads that it may use. While there is an item for every thread, each runs
 /// alone, which needs no waiting. The rest then share all the threads.
-fn share<T: Send>(
+fn spread_over_threads<T: Send>(
     threads: usize,
     mut items: Vec<T>,
     f: impl Fn(Vec<T>, usize) -> Result<()> + Sync,
@@ -171,7 +171,7 @@ impl Cpu {
         unsafe { Output::like(inputs[0]) }?.filled(|y| {
             let tiles = y.tiles(op.len, op.group() * op.dim).into_iter().map(|tile| tile.2);
             let tiles: Vec<_> = tiles.enumerate().collect();
-            share(op.threads(tiles.len()), tiles, |tiles, threads| {
+            spread_over_threads(op.threads(tiles.len()), tiles, |tiles, threads| {
                 let (indices, outputs): (Vec<_>, _) = tiles.into_iter().unzip();
                 group::forward(&group::load(self, op, inputs, &indices, threads)?, outputs, threads)
             })
@@ -189,7 +189,7 @@ impl Cpu {
             .zip(dv.matrix().tiles(op.len, op.dim))
             .map(|(((rows, cols, dq), dk), dv)| (dy.block(rows, cols), [dq, dk.2, dv.2]));
         let tiles: Vec<_> = tiles.enumerate().collect();
-        share(op.threads(tiles.len()), tiles, |tiles, threads| {
+        spread_over_threads(op.threads(tiles.len()), tiles, |tiles, threads| {
             let (indices, gradients): (Vec<_>, _) = tiles.into_iter().unzip();
             backward::run(&group::load(self, op, inputs, &indices, threads)?, gradients, threads)
         })?;

@@ -64,4 +64,4 @@ macro_rules! conversions {
     };
 }
 
-super::storage::for_dtypes!(conversions);
+super::for_dtypes!(conversions);

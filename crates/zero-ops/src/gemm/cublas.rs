@@ -1,4 +1,5 @@
-//! The GPU's side of [`Gemm`](crate::gemm::Gemm).
+//! The GPU's side of [`Gemm`](super::Gemm).
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
@@ -6,12 +7,12 @@ use cudarc::driver::CudaStream;
 use zero_device::cuda::Gpu;
 use zero_device::{View, ViewMut};
 
-use super::blas::{Blas, Matrix, Onto};
-use crate::gemm::{self, Error};
+use super::Error;
+use crate::cuda::blas::{Blas, Matrix, Onto};
 use crate::host;
 
 /// cuBLAS on a device's compute stream.
-pub(crate) struct Products {
+pub(super) struct Products {
     blas: Blas,
     stream: Arc<CudaStream>,
     gpu: Arc<Gpu>,
@@ -38,7 +39,7 @@ impl Products {
     pub fn gemm(
         &mut self,
         alpha: f32,
-        factors: [gemm::Matrix<'_>; 2],
+        factors: [super::Matrix<'_>; 2],
         beta: f32,
         c: ViewMut<'_>,
         cols: usize,

@@ -11,11 +11,14 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[cfg(feature = "cuda")]
+mod cublas;
+
 use std::fmt;
 
 use zero_device::{DType, Device, View, ViewMut};
 
-use crate::host::{self, Cpu};
+use crate::host::{self, Cpu, Factor};
 
 /// Why a product gave no result.
 #[derive(Debug, thiserror::Error)]
@@ -33,10 +36,10 @@ pub enum Error {
 /// A row-major matrix, or its transpose.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix<'a> {
-    pub(crate) values: View<'a>,
+    values: View<'a>,
     /// The elements in a stored row.
-    pub(crate) width: usize,
-    pub(crate) transposed: bool,
+    width: usize,
+    transposed: bool,
 }
 
 impl<'a> Matrix<'a> {
@@ -63,7 +66,7 @@ impl<'a> Matrix<'a> {
 pub struct Gemm {
     device: Device,
     #[cfg(feature = "cuda")]
-    cublas: Option<crate::cuda::Products>,
+    cublas: Option<cublas::Products>,
 }
 
 impl Gemm {
@@ -75,7 +78,7 @@ impl Gemm {
         Ok(Self {
             device: device.clone(),
             #[cfg(feature = "cuda")]
-            cublas: device.gpu().map(crate::cuda::Products::new).transpose()?,
+            cublas: device.gpu().map(cublas::Products::new).transpose()?,
         })
     }
 
@@ -117,7 +120,9 @@ impl Gemm {
         }
         let on_host = || {
             let mut sums = self.device.scratch(DType::F32, c.len())?;
-            Cpu::detect().gemm(alpha, [a, b], beta, c, cols, sums.as_mut_slice()?)
+            let factors =
+                [a, b].map(|Matrix { values, width, transposed }| Factor { values, width, transposed });
+            Cpu::detect().gemm(alpha, factors, beta, c, cols, sums.as_mut_slice()?)
         };
         Ok(on_host()?)
     }

@@ -4,6 +4,9 @@
 //! view and tape then sees. An evicted weight holds an empty storage of a dtype that no op accepts, so using it is
 //! an error; an empty one of its own dtype would be read out of bounds.
 
+#[cfg(feature = "candle-cuda")]
+mod cuda;
+
 use std::cell::RefCell;
 
 use anyhow::ensure;
@@ -14,7 +17,7 @@ use candle_core::{
 use zero_partition::{self as zero, Buffer, Config, Shaped};
 
 #[cfg(feature = "candle-cuda")]
-use super::cuda;
+pub(crate) use self::cuda::no_memory;
 
 /// Calls a macro with the dtypes that we and candle both have.
 macro_rules! for_dtypes {
@@ -23,7 +26,7 @@ macro_rules! for_dtypes {
     };
 }
 #[cfg(feature = "candle-cuda")]
-pub(super) use for_dtypes;
+pub(crate) use for_dtypes;
 
 macro_rules! conversions {
     ($($dtype:ident)*) => {
@@ -87,7 +90,7 @@ pub fn compute_dtype(config: &Config) -> DType {
 }
 
 /// Puts `advice` in place of candle's complaint about an evicted weight's dtype.
-pub(super) fn explain_absence(error: Error, advice: &str) -> Error {
+pub(crate) fn explain_absence(error: Error, advice: &str) -> Error {
     let text = error.to_string();
     let complaint = text.lines().next().unwrap_or_default();
     let evicted = complaint.split(|c: char| !c.is_alphanumeric()).any(|word| word == "F4");
