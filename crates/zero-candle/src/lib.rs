@@ -38,6 +38,8 @@ mod adapter;
 mod gradcheck;
 pub mod layers;
 pub mod ops;
+mod storage;
 
-pub use adapter::{Chain, Context, Tape, compute_device, compute_dtype};
+pub use adapter::{Chain, Context, Tape};
 pub use gradcheck::check_gradients;
+pub use storage::{compute_device, compute_dtype};

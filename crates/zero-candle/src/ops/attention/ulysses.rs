@@ -13,10 +13,10 @@ use zero_partition::comm::Call;
 use zero_partition::{Buffer, Comm, Shaped};
 
 use super::{Attend, Attention, Heads};
-use crate::adapter::{Bridge, our_dtype};
 use crate::ops::graph::Gradients;
 use crate::ops::route::Route;
 use crate::ops::{add, cast, host, portable};
+use crate::storage::{Bridge, our_dtype};
 
 type Backward = Box<dyn Fn(&Tensor) -> Result<Gradients<3>> + Send + Sync>;
 
