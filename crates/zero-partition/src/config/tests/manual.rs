@@ -1,4 +1,4 @@
-//! The tables of `docs/deepspeed.md` say what the parser does, and leave nothing out.
+//! The tables of `docs/keys.md` say what the parser does, and leave nothing out.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use crate::config::keys::{ALIASES, HONOURED, Handling, documented_name, join, un
 
 /// The cells of each row of the table under `heading`.
 fn table(heading: &str) -> Vec<Vec<String>> {
-    let page = std::fs::read_to_string(from_root("docs/deepspeed.md")).unwrap();
+    let page = std::fs::read_to_string(from_root("docs/keys.md")).unwrap();
     let below = page.split_once(&format!("# {heading}\n")).expect(heading).1.lines();
     let rows = below.skip_while(|line| !line.starts_with('|')).take_while(|line| line.starts_with('|'));
     rows.skip(2).map(|row| row.split('|').skip(1).map(|cell| cell.trim().to_owned()).collect()).collect()
