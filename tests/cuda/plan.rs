@@ -220,10 +220,11 @@ fn the_peak_of_zero_train_is_within_a_tenth_of_zero_plans() {
 
     let scratch = Scratch::new();
     let data = scratch.data(&vec![json!({"input_ids": vec![7; 33]}); 16]);
+    // Each needs more than the 1.1 MB that a run takes as it starts, whatever its model.
     let cases = [
         "",
-        "--lora 4",
-        "--lora 4 --recompute --quantize nf4",
+        "--lora 4 --recompute",
+        "--lora 4 --quantize nf4",
         "--sequence-ranks 2 --recompute --mlp-tile 8",
     ];
     let peaks = cases.map(|flags| {

@@ -23,6 +23,12 @@ impl Display for Bytes {
     }
 }
 
+/// Three digits are all that a model's seconds deserve.
+fn rounded(seconds: f64) -> String {
+    let decimals = [0.9995, 9.995, 99.95].into_iter().filter(|&limit| seconds < limit).count();
+    format!("{seconds:.decimals$}")
+}
+
 impl Plan {
     /// A column for each stage. Rows of zeros are left out, and so is a table of them.
     fn table(&self, f: &mut Formatter<'_>, title: &str, table: Table) -> fmt::Result {
@@ -55,7 +61,7 @@ impl Display for Plan {
             writeln!(f, "A step's time: a model, at {rates}")?;
             // Less than this is the rounding of a difference.
             for (_, name, seconds) in self.times().into_iter().filter(|row| row.2 > 1e-9 * self.step) {
-                writeln!(f, "  {name:24}{seconds:>9.3} s {:>6.1}%", 100.0 * seconds / self.step)?;
+                writeln!(f, "  {name:24}{:>9} s {:>6.1}%", rounded(seconds), 100.0 * seconds / self.step)?;
             }
             writeln!(f)?;
         }
@@ -90,7 +96,7 @@ impl Display for Remedy {
             write!(f, " and {} of host memory", Bytes(bytes))?;
         }
         match plan.summary.rates {
-            Some(_) => writeln!(f, ", and {:.3} s a step by the model.", plan.step_seconds()),
+            Some(_) => writeln!(f, ", and {} s a step by the model.", rounded(plan.step_seconds())),
             None => writeln!(f, "."),
         }
     }
