@@ -1,11 +1,13 @@
 //! What a steady step costs each rank in host messages, as the ranks grow. Under plain MPI each counts as a machine.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde_json::json;
 use zero_comm::HostTransport::Mpi;
 use zero_partition::{Buffer, Comm, Config, DType, ParamId, ParamSpec, Reduction, Setup, share};
 
-use crate::stage::{Start, play, role, say, succeeds};
+use crate::stage::{Start, TestJob, play, role, say};
 
 const RANKS: [usize; 3] = [8, 32, 128];
 
@@ -53,10 +55,13 @@ fn compare(world: &Comm) -> Result<()> {
 #[test]
 fn host_messages_grow_no_faster_than_the_logarithm_of_the_ranks() {
     if let Some((_, job)) = role() {
-        play(job, |comm| {
+        play(job.timeout(Duration::from_secs(600)), |comm| {
             compare(comm).unwrap();
             Ok(())
         });
     }
-    succeeds(Start::Mpirun(RANKS[2], Mpi), "");
+    let (status, output) = TestJob::start(Start::Mpirun(RANKS[2], Mpi), "").unwrap().finish();
+    let counts = output.lines().find(|line| line.contains("messages and peers"));
+    assert!(status.success() && counts.is_some(), "{output}");
+    println!("{}", counts.unwrap());
 }

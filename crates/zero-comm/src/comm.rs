@@ -8,7 +8,7 @@ use std::{fmt, thread};
 use tracing::debug_span;
 use zero_device::{Buffer, DType, Device};
 
-use crate::transport::Transport;
+use crate::transport::{Transport, dtype_code};
 use crate::{Call, Error, Gradient, Message, Pending, Reduce, Reduction, Result, Shard, Traffic, shard_len};
 
 /// One rank's handle on a group of ranks. Clones are the same rank, and share one order of calls.
@@ -187,7 +187,7 @@ impl Comm {
             expect_len(&shard.buffer, shard_len(shard.numel, self.size()))?;
         }
         let sizes: Vec<_> = shards.iter().map(|shard| (shard.buffer.dtype(), shard.numel)).collect();
-        let call = self.collective(call, "all-gather", &sizes);
+        let call = self.collective(call, "all-gather", packed(&sizes));
         let flight = debug_span!(parent: None, "gather", %call, bytes = bytes(&sizes));
         let pending = self.transport.all_gather(call, shards.iter().map(|shard| shard.lend()).collect())?;
         Ok(pending.traced(flight, || debug_span!("wait for gather")))
@@ -234,7 +234,7 @@ impl Comm {
             }
         }
         let sizes: Vec<_> = parts.iter().map(|part| (part.gradient.dtype(), part.numel)).collect();
-        let call = self.collective(call, "reduce-scatter", (&sizes, order));
+        let call = self.collective(call, "reduce-scatter", (packed(&sizes), order));
         let flight = debug_span!(parent: None, "reduction", %call, bytes = bytes(&sizes));
         let pending =
             debug_span!("start reduction").in_scope(|| self.transport.reduce_scatter(call, parts, order))?;
@@ -308,6 +308,11 @@ impl Comm {
     pub fn abort(&self, cause: impl fmt::Display) -> bool {
         self.transport.abort(&format!("{cause:#}"))
     }
+}
+
+/// Dtypes and lengths as plain numbers, which are hashed in one pass.
+fn packed(tensors: &[(DType, usize)]) -> Vec<usize> {
+    tensors.iter().flat_map(|&(dtype, numel)| [dtype_code(dtype), numel]).collect()
 }
 
 /// The size of whole tensors with these dtypes and lengths.

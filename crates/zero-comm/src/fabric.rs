@@ -117,8 +117,10 @@ impl Fabric {
     /// Whether NCCL sends each term to its owner in its own dtype, and not around a ring of fp32 sums. A ring
     /// leaves a machine once, so the all-to-all sends less only on one machine, or with one or two ranks on each.
     pub(crate) fn sends_terms(&self, tensors: &[(DType, usize)], order: Reduction) -> bool {
-        let terms = self.all_to_all(self.shard(tensors, |dtype, len| dtype.size() * len));
-        let sums = self.ring(self.shard(tensors, |_, len| DType::F32.size() * len));
+        // Without the slabs' padding, so that small tensors travel as large ones do.
+        let unpadded = Self { nccl: false, ..*self };
+        let terms = self.all_to_all(unpadded.shard(tensors, |dtype, len| dtype.size() * len));
+        let sums = self.ring(unpadded.shard(tensors, |_, len| DType::F32.size() * len));
         order == Reduction::Ordered || (terms.between, terms.within) < (sums.between, sums.within)
     }
 

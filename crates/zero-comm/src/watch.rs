@@ -1,7 +1,5 @@
 //! Turning a wait that cannot end into an error, the same way on every transport.
 
-pub(crate) mod wait;
-
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;

@@ -27,7 +27,7 @@ enum Adopted {
 
 static ADOPTED: Mutex<Adopted> = Mutex::new(Adopted::Never);
 
-/// Runs `meet`, which finalising waits for, and has its session closed before MPI ends.
+/// Runs `handshake`, which finalising waits for, and has its session closed before MPI ends.
 pub(super) fn open(handshake: impl FnOnce() -> Result<Arc<Session>>) -> Result<Arc<Session>> {
     let mut adopted = ADOPTED.lock();
     if matches!(*adopted, Adopted::Never) && !is_finalized() {

@@ -78,7 +78,7 @@ pub(super) fn handshake(job: &Job, communicator: &impl Communicator) -> Result<A
     drop(lock);
     let (leaders, attachment) =
         (infos.iter().map(|info| info.leader).collect(), attachment.ok().filter(|_| all_attached));
-    Session::open(job, link, Machine { leaders, attachment, plain, sharers, crowded: cores < sharers })
+    Session::open(job, link, Machine { leaders, attachment, plain, sharers, cores })
 }
 
 /// The cores that this rank may use, and the most ranks that may use one of them. A launcher may bind each rank

@@ -200,10 +200,11 @@ impl Network {
         state.barriers.awaited(&state.wire)
     }
 
-    /// Says that this rank has printed the cause of its failure, if it has claimed one.
+    /// Says that this rank has printed the cause of its failure, if its claim stands. One whose claim has lost says
+    /// nothing, or a rank that has heard only that claim would go before the cause was printed.
     pub fn begin_closing(&self) {
         let mut state = self.state.lock();
-        if state.claims.contains_key(&self.rank) {
+        if state.claims.keys().next() == Some(&self.rank) {
             state.tell(Notice::Closed, "", |_| true);
         }
     }
@@ -213,7 +214,14 @@ impl Network {
     pub fn finish_closing(&self) {
         match self.failure() {
             Some((Party::Rank(first), _)) if first != self.rank => {
-                self.poll_until(REPORT_TIME, |state| state.peers[first].closed || self.is_dead(first));
+                // A lower rank's claim may still be on its way.
+                self.poll_until(REPORT_TIME, |state| {
+                    state
+                        .claims
+                        .keys()
+                        .next()
+                        .is_some_and(|&first| state.peers[first].closed || self.is_dead(first))
+                });
             }
             // It may have failed while it was closing.
             _ => self.begin_closing(),

@@ -74,7 +74,7 @@ fn start() -> Result<Runtime> {
     Ok(Runtime { orders, sessions: Vec::new(), stuck: false })
 }
 
-/// Runs `meet` on MPI's world, and keeps its session open until the process exits.
+/// Runs `handshake` on MPI's world, and keeps its session open until the process exits.
 pub(super) fn open(
     timeout: Duration,
     handshake: impl FnOnce(&SimpleCommunicator) -> Result<Arc<Session>> + Send + 'static,

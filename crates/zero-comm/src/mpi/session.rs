@@ -20,7 +20,7 @@ use super::network::Network;
 use super::operation::Operation;
 use crate::shm::{Attachment, Endpoint};
 use crate::stopwatch::POLL_INTERVAL;
-use crate::watch::wait::Wait;
+use crate::wait::Wait;
 use crate::watch::{Look, PANICKED, Watch};
 use crate::{Call, Error, Job, Pending, Result};
 
@@ -34,11 +34,8 @@ const SLEEPS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_
 const IDLE_SLEEP: Duration = Duration::from_millis(20);
 /// How long a waiting thread polls without sleeping: with a core to itself, and without.
 const SPINS: (Duration, Duration) = (Duration::from_millis(2), Duration::from_micros(200));
-
-/// A sleep in proportion to how long nothing has happened, so that it adds little to the wait.
-fn sleep_time(quiet: Duration) -> Duration {
-    (quiet / 4).clamp(SLEEPS.0, SLEEPS.1)
-}
+/// The most that polling slows down where many ranks share each core. Sleeps stay well under a [`POLL_INTERVAL`].
+const MOST_BACKOFF: usize = 32;
 
 /// What a rank learnt of the machines when the job met.
 pub(super) struct Machine {
@@ -50,8 +47,8 @@ pub(super) struct Machine {
     pub plain: bool,
     /// The ranks that use this one's cores, itself included.
     pub sharers: usize,
-    /// They are more than those cores.
-    pub crowded: bool,
+    /// The number of those cores.
+    pub cores: usize,
 }
 
 /// An operation that has not finished. It runs on even if its handle is dropped, since peers may depend on it.
@@ -70,7 +67,10 @@ pub(super) struct Session {
     pub sharers: usize,
     /// For each rank, the lowest on its machine.
     pub leaders: Vec<usize>,
+    /// The sharers are more than their cores.
     crowded: bool,
+    /// What the times of polling are multiplied by, so that idle ranks leave the cores to the busy ones.
+    backoff: u32,
     tasks: Mutex<Vec<Task>>,
     /// The first error of a task, for the next caller to end the job with.
     task_error: Mutex<Option<Error>>,
@@ -84,8 +84,8 @@ pub(super) struct Session {
 
 impl Session {
     pub fn open(job: &Job, link: Link, machine: Machine) -> Result<Arc<Self>> {
-        let Machine { leaders, attachment, plain, sharers, crowded } = machine;
-        let rank = link.rank;
+        let Machine { leaders, attachment, plain, sharers, cores } = machine;
+        let (rank, crowded) = (link.rank, cores < sharers);
         let around: Vec<_> = (0..leaders.len()).filter(|&other| leaders[other] == leaders[rank]).collect();
         let local = (around.partition_point(|&other| other < rank), around.len());
         let control = attachment.map(|attachment| (Arc::new(attachment), around));
@@ -100,6 +100,7 @@ impl Session {
             sharers,
             leaders,
             crowded,
+            backoff: (sharers / cores.max(1) / 2).clamp(1, MOST_BACKOFF) as u32,
             tasks: Mutex::default(),
             task_error: Mutex::default(),
             waiters: 0.into(),
@@ -151,7 +152,8 @@ impl Session {
     fn step(&self, worked: Duration) -> bool {
         let report = |error| _ = self.task_error.lock().get_or_insert(error);
         let start = Instant::now();
-        let moved = self.network.poll().map_err(report).unwrap_or(false) || start.elapsed() > worked;
+        let moved =
+            self.network.poll().map_err(report).unwrap_or(false) || start.elapsed() > worked * self.backoff;
         self.endpoint.as_deref().map(Endpoint::fetch);
         let (mut tasks, mut context) = (self.tasks.lock(), Context::from_waker(Waker::noop()));
         tasks.retain_mut(|task| match task.future.as_mut().poll(&mut context) {
@@ -167,6 +169,11 @@ impl Session {
         moved
     }
 
+    /// A sleep in proportion to how long nothing has happened, so that it adds little to the wait.
+    fn sleep_time(&self, quiet: Duration) -> Duration {
+        (quiet / 4).clamp(SLEEPS.0 * self.backoff, SLEEPS.1 * self.backoff)
+    }
+
     /// The communication thread.
     fn serve(&self) {
         let (mut busy, mut moved) = (Instant::now(), Instant::now());
@@ -174,7 +181,7 @@ impl Session {
             let start = Instant::now();
             if self.waiters.load(Relaxed) > 0 {
                 (busy, moved) = (start, start - SLEEPS.1);
-                thread::park_timeout(SLEEPS.1);
+                thread::park_timeout(SLEEPS.1 * self.backoff);
                 continue;
             }
             // The first poll after a sleep is slow whatever it finds, so only the next shows a flow of data.
@@ -189,7 +196,11 @@ impl Session {
             }
             let idle = busy.elapsed() > IDLE_SLEEP;
             self.idle.store(idle, SeqCst);
-            thread::park_timeout(if idle { IDLE_SLEEP } else { sleep_time(moved.elapsed()) });
+            thread::park_timeout(if idle {
+                IDLE_SLEEP.max(SLEEPS.1 * self.backoff)
+            } else {
+                self.sleep_time(moved.elapsed())
+            });
         }
     }
 
@@ -227,8 +238,8 @@ impl Session {
             match attachment.zip(wakeups) {
                 _ if flowing && !self.crowded && wait.elapsed() < POLL_INTERVAL => {}
                 _ if quiet < spin || !may_sleep => thread::yield_now(),
-                Some((attachment, wakeups)) => attachment.sleep(wakeups, sleep_time(quiet)),
-                None => thread::sleep(sleep_time(quiet)),
+                Some((attachment, wakeups)) => attachment.sleep(wakeups, self.sleep_time(quiet)),
+                None => thread::sleep(self.sleep_time(quiet)),
             }
         }
     }

@@ -60,7 +60,8 @@ impl Attachment {
         Ok(self)
     }
 
-    /// A count that rises with each event for this rank. Read it before looking for one, and pass it to [`sleep`](Self::sleep) if there was none.
+    /// A count that rises with each event for this rank. Read it before looking for one, and pass it to
+    /// [`sleep`](Self::sleep) if there was none.
     pub fn wakeups(&self) -> u32 {
         self.control.wakeups(self.local_rank)
     }

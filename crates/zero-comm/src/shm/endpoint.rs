@@ -16,7 +16,7 @@ use super::message::{Incoming, Outgoing, Payload, Segments};
 use super::orphans;
 use crate::stopwatch::POLL_INTERVAL;
 use crate::tag::Tag;
-use crate::watch::wait::Wait;
+use crate::wait::Wait;
 use crate::watch::{Look, Watch};
 use crate::{Call, Error, Result, Traffic};
 

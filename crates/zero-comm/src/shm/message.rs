@@ -1,8 +1,8 @@
 //! Messages: what one rank shows to others in shared memory. Ranks are numbered as on their machine.
 //!
-//! A message fills the start of one of the sender's segments: a receipt flag per rank, a [`Header`], a table of
-//! [`Part`]s, the call's text, some metadata, and then the parts that had to be copied. A part that already lies in
-//! shared memory, such as a shard, is only pointed to. From posting until every reader has set its receipt,
+//! A message fills the start of one of the sender's segments: an acknowledgement flag per rank, a [`Header`], a
+//! table of [`Part`]s, the call's text, some metadata, and then the parts that had to be copied. A part that already
+//! lies in shared memory, such as a shard, is only pointed to. From posting until every reader has acknowledged it,
 //! the sender changes none of this; that is the rule that makes the readers' buffers sound.
 
 #![allow(unsafe_code)]
@@ -65,10 +65,13 @@ impl Outgoing {
         self.segment.extent
     }
 
-    /// The readers that may yet read it: they have neither set their receipts nor left.
+    /// The readers that may yet read it: they have neither set their acknowledgements nor left.
     pub fn awaited(&self, control: &ControlBlock) -> impl Iterator<Item = usize> {
-        let unread =
-            self.readers.iter().copied().filter(|&rank| receipt(&self.segment, rank).load(Acquire) == 0);
+        let unread = self
+            .readers
+            .iter()
+            .copied()
+            .filter(|&rank| acknowledgement(&self.segment, rank).load(Acquire) == 0);
         unread.filter(|&rank| control.presence(rank) != Presence::Left)
     }
 
@@ -81,7 +84,7 @@ impl Outgoing {
     }
 }
 
-fn receipt(segment: &Mapping, rank: usize) -> &AtomicU8 {
+fn acknowledgement(segment: &Mapping, rank: usize) -> &AtomicU8 {
     &segment.atomics(rank, 1)[0]
 }
 
@@ -89,7 +92,7 @@ fn header_at(control: &ControlBlock) -> usize {
     control.ranks().next_multiple_of(ALIGN)
 }
 
-/// A message being read. Dropping it sets the receipt.
+/// A message being read. Dropping it sets the acknowledgement.
 pub(crate) struct Incoming {
     pub fingerprint: u64,
     pub text: String,
@@ -116,7 +119,7 @@ impl Incoming {
 
 impl Drop for Incoming {
     fn drop(&mut self) {
-        receipt(&self.segment, self.reader).store(1, Release);
+        acknowledgement(&self.segment, self.reader).store(1, Release);
         self.control.wake(self.sender);
     }
 }
@@ -153,12 +156,17 @@ impl Segments {
         Ok(buffers.iter().map(carve).collect())
     }
 
-    /// The segment that holds `bytes`, and their place in it.
-    fn segment_of(&self, bytes: &[u8]) -> Option<(Extent, usize)> {
+    /// The segment that holds `bytes`, and their place in it. It is most often the `last` one found.
+    fn segment_of(&self, bytes: &[u8], last: &mut Option<Arc<Mapping>>) -> Option<(Extent, usize)> {
         let address = bytes.as_ptr() as usize;
-        let (start, holder) = self.shard_segments.range(..=address).next_back()?;
-        let (extent, at) = (holder.upgrade()?.extent, address - start);
-        (at + bytes.len() <= extent.len as usize).then_some((extent, at))
+        let place = |holder: &Arc<Mapping>| {
+            let at = address.checked_sub(holder.address())?;
+            (at + bytes.len() <= holder.extent.len as usize).then_some((holder.extent, at))
+        };
+        last.as_ref().and_then(place).or_else(|| {
+            *last = self.shard_segments.range(..=address).next_back()?.1.upgrade();
+            last.as_ref().and_then(place)
+        })
     }
 
     /// The smallest spare segment that fits without much waste, or a new one with room to be reused.
@@ -190,28 +198,30 @@ impl Segments {
         let mut end =
             start + size_of::<Header>() + header.parts * size_of::<Part>() + header.text + header.metadata;
         let (mut parts, mut loans, mut copies) = (Vec::with_capacity(header.parts), Vec::new(), Vec::new());
+        let mut holder = None;
         for payload in payloads {
             let (data, loan) = match payload {
                 Payload::Copy(view) => (view.host()?, None),
                 Payload::Loan(buffer) => (buffer.host()?, Some(*buffer)),
             };
-            let (segment, at) = match loan.and_then(|loan| Some((loan, self.segment_of(data.bytes())?))) {
-                Some((loan, place)) => {
-                    loans.push(loan.clone());
-                    place
-                }
-                None => {
-                    let at = end.next_multiple_of(ALIGN);
-                    end = at + data.bytes().len();
-                    copies.push((at, data.bytes()));
-                    (Extent::zeroed(), at)
-                }
-            };
+            let (segment, at) =
+                match loan.and_then(|loan| Some((loan, self.segment_of(data.bytes(), &mut holder)?))) {
+                    Some((loan, place)) => {
+                        loans.push(loan.clone());
+                        place
+                    }
+                    None => {
+                        let at = end.next_multiple_of(ALIGN);
+                        end = at + data.bytes().len();
+                        copies.push((at, data.bytes()));
+                        (Extent::zeroed(), at)
+                    }
+                };
             parts.push(Part { segment, at, len: data.len(), dtype: dtype_code(data.dtype()) });
         }
 
         let segment = self.segment(end)?;
-        // SAFETY: the segment is new, or every reader of its last message has set its receipt.
+        // SAFETY: the segment is new, or every reader of its last message has set its acknowledgement.
         let mut page = unsafe { segment.buffer(start, DType::U8, end - start) };
         let page = page.as_mut_slice::<u8>()?;
         let front =
@@ -220,7 +230,7 @@ impl Segments {
         for (at, bytes) in [(start, &front[..])].into_iter().chain(copies) {
             page[at - start..][..bytes.len()].copy_from_slice(bytes);
         }
-        readers.iter().for_each(|&rank| receipt(&segment, rank).store(0, Relaxed));
+        readers.iter().for_each(|&rank| acknowledgement(&segment, rank).store(0, Relaxed));
         Ok(Outgoing { segment, readers: readers.to_vec(), loans })
     }
 
@@ -248,7 +258,7 @@ impl Segments {
     pub fn read(&mut self, sender: usize, reader: usize, extent: Extent) -> Result<Incoming> {
         let segment = self.map(extent)?;
         let start = header_at(&self.control);
-        // SAFETY: the sender leaves the segment alone until the receipt, which only the `Incoming` sets.
+        // SAFETY: the sender leaves the segment alone until the acknowledgement, which only the `Incoming` sets.
         let page = unsafe { segment.buffer(start, DType::U8, extent.len as usize - start) };
         let (header, rest) = page.as_slice::<u8>()?.split_at(size_of::<Header>());
         let header: Header = *bytemuck::from_bytes(header);
@@ -262,7 +272,7 @@ impl Segments {
             if holder.extent != wanted {
                 holder = self.map(wanted)?;
             }
-            // SAFETY: the sender leaves its loans alone until the receipt too, and the `Incoming` lends the
+            // SAFETY: the sender leaves its loans alone until the acknowledgement too, and the `Incoming` lends the
             // buffers only to be read and only while it lives.
             parts.push(unsafe { holder.buffer(part.at, dtype_of(part.dtype), part.len) });
         }

@@ -134,14 +134,29 @@ pub fn bytes_received() -> Option<f64> {
 pub struct Running {
     pub launcher: Child,
     log: tempfile::NamedTempFile,
+    hung: Duration,
+    /// This test program, which each of its jobs locks.
+    _program: File,
 }
 
 impl Running {
     pub fn start(command: &mut Command) -> Self {
+        Self::spawn(command, File::lock_shared, HUNG)
+    }
+
+    /// For a job of so many ranks that it would starve this program's others: it runs between them.
+    pub fn start_alone(command: &mut Command) -> Self {
+        Self::spawn(command, File::lock, 10 * HUNG)
+    }
+
+    fn spawn(command: &mut Command, lock: fn(&File) -> std::io::Result<()>, hung: Duration) -> Self {
+        let program = File::open(std::env::current_exe().unwrap()).unwrap();
+        lock(&program).unwrap();
         let log = tempfile::NamedTempFile::new().unwrap();
         let append = || File::options().append(true).open(log.path()).unwrap();
         let launcher = command.stdin(Stdio::null()).stdout(append()).stderr(append()).spawn();
-        Self { launcher: launcher.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}")), log }
+        let launcher = launcher.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        Self { launcher, log, hung, _program: program }
     }
 
     /// Standard output and error so far.
@@ -153,7 +168,7 @@ impl Running {
     pub fn until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
         let start = Instant::now();
         while !done(self) {
-            assert!(start.elapsed() < HUNG, "the job hangs:\n{}", self.output());
+            assert!(start.elapsed() < self.hung, "the job hangs:\n{}", self.output());
             thread::sleep(Duration::from_millis(5));
         }
     }

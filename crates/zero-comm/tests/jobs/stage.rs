@@ -91,7 +91,8 @@ impl TestJob {
             .args(this_test())
             .env(CASE, case)
             .envs((transport == HostTransport::Mpi).then_some((PLAIN, "1")));
-        Some(Self { running: Running::start(&mut command), start, scratch, _hosts: hosts })
+        let run = if matches!(start, Start::Mpirun(32.., _)) { Running::start_alone } else { Running::start };
+        Some(Self { running: run(&mut command), start, scratch, _hosts: hosts })
     }
 
     /// Waits for the launcher, and for every rank to be gone.

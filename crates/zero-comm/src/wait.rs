@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Departure, Missing, Waits, Watch};
 use crate::heartbeat::Heartbeats;
 use crate::stopwatch::Stopwatch;
+use crate::watch::{Departure, Missing, Waits, Watch};
 use crate::{Call, Error, Result};
 
 pub(crate) struct Wait<'a> {
