@@ -40,6 +40,7 @@ mod tag;
 mod traffic;
 mod transport;
 mod tree;
+mod wait;
 mod watch;
 
 pub use call::Call;

@@ -22,17 +22,24 @@ fn run<P: Send, R: Send + Default>(pieces: Vec<(usize, P)>, work: impl Fn(P) -> 
 }
 
 pub(crate) fn copy(jobs: Vec<CopyJob<'_>>) -> Result<()> {
-    let mut pieces = Vec::with_capacity(jobs.len());
+    let (mut copies, mut casts) = (Vec::with_capacity(jobs.len()), Vec::new());
     for job in jobs {
         let (from, mut rest) = (job.from.host()?, job.to.host()?);
         for start in (0..from.len()).step_by(PIECE) {
             let len = PIECE.min(rest.len());
             let to;
             (to, rest) = rest.split_at(len);
-            pieces.push((len, (from.range(start..start + len), to)));
+            let from = from.range(start..start + len);
+            if from.dtype() == to.dtype() {
+                copies.push((len, (from.bytes(), to.bytes())));
+            } else {
+                casts.push((len, (from, to)));
+            }
         }
     }
-    run(pieces, |(from, to)| zero_kernels::cast(Isa::detect(), from, to));
+    // As plain bytes: moving a typed slice defeats store forwarding, and so waits for all of the last copy's stores.
+    run(copies, |(from, to)| to.copy_from_slice(from));
+    run(casts, |(from, to)| zero_kernels::cast(Isa::detect(), from, to));
     Ok(())
 }
 

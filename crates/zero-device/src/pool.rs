@@ -1,6 +1,6 @@
 //! Reuse of buffers, because fresh memory costs more in page faults than any copy into it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -17,7 +17,7 @@ pub(crate) struct Pool(Arc<Mutex<Shelves>>);
 #[derive(Default)]
 struct Shelves {
     /// Each with the time it came back; a shelf's oldest is first.
-    idle: HashMap<(DType, usize), Vec<(u64, Buffer)>>,
+    idle: BTreeMap<(u8, usize), Vec<(u64, Buffer)>>,
     clock: u64,
     idle_bytes: usize,
     lent_bytes: usize,
@@ -44,7 +44,7 @@ impl Pool {
         allocate: impl FnOnce() -> Result<Buffer>,
     ) -> Result<Buffer> {
         let mut shelves = self.0.lock();
-        let mut buffer = match shelves.idle.get_mut(&(dtype, len)).and_then(Vec::pop) {
+        let mut buffer = match shelves.idle.get_mut(&(dtype as u8, len)).and_then(Vec::pop) {
             Some((_, buffer)) => {
                 shelves.idle_bytes -= buffer.size();
                 buffer
@@ -67,7 +67,7 @@ impl Pool {
         shelves.idle_bytes += buffer.size();
         shelves.clock += 1;
         let now = shelves.clock;
-        shelves.idle.entry((buffer.dtype(), buffer.len())).or_default().push((now, buffer));
+        shelves.idle.entry((buffer.dtype() as u8, buffer.len())).or_default().push((now, buffer));
         shelves.make_room(0);
     }
 
