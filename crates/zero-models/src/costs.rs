@@ -84,7 +84,7 @@ impl LlamaConfig {
     /// let model = zero_models::LlamaConfig::read(folder)?;
     /// let chain = model.chain(None, candle_core::DType::F32, &candle_core::Device::Cpu)?;
     /// let planner = model.planner(&chain, &Default::default(), 4, 512, None).on_gpus(true);
-    /// assert!(planner.clone().recompute(true).plan()?.step_seconds() > planner.plan()?.step_seconds());
+    /// assert!(planner.clone().recompute(true).plan()?.peak_bytes() < planner.plan()?.peak_bytes());
     /// # anyhow::Ok(())
     /// ```
     pub fn planner<'a>(
