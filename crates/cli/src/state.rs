@@ -164,7 +164,7 @@ impl State {
             "model": self.model_name,
             "step": self.step,
             "skipped_steps": self.skipped,
-            "tokens": self.fed.tokens,
+            "tokens": self.fed.tokens(),
             "seed": self.inherited.seed,
             "shuffle": self.shuffled,
             "seq_len": self.seq_len,

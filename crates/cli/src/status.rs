@@ -55,7 +55,7 @@ pub fn of(error: &anyhow::Error) -> u8 {
 pub fn explain(error: anyhow::Error) -> anyhow::Error {
     use zero_run::Error::{Locked, Monitor, NotAFolder, Occupied, Stopped};
     let text = match error.downcast_ref() {
-        Some(Stopped { step, reason }) => {
+        Some(Stopped { step, reason, .. }) => {
             let cause = if *reason == StopReason::Deadline { "--max-time" } else { "a signal" };
             format!("stopped by {cause} and saved step {step}; run the command with --resume to go on")
         }

@@ -14,6 +14,7 @@ use crate::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 use crate::names::{LORA_A, PEFT_PREFIX};
 
 /// A DeepSpeed checkpoint, with its parameters named as a [`Llama`](crate::Llama) names them.
+#[derive(Debug)]
 pub struct Import(ZeroCheckpoint);
 
 impl Import {

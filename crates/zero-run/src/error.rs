@@ -19,6 +19,7 @@ pub enum Error {
     StoppedBeforeTraining,
     /// The same, with a checkpoint.
     #[error("stopped by {reason} and saved step {step}")]
+    #[non_exhaustive]
     Stopped { step: u64, reason: StopReason },
     #[error("{} is not a folder", .0.display())]
     NotAFolder(PathBuf),
@@ -89,6 +90,11 @@ impl From<device::Error> for Error {
 }
 
 impl Error {
+    /// What a loop returns once it has saved `step` because of a `reason` to stop.
+    pub fn stopped(step: u64, reason: StopReason) -> Self {
+        Self::Stopped { step, reason }
+    }
+
     /// Whether the run ended early because it was asked to.
     pub fn is_stop(&self) -> bool {
         matches!(self, Self::StoppedBeforeTraining | Self::Stopped { .. })

@@ -1,5 +1,6 @@
 //! From dealt samples to micro-batches, and counts of what the model was fed.
 
+use std::fmt;
 use std::ops::{Add, RangeInclusive};
 
 use candle_core::{Device, Tensor};
@@ -14,16 +15,33 @@ use crate::untimed::untimed;
 
 /// Counts of what a model was fed.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Fed {
+    pub(crate) samples: u64,
+    pub(crate) cut: u64,
+    pub(crate) emptied: u64,
+    pub(crate) tokens: u64,
+}
+
+impl Fed {
     /// All of them.
-    pub samples: u64,
+    pub fn samples(&self) -> u64 {
+        self.samples
+    }
+
     /// Those that were cut to the sequence length.
-    pub cut: u64,
+    pub fn cut(&self) -> u64 {
+        self.cut
+    }
+
     /// Those of the cut samples that have nothing left to predict.
-    pub emptied: u64,
+    pub fn emptied(&self) -> u64 {
+        self.emptied
+    }
+
     /// Without padding.
-    pub tokens: u64,
+    pub fn tokens(&self) -> u64 {
+        self.tokens
+    }
 }
 
 impl Add for Fed {
@@ -41,14 +59,27 @@ impl Add for Fed {
 
 /// What all ranks know once a step has [ended](Feed::end_step).
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct StepEnd {
+    pub(crate) fed: Fed,
+    pub(crate) operations: f64,
+    pub(crate) stop: Option<StopReason>,
+}
+
+impl StepEnd {
     /// The step's samples.
-    pub fed: Fed,
+    pub fn fed(&self) -> Fed {
+        self.fed
+    }
+
     /// The floating-point operations that they took, if the feed [counts](Feed::counting) those.
-    pub operations: f64,
+    pub fn operations(&self) -> f64 {
+        self.operations
+    }
+
     /// A reason to stop, if any rank has one.
-    pub stop: Option<StopReason>,
+    pub fn stop(&self) -> Option<StopReason> {
+        self.stop
+    }
 }
 
 /// This rank's micro-batches for each step, tokenized ahead of it.
@@ -59,6 +90,12 @@ pub struct Feed<'a> {
     operations: &'a dyn Fn(usize) -> f64,
     /// This rank's part of the step in progress.
     mine: StepEnd,
+}
+
+impl fmt::Debug for Feed<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Feed").field("packs", &self.packs).finish_non_exhaustive()
+    }
 }
 
 impl<'a> Feed<'a> {

@@ -13,27 +13,17 @@ pub(crate) const EVALUATIONS: &str = "eval.jsonl";
 
 /// A line of `metrics.jsonl`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Metrics {
-    /// Counted from 1.
-    pub step: u64,
-    /// None if it is not finite.
-    pub loss: Option<f64>,
-    /// Before clipping. None if it is not finite.
-    pub grad_norm: Option<f64>,
-    /// The step's learning rate.
-    pub lr: f64,
-    /// It is 1 unless the run is in fp16.
-    pub loss_scale: f64,
-    /// Whether the step changed no weight.
-    pub skipped: bool,
-    /// The input tokens of all ranks, without padding.
-    pub tokens: u64,
-    /// Since the step before.
-    pub seconds: f64,
-    /// The model's operations a second over the devices' peak, if that is known.
+    pub(crate) step: u64,
+    pub(crate) loss: Option<f64>,
+    pub(crate) grad_norm: Option<f64>,
+    pub(crate) lr: f64,
+    pub(crate) loss_scale: f64,
+    pub(crate) skipped: bool,
+    pub(crate) tokens: u64,
+    pub(crate) seconds: f64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub peak_share: Option<f64>,
+    pub(crate) peak_share: Option<f64>,
 }
 
 impl Metrics {
@@ -51,20 +41,93 @@ impl Metrics {
             peak_share: None,
         }
     }
+
+    /// With the step's [share of the peak](Self::peak_share), if that is known.
+    #[must_use]
+    pub fn with_peak_share(self, peak_share: Option<f64>) -> Self {
+        Self { peak_share, ..self }
+    }
+
+    /// Counted from 1.
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
+    /// None if it is not finite.
+    pub fn loss(&self) -> Option<f64> {
+        self.loss
+    }
+
+    /// Before clipping. None if it is not finite.
+    pub fn grad_norm(&self) -> Option<f64> {
+        self.grad_norm
+    }
+
+    /// The step's learning rate.
+    pub fn lr(&self) -> f64 {
+        self.lr
+    }
+
+    /// It is 1 unless the run is in fp16.
+    pub fn loss_scale(&self) -> f64 {
+        self.loss_scale
+    }
+
+    /// Whether the step changed no weight.
+    pub fn skipped(&self) -> bool {
+        self.skipped
+    }
+
+    /// The input tokens of all ranks, without padding.
+    pub fn tokens(&self) -> u64 {
+        self.tokens
+    }
+
+    /// Since the step before.
+    pub fn seconds(&self) -> f64 {
+        self.seconds
+    }
+
+    /// The model's operations a second over the devices' peak, if that is known.
+    pub fn peak_share(&self) -> Option<f64> {
+        self.peak_share
+    }
 }
 
 /// A line of `eval.jsonl`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Evaluation {
+    pub(crate) step: u64,
+    pub(crate) loss: Option<f64>,
+    pub(crate) tokens: u64,
+    pub(crate) seconds: f64,
+}
+
+impl Evaluation {
+    /// The line of an evaluation over `tokens` after `step`, for a program that does not use [`evaluate`](crate::evaluate).
+    pub fn new(step: u64, loss: Option<f64>, tokens: u64, seconds: f64) -> Self {
+        Self { step, loss, tokens, seconds }
+    }
+
     /// The step that it followed, or 0.
-    pub step: u64,
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
     /// None if there was nothing to predict. In the file, also if it is not finite.
-    pub loss: Option<f64>,
+    pub fn loss(&self) -> Option<f64> {
+        self.loss
+    }
+
     /// The input tokens of all ranks, without padding.
-    pub tokens: u64,
+    pub fn tokens(&self) -> u64 {
+        self.tokens
+    }
+
     /// How long it took.
-    pub seconds: f64,
+    pub fn seconds(&self) -> f64 {
+        self.seconds
+    }
 }
 
 /// The records of a file, if it is there.

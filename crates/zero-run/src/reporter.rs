@@ -1,5 +1,6 @@
 //! Seeing a run: its progress, and what `zero-monitor` writes of it.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use zero_monitor::{MemoryGauge, Monitor, Progress, Run, Scalars, Trace};
@@ -25,6 +26,12 @@ pub struct Reporter<'a> {
     shown: Option<(Progress, Monitor)>,
 }
 
+impl fmt::Debug for Reporter<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reporter").field("folder", &self.folder).finish_non_exhaustive()
+    }
+}
+
 impl<'a> Reporter<'a> {
     /// Collective: starts a `trace`, and checks the folders that `config` names.
     ///
@@ -45,7 +52,7 @@ impl<'a> Reporter<'a> {
             Monitor::check(config)?;
         }
         let trace = trace.map(|path| Trace::start(path, topology)).transpose()?;
-        if comm.rank() == 0 && start == Start::Resume {
+        if comm.rank() == 0 && start.in_force() == Start::Resume {
             earlier.extend(records::read(&folder.join(METRICS)).map(|line| of_step(&line)));
         }
         let (folder, gauge) = (folder.to_owned(), MemoryGauge::default());

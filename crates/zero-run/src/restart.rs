@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::process::{self, Command};
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -25,8 +26,8 @@ const ELAPSED: &str = "ZERO_ELAPSED_MS";
 
 /// Runs `command` as each of `ranks` processes, and returns the job's exit status.
 ///
-/// If this process [listens](stop::listen) for signals, the ranks are told of a request to stop, and are started again
-/// up to `restarts` times when one of them is killed.
+/// When a rank is killed, all are started again, up to `restarts` times. If this process [listens](stop::listen) for
+/// signals, they are told of a request to stop.
 ///
 /// # Errors
 /// If the processes cannot be started.
@@ -39,6 +40,7 @@ pub fn launch(ranks: usize, restarts: u32, mut command: impl FnMut() -> Command)
     };
     Ok(match stop::flag() {
         Some(stop) => Job::launch_restarting(ranks, restarts, command, stop),
+        None if restarts > 0 => Job::launch_restarting(ranks, restarts, command, &AtomicBool::new(false)),
         None => Job::launch(ranks, command),
     }?)
 }

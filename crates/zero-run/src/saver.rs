@@ -1,6 +1,6 @@
 //! When a run saves, when it stops early, and which checkpoint it starts from.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::Path;
 use std::time::Instant;
 use std::{fs, mem};
@@ -38,7 +38,7 @@ impl Saver {
     /// # Errors
     /// If the ranks do not all see one folder that they can write to, since a signal can make any run save.
     pub fn open(comm: &Comm, folder: &Path, start: Start) -> Result<(Self, Option<Checkpoint>)> {
-        let (inner, resumes) = (folder.join(RunFolder::CHECKPOINTS), start == Start::Resume);
+        let (inner, resumes) = (folder.join(RunFolder::CHECKPOINTS), start.in_force() == Start::Resume);
         let new: Vec<_> =
             [&inner, folder].into_iter().filter(|path| comm.rank() == 0 && !path.exists()).collect();
         let opened = Checkpoints::open(comm, &inner).and_then(|mut checkpoints| {
@@ -70,8 +70,8 @@ impl Saver {
     }
 
     /// Saves after each step that is a multiple of `steps`.
-    pub fn every(self, steps: u64) -> Self {
-        Self { every: Some(steps), saves_last: true, ..self }
+    pub fn every(self, steps: NonZeroU64) -> Self {
+        Self { every: Some(steps.get()), saves_last: true, ..self }
     }
 
     /// Whether to save and keep the step with the lowest [evaluation loss](Self::consider), and link it as `best`.
@@ -134,7 +134,7 @@ impl Saver {
         stop::is_asked().then_some(StopReason::Signal).or(is_late.then_some(StopReason::Deadline))
     }
 
-    /// Collective: saves the step with `state` if that is due or the run `stops`, and moves an earlier save on. Returns
+    /// Collective: saves the step with `state` if that is due or the run is to `stop`, and moves an earlier save on. Returns
     /// whether it began a save.
     ///
     /// Unless the step `is_sound`, a regular save waits for one that is, so that a run that is diverging resumes from
@@ -147,10 +147,10 @@ impl Saver {
         partition: &Partition,
         folder: Option<&RunFolder>,
         is_sound: bool,
-        stops: bool,
+        stop: Option<StopReason>,
         state: impl FnOnce() -> Value,
     ) -> Result<bool> {
-        let step = partition.steps();
+        let (step, stops) = (partition.steps(), stop.is_some());
         let (is_last, is_best) = (step == self.last_step, self.best.is_some_and(|(best, _)| best == step));
         self.is_owed |=
             self.every.is_some_and(|every| step.is_multiple_of(every)) || is_last && self.saves_last;

@@ -24,7 +24,7 @@ pub struct Sources {
     #[arg(long, alias = "validation-file", value_name = "FILE", num_args = 1.., help_heading = "Data")]
     eval_data: Vec<PathBuf>,
     /// Hold out this share of --data, such as 0.05, in place of --eval-data
-    #[arg(long, value_name = "SHARE", value_parser = share, help_heading = "Data")]
+    #[arg(long, value_name = "SHARE", value_parser = fraction, help_heading = "Data")]
     eval_fraction: Option<f64>,
     /// Take fields from other columns, as in prompt=question,completion=answer; FIELD= ignores a field
     #[arg(long, value_name = "FIELD=COLUMN", value_parser = column, value_delimiter = ',', num_args = 1.., help_heading = "Data")]
@@ -200,7 +200,7 @@ pub fn seq_len(given: Option<u32>, model: &LlamaConfig, warns: bool) -> usize {
     len
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
+fn fraction(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|&share| share > 0.0 && share < 1.0)

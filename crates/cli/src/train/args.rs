@@ -100,7 +100,7 @@ pub struct Args {
     /// What computes the layers
     #[arg(long, value_enum, default_value = "fused", value_name = "KIND", help_heading = "Ranks")]
     pub kernels: Kernels,
-    /// The peak of one rank's device, to report the run's share of [default: known for A100, L40S, H100 and H200]
+    /// The peak of one rank's device, or of its part of a shared one [default: known for A100, L40S, H100 and H200]
     #[arg(long, value_name = "RATE", value_parser = positive, help_heading = "Ranks")]
     pub peak_tflops: Option<f64>,
 }

@@ -7,6 +7,7 @@ mod resume;
 mod steps;
 mod trainer;
 
+use std::num::NonZeroU64;
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -144,9 +145,16 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
 }
 
 fn configured(saver: Saver, args: &Args, inputs: &Inputs, began: Instant) -> Saver {
-    let every = args.save_every.map(|every| every.steps(inputs.dealer.steps_per_epoch()));
-    let saver = every.into_iter().fold(saver.keep(args.keep).keep_best(args.keep_best), Saver::every);
-    args.max_time.map(|time| began + time).into_iter().fold(saver, Saver::deadline)
+    let mut saver = saver.keep(args.keep).keep_best(args.keep_best);
+    if let Some(steps) =
+        args.save_every.and_then(|every| NonZeroU64::new(every.steps(inputs.dealer.steps_per_epoch())))
+    {
+        saver = saver.every(steps);
+    }
+    if let Some(time) = args.max_time {
+        saver = saver.deadline(began + time);
+    }
+    saver
 }
 
 /// Collective: writes the weights and what goes with them to `out/name`. Rank 0 is the `lead`.

@@ -72,42 +72,36 @@ impl Steps<'_> {
             let span = tracing::debug_span!("step", step).entered();
             let (loss, report) = self.pipeline.train_batch(&feed.next_step(self.device)?)?;
             let end = feed.end_step(self.saver.reason_to_stop())?;
-            if leads && self.state.fed.cut == 0 && end.fed.cut > 0 && step < *last {
+            if leads && self.state.fed.cut() == 0 && end.fed().cut() > 0 && step < *last {
                 tracing::warn!("step {step} is the first to cut a sample to {seq_len} tokens (--seq-len)");
             }
-            (self.state.step, self.state.fed) = (step, self.state.fed + end.fed);
+            (self.state.step, self.state.fed) = (step, self.state.fed + end.fed());
             self.state.skipped += u64::from(report.skipped());
             self.state.is_suspect = self.is_suspect(&loss, &report);
             had_a_rate |= !report.skipped() && report.lr() > 0.0;
 
             let took = mem::replace(&mut began, Instant::now()).elapsed().as_secs_f64();
-            let mut metrics = Metrics::new(loss.mean(), &report, end.fed.tokens, took);
-            metrics.peak_share = self.peak.map(|peak| end.operations / took / peak);
-            (operations, seconds) = (operations + end.operations, seconds + took);
+            let metrics = Metrics::new(loss.mean(), &report, end.fed().tokens(), took)
+                .with_peak_share(self.peak.map(|peak| end.operations() / took / peak));
+            (operations, seconds) = (operations + end.operations(), seconds + took);
             self.folder.iter().try_for_each(|folder| folder.record(&metrics))?;
             self.reporter.step(&metrics, &report)?;
 
             let paused = Instant::now();
-            let reason = match end.stop.filter(|_| step < *last) {
+            let reason = match end.stop().filter(|_| step < *last) {
                 None => self.evaluate(step, Saver::reason_to_stop)?,
                 reason => reason,
             };
             began += paused.elapsed();
             let (partition, state) = (self.pipeline.partition(), || serde_json::json!(self.state));
-            if self.saver.after_step(
-                partition,
-                self.folder,
-                !self.state.is_suspect,
-                reason.is_some(),
-                state,
-            )? && leads
+            if self.saver.after_step(partition, self.folder, !self.state.is_suspect, reason, state)? && leads
             {
                 data.warn_if_changed();
             }
             drop(span);
             self.reporter.flush()?;
             if let Some(reason) = reason {
-                return Err(Error::Stopped { step, reason }.into());
+                return Err(Error::stopped(step, reason).into());
             }
         }
         if let Some(peak) = self.peak.filter(|_| leads && seconds > 0.0) {
@@ -155,7 +149,7 @@ impl Steps<'_> {
             folder.record_evaluation(&evaluation)?;
         }
         self.reporter.evaluation(&evaluation);
-        match evaluation.loss {
+        match evaluation.loss() {
             Some(loss) if !loss.is_finite() => self.state.is_suspect = true,
             Some(loss) if step > 0 && !self.state.is_suspect => self.saver.consider(step, loss),
             _ => {}
@@ -172,7 +166,7 @@ impl Steps<'_> {
 
 /// Warns if any of the samples that were `fed`, called `what`, were cut.
 pub fn warn_of_cuts(fed: Fed, what: &str, seq_len: usize) {
-    let Fed { samples, cut, emptied, .. } = fed;
+    let (samples, cut, emptied) = (fed.samples(), fed.cut(), fed.emptied());
     let loss =
         if emptied > 0 { format!(", which left {emptied} with nothing to predict") } else { String::new() };
     if cut > 0 {

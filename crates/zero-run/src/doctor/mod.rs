@@ -6,6 +6,8 @@ mod kernels;
 mod report;
 mod transports;
 
+use std::fmt;
+
 use zero_partition::comm::{self, HostTransport};
 use zero_partition::{Comm, Job};
 
@@ -24,6 +26,12 @@ use crate::error::Result;
 /// # Ok::<(), zero_run::Error>(())
 /// ```
 pub struct Doctor<'a>(Report<'a>);
+
+impl fmt::Debug for Doctor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Doctor").finish_non_exhaustive()
+    }
+}
 
 impl<'a> Doctor<'a> {
     /// Rank 0 gives each line of the report to `print`.

@@ -23,6 +23,8 @@ const BEST: &str = "best";
 const OWNER: &str = ".owner";
 
 /// What to do with a run that a folder already holds.
+///
+/// After a [restart](crate::restart) of a job that had claimed the folder, each of these means `Resume`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Start {
@@ -32,6 +34,12 @@ pub enum Start {
     Overwrite,
     /// Go on from its newest checkpoint, or start afresh if it has none.
     Resume,
+}
+
+impl Start {
+    pub(crate) fn in_force(self) -> Self {
+        if restart::resumes() { Self::Resume } else { self }
+    }
 }
 
 /// A folder that this run has claimed. Only rank 0 has one.
@@ -49,7 +57,7 @@ pub struct RunFolder {
 }
 
 fn check_vacant(folder: &Path, start: Start) -> Result<()> {
-    if start == Start::New && look_for_a_run(folder).map_err(Error::unusable("read", folder))? {
+    if start.in_force() == Start::New && look_for_a_run(folder).map_err(Error::unusable("read", folder))? {
         return Err(Error::Occupied(folder.to_owned()));
     }
     Ok(())
@@ -115,7 +123,7 @@ impl RunFolder {
         let owner = format!("process {} at {:?}\n", process::id(), SystemTime::now());
         let mut claimed =
             Self { folder: folder.to_owned(), owner, metrics, recorded: 0, evaluations: Vec::new() };
-        claimed.clear(start == Start::Overwrite, done).map_err(Error::io("write to", folder))?;
+        claimed.clear(start.in_force() == Start::Overwrite, done).map_err(Error::io("write to", folder))?;
         restart::mark_claimed()?;
         Ok(claimed)
     }
