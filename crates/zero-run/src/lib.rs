@@ -12,6 +12,7 @@
 //!
 //! ```
 //! use serde_json::json;
+//! use zero_partition::comm::Call;
 //! use zero_partition::{Buffer, Config, DType, Job, ParamId, ParamSpec, Setup};
 //! use zero_run::{Metrics, RunFolder, Saver, Start};
 //!
@@ -22,14 +23,18 @@
 //!     let (mut saver, newest) = Saver::open(&comm, out, Start::Resume)?;
 //!     let setup = newest.iter().fold(Setup::new(&comm, &config), Setup::resume);
 //!     let mut partition = setup.partition(vec![ParamSpec::new("w", [1], DType::F32)])?;
-//!     let folder = RunFolder::claim(out, Start::Resume, partition.steps())?; // on rank 0 only
-//!     saver.begin(&partition, Some(&folder), last)?;
+//!     let folder = (comm.rank() == 0).then(|| RunFolder::claim(out, Start::Resume, partition.steps())).transpose()?;
+//!     comm.barrier(Call::new("claiming the folder").patient())?;
+//!     saver.begin(&partition, folder.as_ref(), last)?;
 //!
 //!     while partition.steps() < last {
 //!         partition.reduce_scatter(vec![(ParamId::new(0), Some(Buffer::from_vec(vec![0.1f32])))])?;
-//!         folder.record(&Metrics::new(2.5, &partition.step()?, 100, 0.1))?;
-//!         let (is_sound, stops) = (true, false);
-//!         saver.after_step(&partition, Some(&folder), is_sound, stops, || json!({}))?;
+//!         let metrics = Metrics::new(2.5, &partition.step()?, 100, 0.1);
+//!         if let Some(folder) = &folder {
+//!             folder.record(&metrics)?;
+//!         }
+//!         let (is_sound, stop) = (true, None);
+//!         saver.after_step(&partition, folder.as_ref(), is_sound, stop, || json!({}))?;
 //!     }
 //! }
 //! assert_eq!(std::fs::read_to_string(out.join(RunFolder::METRICS))?.lines().count(), 3);
