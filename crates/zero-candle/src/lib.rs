@@ -42,4 +42,4 @@ mod storage;
 
 pub use adapter::{Chain, Context, Tape};
 pub use gradcheck::check_gradients;
-pub use storage::{compute_device, compute_dtype};
+pub use storage::{compute_device, compute_dtype, out_of_memory};
