@@ -85,25 +85,23 @@ impl Bench {
     fn imbalance(&self) -> Result<Vec<f64>> {
         let trace: Value = serde_json::from_slice(&fs::read(self.0.path().join("trace.json"))?)?;
         let events = trace["traceEvents"].as_array().context("the trace has no events")?;
-        let mut work = [[0.0; RANKS]; STEPS];
-        for rank in 0..RANKS {
+        let mut work = [[0.0; STEPS]; RANKS];
+        for (rank, work) in work.iter_mut().enumerate() {
             // A span is written when it ends, so a step follows its passes.
             let mut step = 0;
             for event in events.iter().filter(|event| event["pid"] == rank && event["ph"] == "X") {
                 match event["name"].as_str() {
-                    Some("forward" | "backward") => work[step][rank] += event["dur"].as_f64().unwrap_or(0.0),
+                    Some("forward" | "backward") => work[step] += event["dur"].as_f64().unwrap_or(0.0),
                     Some("step") if event["args"]["step"].is_u64() => step += 1,
                     _ => {}
                 }
             }
         }
-        let gap = |ranks: &[f64; RANKS]| {
-            let (least, most) = ranks
-                .iter()
-                .fold((f64::MAX, 0.0_f64), |(least, most), &time| (least.min(time), most.max(time)));
-            100.0 * (most / least - 1.0)
+        let gap = |step: usize| {
+            let times = work.iter().map(|rank| rank[step]);
+            100.0 * (times.clone().fold(0.0, f64::max) / times.fold(f64::MAX, f64::min) - 1.0)
         };
-        Ok(work[1..].iter().map(gap).collect())
+        Ok((1..STEPS).map(gap).collect())
     }
 }
 

@@ -32,10 +32,12 @@ fn muon_trains_a_llama_to_the_same_bits_on_any_ranks_and_threads() {
         let train = scratch.train().set("--data", &data).with("--optimizer Muon --lr 0.001 --muon-lr 0.02");
         train.with("--batch-size 2 --micro-batch 1 --reduction ordered").with(flags)
     };
-    train("--ranks 2").succeeds().assert_same_bits(&train("--ranks 1").succeeds(), "on the host");
-    let [one, two] = ["--ranks 1", "--ranks 2"].map(|ranks| {
-        let train = train(ranks).with("--device cuda --lora 2");
-        train.run_as(Simulator::new().apply(&mut train.command())).succeeded()
-    });
-    two.assert_same_bits(&one, "on GPUs");
+    // On the host too under the simulator, since a build with candle's CUDA back end needs a driver to start.
+    for device in ["--device cpu", "--device cuda --lora 2"] {
+        let [one, two] = ["--ranks 1", "--ranks 2"].map(|ranks| {
+            let train = train(ranks).with(device);
+            train.run_as(Simulator::new().apply(&mut train.command())).succeeded()
+        });
+        two.assert_same_bits(&one, device);
+    }
 }

@@ -177,7 +177,7 @@ mod tests {
             let rounds: Vec<_> = members.clone().map(|member| layout.rounds(member)).collect();
             let own = |member| layout.served(layout.machine_of(member), member).collect::<Vec<_>>();
             let mut held: Vec<_> = members.clone().map(own).collect();
-            for round in 0..strides(layout.machines()).count() {
+            for (round, _) in strides(layout.machines()).enumerate() {
                 let before = held.clone();
                 for member in members.clone().filter(|&member| layout.is_gateway(member)) {
                     for (index, &hop) in rounds[member][round].iter().enumerate() {
@@ -206,7 +206,7 @@ mod tests {
                 let mut hops = 0;
                 for owner in (0..layout.size()).filter(|&owner| !layout.together(source, owner)) {
                     let mut holder = layout.first_stop(source, owner);
-                    for round in 0..rounds[holder].len() {
+                    for (round, _) in strides(layout.machines()).enumerate() {
                         if let Some(hop) =
                             rounds[holder][round].iter().find(|&&hop| layout.forwards(holder, hop, owner))
                         {

@@ -15,7 +15,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use candle_core::Device;
 use indicatif::HumanCount;
-use zero_candle::{Chain, compute_device, compute_dtype, ops};
+use zero_candle::{Chain, compute_device, compute_dtype, ops, out_of_memory};
 use zero_data::TokenizerFiles;
 use zero_monitor::{Trace, peak_flops};
 use zero_partition::comm::Call;
@@ -77,7 +77,9 @@ fn run(args: &Args, comm: &Comm, began: Instant) -> Result<()> {
         Kernels::Fused => ops::Kernels::Fused,
         Kernels::Portable => ops::Kernels::Portable,
     });
-    ops::check_kernels(&device, compute_dtype(&inputs.config)).map_err(bad_input)?;
+    if let Err(error) = ops::check_kernels(&device, compute_dtype(&inputs.config)) {
+        return Err(out_of_memory(comm.device(), &error).map_or_else(|| bad_input(error), Into::into));
+    }
     let mut pipeline = load(args, comm, &inputs, checkpoint.as_ref(), &device)?;
     // Some ranks may still be loading, and may yet find that the input is bad. It is also the last moment at which
     // Ctrl-C spares a run that --overwrite would replace.

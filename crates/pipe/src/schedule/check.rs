@@ -186,10 +186,10 @@ mod tests {
         for kind in [ScheduleKind::OneFOneB, ScheduleKind::ZeroBubble, ScheduleKind::ZeroBubbleV] {
             let whole = Schedule::training(kind, 2, 3).unwrap();
             for (stage, actions) in whole.actions.iter().enumerate() {
-                for index in 0..actions.len() {
+                for (index, action) in actions.iter().enumerate() {
                     let mut schedule = whole.clone();
                     schedule.actions[stage].remove(index);
-                    assert!(check(&schedule).is_err(), "{kind:?} without {:?}", actions[index]);
+                    assert!(check(&schedule).is_err(), "{kind:?} without {action:?}");
                 }
             }
         }

@@ -80,6 +80,25 @@ pub fn compute_device(device: &zero::Device) -> Result<Device> {
     Ok(Device::Cpu)
 }
 
+/// If `error` is the bare code with which candle reports that the GPU `device` is full, an error with sizes and remedies.
+/// A [`Chain`](crate::Chain) applies it to its units' errors.
+///
+/// ```
+/// let comm = zero_partition::Job::new().join()?;
+/// assert!(zero_candle::out_of_memory(comm.device(), &candle_core::Error::msg("another fault")).is_none());
+/// # anyhow::Ok(())
+/// ```
+pub fn out_of_memory(device: &zero::Device, error: &Error) -> Option<zero::device::Error> {
+    #[cfg(feature = "cuda")]
+    if let (Some(gpu), text) = (device.gpu(), error.to_string())
+        && ["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"].iter().any(|code| text.contains(code))
+    {
+        return Some(gpu.out_of_memory(None));
+    }
+    let _ = (device, error);
+    None
+}
+
 /// The dtype that `config` has weights follow: its half-precision type, else fp32.
 pub fn compute_dtype(config: &Config) -> DType {
     match config.half_dtype() {
@@ -184,17 +203,8 @@ impl Bridge {
         }
     }
 
-    /// Puts sizes and remedies in place of the bare code with which candle reports a full GPU.
     pub fn explain(&self, error: Error) -> anyhow::Error {
-        #[cfg(feature = "cuda")]
-        if let (Some(gpu), text) = (self.engine.gpu(), error.to_string())
-            && ["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"]
-                .iter()
-                .any(|code| text.contains(code))
-        {
-            return gpu.out_of_memory(None).into();
-        }
-        error.into()
+        out_of_memory(&self.engine, &error).map_or_else(|| error.into(), Into::into)
     }
 
     /// An evicted weight.
